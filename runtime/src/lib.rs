@@ -3,6 +3,7 @@
 //! - `shard/`: the event loop that daemons run on, its two back ends, and mailboxes between threads.
 //! - `net/`: connections that carry messages: dialing, accepting, TLS and finding the leader.
 //! - `http/`: a daemon's HTTP port and its async executor, and the one HTTP client.
+//! - `shm/`: the shared-memory rings that carry calls on one host.
 //! - `process/`: this process's cpus, threads, descriptors and attributes.
 //! - `files/`: state directories and text files.
 //!
@@ -16,6 +17,7 @@ pub mod metrics;
 mod net;
 mod process;
 mod shard;
+pub mod shm;
 
 pub use files::{state, text};
 pub use net::access::{Access, AccessError, port_of};

@@ -17974,6 +17974,7 @@ impl<'a> Rings<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_DIRECT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_TIMED: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -17987,6 +17988,7 @@ impl<'a> Rings<'a> {
     let mut builder = RingsBuilder::new(_fbb);
     builder.add_executor(args.executor);
     builder.add_lease(args.lease);
+    builder.add_is_timed(args.is_timed);
     builder.add_is_direct(args.is_direct);
     builder.finish()
   }
@@ -18014,6 +18016,14 @@ impl<'a> Rings<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Rings::VT_IS_DIRECT, Some(false)).unwrap()}
   }
+  /// Calls have a timeout, so the executor must say when each item of a call begins.
+  #[inline]
+  pub fn is_timed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Rings::VT_IS_TIMED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Rings<'_> {
@@ -18025,6 +18035,7 @@ impl ::flatbuffers::Verifiable for Rings<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
      .visit_field::<bool>("is_direct", Self::VT_IS_DIRECT, false)?
+     .visit_field::<bool>("is_timed", Self::VT_IS_TIMED, false)?
      .finish();
     Ok(())
   }
@@ -18033,6 +18044,7 @@ pub struct RingsArgs {
     pub lease: u64,
     pub executor: u64,
     pub is_direct: bool,
+    pub is_timed: bool,
 }
 impl<'a> Default for RingsArgs {
   #[inline]
@@ -18041,6 +18053,7 @@ impl<'a> Default for RingsArgs {
       lease: 0,
       executor: 0,
       is_direct: false,
+      is_timed: false,
     }
   }
 }
@@ -18063,6 +18076,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RingsBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Rings::VT_IS_DIRECT, is_direct, false);
   }
   #[inline]
+  pub fn add_is_timed(&mut self, is_timed: bool) {
+    self.fbb_.push_slot::<bool>(Rings::VT_IS_TIMED, is_timed, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RingsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RingsBuilder {
@@ -18083,6 +18100,7 @@ impl ::core::fmt::Debug for Rings<'_> {
       ds.field("lease", &self.lease());
       ds.field("executor", &self.executor());
       ds.field("is_direct", &self.is_direct());
+      ds.field("is_timed", &self.is_timed());
       ds.finish()
   }
 }

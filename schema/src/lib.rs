@@ -26,7 +26,7 @@ mod stream;
 mod supervision;
 
 pub use container::{Container, Volume};
-pub use envelope::Envelope;
+pub use envelope::{Envelope, Item};
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
 pub use job::{

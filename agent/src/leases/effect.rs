@@ -1,8 +1,10 @@
 //! What the leases' state machines ask the lease table to do. They do no I/O themselves.
 
+use std::os::fd::{AsRawFd, OwnedFd};
+
 use kaon_runtime::LinkError;
 use kaon_schema::Message;
-use kaon_schema::message::{AgentToExecutor, AgentToHolder, AgentToLauncher, AgentToMaster};
+use kaon_schema::message::{AgentToExecutor, AgentToHolder, AgentToLauncher, AgentToMaster, Rings};
 
 use super::services::logs::LogRequest;
 use super::services::prober::HealthProbe;
@@ -26,6 +28,8 @@ pub(super) enum LeaseEffect {
     /// To the master's store shard.
     ToStore(AgentToMaster),
     ToExecutor(u64, AgentToExecutor),
+    RingsToHolder(Rings, Descriptors),
+    RingsToExecutor(Rings, Descriptors),
     /// Have the launcher start the executor of this number.
     StartExecutor(u64),
     /// Close the executor's socket, which tells it to exit.
@@ -37,6 +41,18 @@ pub(super) enum LeaseEffect {
     Log(LogRequest),
     Probe(HealthProbe),
 }
+
+/// Descriptors that go with a message.
+#[derive(Debug)]
+pub(super) struct Descriptors(pub Vec<OwnedFd>);
+
+impl PartialEq for Descriptors {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.iter().map(AsRawFd::as_raw_fd).eq(other.0.iter().map(AsRawFd::as_raw_fd))
+    }
+}
+
+impl Eq for Descriptors {}
 
 /// The error for a message that its link carries, but that is out of place where it came.
 pub(super) fn unexpected(message: impl Into<Message>) -> LinkError {

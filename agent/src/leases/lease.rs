@@ -86,7 +86,7 @@ impl AgentLease {
         self.order.slots = slots;
         self.held_slots = self.held_slots.max(slots);
         if let LeaseKind::Calls(calls) = &mut self.kind {
-            calls.pool.slots = slots;
+            calls.pool.set_slots(slots);
         }
     }
 
@@ -112,7 +112,7 @@ impl AgentLease {
             *output = OutputFlow::default();
         }
         if let LeaseKind::Calls(calls) = &mut self.kind {
-            calls.pool.give_back(usize::MAX);
+            calls.pool.give_back_all();
         }
     }
 

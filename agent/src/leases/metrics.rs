@@ -58,8 +58,8 @@ impl LeaseMetrics {
         }
     }
 
-    pub fn on_calls_answered(&self, answers: &Reports) {
-        self.calls.inc_by(answers.reports.len() as u64);
+    pub fn on_calls_answered(&self, count: u64) {
+        self.calls.inc_by(count);
     }
 
     pub fn on_launcher_lost(&self) {

@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! tasks, durable tasks   holder <-> shard <-> launcher
-//! calls                  holder <-> shard <-> executor    (the launcher only starts and reaps executors)
+//! calls                  holder <-> shard <-> executor    (a client on this host bypasses the shard)
 //! a service              master <-> shard <-> launcher    (the shard restarts and checks instances by itself)
 //! ```
 
@@ -115,6 +115,7 @@ impl LeaseTable {
             HolderToAgent::StreamData(it) => it.lease,
             HolderToAgent::Piece(it) => it.lease,
             HolderToAgent::PieceTaken(it) => it.lease,
+            HolderToAgent::WantExecutors(it) => it.lease,
             HolderToAgent::Heartbeat(_) => {
                 self.on_heartbeat(conn, io.now());
                 return Ok(());
@@ -238,9 +239,6 @@ impl LeaseTable {
     ) -> Result<(), LinkError> {
         let Some(lease) = self.leases.get_mut(&executor.lease) else { return Err(unexpected(message)) };
         let LeaseKind::Calls(calls) = &mut lease.kind else { return Err(unexpected(message)) };
-        if let ExecutorToAgent::Reports(answers) = &message {
-            self.metrics.on_calls_answered(answers);
-        }
         let forward = calls.on_executor_message(executor, message, io.now())?;
         self.peers.forward(lease, forward, frame, io);
         self.schedule.on_changed(lease);
@@ -270,6 +268,9 @@ impl LeaseTable {
     fn step(&mut self, id: LeaseId, io: &mut Io) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
         let (effects, deadline) = lease.step(io.now());
+        if let LeaseKind::Calls(calls) = &mut lease.kind {
+            self.metrics.on_calls_answered(std::mem::take(&mut calls.pool.answered));
+        }
         lease.is_step_due = false;
         self.schedule.set_deadline(lease, deadline);
         for effect in effects {
@@ -397,7 +398,9 @@ impl LeaseTable {
             self.schedule.set_deadline(lease, None);
             let Some(mut lease) = self.leases.remove(&id) else { continue };
             if let LeaseKind::Calls(calls) = &mut lease.kind {
-                for message in calls.pool.close(io.now()) {
+                let last_messages = calls.pool.close(io.now());
+                self.metrics.on_calls_answered(calls.pool.answered);
+                for message in last_messages {
                     self.peers.carry_out(&lease, LeaseEffect::ToHolder(message), io);
                 }
                 self.peers.executors.dismiss_all(id, io);

@@ -166,6 +166,16 @@ impl LeasePeers {
                     io.send(conn, message);
                 }
             }
+            LeaseEffect::RingsToHolder(rings, descriptors) => {
+                if let Some(holder) = lease.holder {
+                    io.send_with_descriptors(holder, rings.into(), descriptors.0);
+                }
+            }
+            LeaseEffect::RingsToExecutor(rings, descriptors) => {
+                if let Some(conn) = self.executors.conn_of(executor(rings.executor)) {
+                    io.send_with_descriptors(conn, rings.into(), descriptors.0);
+                }
+            }
             LeaseEffect::StartExecutor(number) => {
                 let task = self.executors.expect(executor(number));
                 self.send_to_launcher(task, io);

@@ -32,8 +32,26 @@ class _Raw(io.FileIO):
     def write(self, data: Any) -> int:
         if self.channel.muted_thread == threading.get_ident():
             return len(data)
-        self.channel.has_output = True
+        self.channel.on_output()
         return super().write(data)
+
+
+class _Buffered(io.BufferedWriter):
+    """This and `_Text` say when they may hold something, so that a silent call costs no flush."""
+
+    attention: _native.Attention
+
+    def write(self, data: Any) -> int:
+        self.attention.set()
+        return super().write(data)
+
+
+class _Text(io.TextIOWrapper):
+    attention: _native.Attention
+
+    def write(self, text: str) -> int:
+        self.attention.set()
+        return super().write(text)
 
 
 class Channel:
@@ -44,7 +62,8 @@ class Channel:
         self._pipes = (os.dup(1), os.dup(2))
         self._marks, self._marked_at = 0, 0.0
         self._fetching = threading.RLock()
-        self.has_output = False
+        self.attention = _native.Attention()
+        self._has_output = False
         self.muted_thread: int | None = None
         # What the next answer has to end with.
         self.trailer = b""
@@ -52,21 +71,25 @@ class Channel:
 
     def after_call(self) -> bytes:
         """What the call's answer has to end with, so that it waits for what was printed."""
-        try:
-            self.stdout.flush()
-            self.stderr.flush()
-        except (OSError, ValueError):
-            # A call has detached one.
-            pass
-        if self.has_output or self._agent.has_written():
-            self.has_output, self._marks, self._marked_at = False, self._marks + 1, time.monotonic()
+        if self.attention.take():
+            self._flush()
+        if self._has_output or self._agent.has_written():
+            self._has_output = False
+            self._marks += 1
+            self._marked_at = time.monotonic()
             for pipe in self._pipes:
                 self._send(pipe, _frames.Kind.MARK, self._sender, self._marks.to_bytes(8, "little"))
             self._agent.forget_writes()
             self.trailer = _frames.WAIT.pack(self._sender, self._marks, _frames.AFTER_MARK)
         elif self.trailer and time.monotonic() - self._marked_at > _MARK_SECONDS:
             self.trailer = b""
+        if self.trailer:
+            self.attention.set()
         return self.trailer
+
+    def on_output(self) -> None:
+        self._has_output = True
+        self.attention.set()
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
@@ -87,10 +110,12 @@ class Channel:
             body = _payload.dump(
                 (handler, is_filtered, {name: _plain(it) for name, it in fields.items()}), "it"
             )
-        self.has_output = True
+        self.on_output()
         self._send(self._pipes[0], _frames.Kind.LOG_RECORD, _random(), body)
 
     def fetch(self, blob: int) -> bytearray:
+        # What it brings may change the globals that the next call has to start from.
+        self.attention.set()
         with self._fetching:
             body = self._agent.fetch(blob)
         if body is None:
@@ -116,6 +141,7 @@ class Channel:
                 return pickle.loads(reply)
 
     def _flush(self) -> None:
+        # A call may have detached one.
         with contextlib.suppress(OSError, ValueError):
             self.stdout.flush()
             self.stderr.flush()
@@ -128,7 +154,9 @@ class Channel:
         name = which.value
         raw = _Raw(number, "w", closefd=False)
         raw.channel, raw.name = self, f"<{name}>"
-        stream = io.TextIOWrapper(io.BufferedWriter(raw), "utf-8", "backslashreplace", line_buffering=True)
+        buffered = _Buffered(raw)
+        stream = _Text(buffered, "utf-8", "backslashreplace", line_buffering=True)
+        buffered.attention = stream.attention = self.attention
         vars(stream)["mode"] = "w"
         vars(sys).update({name: stream, f"__{name}__": stream})
         return stream

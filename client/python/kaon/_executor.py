@@ -1,14 +1,11 @@
 """Function calls on a cluster, as a `concurrent.futures.Executor`."""
 
 import contextlib
-import itertools
 import os
 import pickle
 import sys
 import threading
-import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from types import TracebackType
@@ -17,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 from kaon import _errors, _exit, _flags, _frames, _values
 from kaon._errors import ClusterError
 from kaon._future import Future
+from kaon._map import Map
 from kaon._mirror import surroundings
 from kaon._mirror.origin import Function, Needs, Prepared
 from kaon._mirror.snapshot import ATOMS
@@ -156,15 +154,17 @@ class Executor(futures.Executor):
             function = self._origin.function(fn)
             plain = function.plain
             if plain is None or not self._calls.submit_if_plain(
-                future, plain, plain.trailer, plain.watch, (args, kwargs)
+                future, plain, plain.trailer, plain.watch, args, kwargs
             ):
                 if function.is_small_object and any(
                     type(it) not in ATOMS for it in (*args, *kwargs.values())
                 ):
                     function = self._origin.inline(fn)
-                self._submit(future, function, fn, args, kwargs, None)
+                body, prepared = self._encode(function, fn, args, kwargs, None)
+                self._calls.submit(future, prepared, body)
         except Exception as error:
-            self._fail(future, error)
+            self._check_pool(error)
+            future.set_exception(error)
         return future
 
     def map(
@@ -175,21 +175,13 @@ class Executor(futures.Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[T]:
-        """As the standard library's. Calls are batched by their measured time, so `chunksize` has no effect.
+        """As the standard library's. Items go in chunks by their measured time, so `chunksize` has no effect.
 
         With `buffersize`, no more than that many calls are made ahead of the results that are taken.
         """
         if chunksize < 1 or (buffersize is not None and buffersize < 1):
             raise ValueError("chunksize and buffersize must be at least 1")
-        deadline = None if timeout is None else time.monotonic() + timeout
-        unmade = self._calls_of_map(fn, zip(*iterables, strict=False))
-        made: deque[Future[T]] = deque()
-        try:
-            made += itertools.islice(unmade, buffersize)
-        except KeyboardInterrupt:
-            self._cancel(made)
-            raise
-        return self._in_order(made, unmade if buffersize else None, deadline)
+        return Map(self._pool, self._encode, self._check_pool, fn, iterables).start(timeout, buffersize)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As the standard library's. A Ctrl-C while it waits kills the calls that run."""
@@ -211,34 +203,15 @@ class Executor(futures.Executor):
         else:
             self.shutdown()
 
-    def _calls_of_map(
-        self, fn: Callable[..., T], arguments: Iterator[tuple[Any, ...]]
-    ) -> Iterator[Future[T]]:
-        """Each manifest is made once, so all calls have the globals that the first had."""
-        function, prepared = None, dict[Needs, Prepared]()
-        no_keywords: dict[str, Any] = {}
-        for args in arguments:
-            future: Future[T] = Future(self._pool)
-            try:
-                plain = prepared.get(())
-                if plain is None or not self._calls.submit_if_plain(
-                    future, plain, plain.trailer, None, (args, no_keywords)
-                ):
-                    function = function or self._origin.function(fn, is_repeated=True)
-                    self._submit(future, function, fn, args, no_keywords, prepared)
-            except Exception as error:
-                self._fail(future, error)
-            yield future
-
-    def _submit(
+    def _encode(
         self,
-        future: Future[Any],
         function: Function,
         fn: object,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         fixed: dict[Needs, Prepared] | None,
-    ) -> None:
+    ) -> tuple[bytes, Prepared]:
+        """A call's input and its manifest. Where `fixed` has one for what the arguments need, it is that."""
         if self._calls.is_shut:
             raise RuntimeError(_SHUT)
         if not self._is_started:
@@ -256,15 +229,15 @@ class Executor(futures.Executor):
         # Another thread may shut the pool during any pickling, and would not wait for this call.
         if self._calls.is_shut:
             raise RuntimeError(_SHUT)
-        self._calls.submit(future, prepared, b"".join(pieces))
+        return b"".join(pieces), prepared
 
-    def _fail(self, future: Future[Any], error: Exception) -> None:
+    def _check_pool(self, error: Exception) -> None:
+        """Raises if the error is the whole pool's, and not one call's."""
         if self._calls.is_shut:
             raise RuntimeError(_SHUT) from None
         # As the standard library's pools do once they are broken.
         if isinstance(error, ClusterError):
             raise _errors.of_pool(ClusterError, str(error)) from None
-        future.set_exception(error)
 
     def _start(self) -> None:
         """Takes what executors start from at the first call, which is when the standard library's pool
@@ -282,23 +255,6 @@ class Executor(futures.Executor):
                 )
                 self._pool.start = (prepared, self._calls.share_as(_frames.START_BLOB, pickle.dumps(start)))
                 self._is_started = True
-
-    def _cancel(self, made: Iterable[Future[Any]]) -> None:
-        if left := [future._index for future in made if future._state == "PENDING"]:
-            self._pool.cancel(left)
-
-    def _in_order(
-        self, made: deque[Future[T]], unmade: Iterator[Future[T]] | None, deadline: float | None
-    ) -> Iterator[T]:
-        try:
-            while made:
-                made[0].result(None if deadline is None else deadline - time.monotonic())
-                if unmade:
-                    made += itertools.islice(unmade, 1)
-                # No variable holds the value, so it is freed as soon as the caller drops it.
-                yield made.popleft()._result
-        finally:
-            self._cancel(made)
 
 
 _exit.register()

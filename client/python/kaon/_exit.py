@@ -47,6 +47,8 @@ def _finish_calls() -> None:
         for pool in list(live):
             for future in pool.unfinished():
                 pool.wait(future, None)
+            for items in list(pool.maps):
+                pool.wait_until(items.is_finished, None)
 
 
 def _end_pools() -> None:

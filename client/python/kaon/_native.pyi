@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, final
 
@@ -7,6 +7,8 @@ from kaon._tasks import Step
 
 VERSION: str
 PAYLOAD_BYTES: int
+# The longest that a wait goes without looking for a Ctrl-C.
+SLICE_SECONDS: float
 
 def digest(contiguous_buffer: object) -> int: ...
 def memory_file() -> int:
@@ -32,6 +34,7 @@ class EventKind:
     PICKLED: ClassVar[EventKind]
     RAISED: ClassVar[EventKind]
     WITHDRAWN: ClassVar[EventKind]
+    UNSENT: ClassVar[EventKind]
     TIMED_OUT: ClassVar[EventKind]
     BROKE: ClassVar[EventKind]
     STDOUT: ClassVar[EventKind]
@@ -56,7 +59,7 @@ class Calls:
         """The number has its highest bit set."""
 
     def submit_if_plain(
-        self, future: Future[Any], keep: object, trailer: bytes, watch: Watch | None, arguments: object
+        self, future: Future[Any], keep: object, trailer: bytes, watch: Watch | None, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
         """Makes the call if its arguments are plain and the watch holds. `keep` lives as long as it may
         run."""
@@ -68,7 +71,9 @@ class Calls:
         """Those of the unfinished calls."""
 
     def wait(self, future: Future[Any], seconds: float | None, until_events: bool = False) -> None:
-        """Reads the sockets until the future is done, or the time is up."""
+        """Drives the pool until the future is done, or the time is up."""
+
+    def wait_until(self, holds: Callable[[], bool], seconds: float | None, until_events: bool = False) -> None: ...
 
     def wait_for_events(self, seconds: int | None) -> None:
         """For the pool's own thread: sleeps until there may be events."""
@@ -97,11 +102,43 @@ class Calls:
     def disown(self) -> None: ...
 
 @final
+class MapItems:
+    """The items of one `map`, in order."""
+
+    def __new__(cls, calls: Calls) -> MapItems: ...
+    def add_while_plain(self, arguments: Iterator[tuple[Any, ...]], trailer: bytes, may_block: bool) -> tuple[Any, ...] | None:
+        """Returns the first arguments that are not plain, which it has not added."""
+
+    def add(self, input: bytes) -> None: ...
+    def add_unsent(self) -> None:
+        """Adds an item whose answer is `UNSENT`."""
+
+    def end_input(self) -> None: ...
+    def cancel(self) -> None: ...
+    def is_finished(self) -> bool:
+        """Whether all the items so far have ended."""
+
+    def is_over(self) -> bool:
+        """Whether they have, and no more come."""
+
+    def has_untaken(self) -> bool: ...
+    def can_take(self) -> bool: ...
+    def take(self, most: int) -> list[Any] | tuple[EventKind, Any] | None:
+        """The next values if they are plain, or else the kind and the data of the next answer, if it has come."""
+
+@final
+class Attention:
+    """Set when a call has done something that its server must deal with before it answers."""
+
+    def set(self) -> None: ...
+    def take(self) -> bool: ...
+
+@final
 class Executor:
     """An executor's connection to its agent."""
 
-    def next_call(self) -> tuple[int, Any] | None:
-        """The blob of its manifest, and its arguments: as a tuple, or else still pickled."""
+    def serve(self, server: object, attention: Attention) -> None:
+        """Runs calls until there are no more, with the server's `run_call`, `answer` and `fail`."""
 
     def has_written(self) -> bool:
         """Whether this call may have written to a descriptor."""

@@ -7,6 +7,8 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from typing import Any
 
 from kaon import _errors, _exceptions, _frames, _payload
@@ -14,7 +16,7 @@ from kaon._errors import CallError, CallTimeoutError, ClusterError
 from kaon._future import Future
 from kaon._mirror import logs
 from kaon._mirror.origin import Origin
-from kaon._native import Calls, EventKind
+from kaon._native import SLICE_SECONDS, Calls, EventKind, MapItems
 from kaon._output import Output, Stream
 
 # An answer waits for what its call printed. It stops waiting once no output has come for this long, since the
@@ -37,6 +39,8 @@ class Pool:
         self.ended = threading.Event()
         # What has to last as long as executors may start.
         self.start: object = None
+        # The maps that are not over, each with what must live as long as its items may run.
+        self.maps: dict[MapItems, object] = {}
         self._timeout = timeout
         self._events: deque[_Event] = deque()
         # Answers that wait for output, or behind one that does, each with the sender and number of its mark.
@@ -53,19 +57,36 @@ class Pool:
         return threading.get_ident() == self._thread.ident
 
     def wait(self, future: Future[Any], timeout: float | None) -> None:
-        if not self.is_own_thread():
+        if self.is_own_thread():
+            self.wait_until(future.done, timeout)
+        else:
             self.calls.wait(future, timeout)
+
+    def wait_until(self, holds: Callable[[], bool], timeout: float | None) -> None:
+        if not self.is_own_thread():
+            self.calls.wait_until(holds, timeout)
             return
-        # A callback waits for another future, which only this thread can settle.
+        # A callback waits for something that only this thread can bring about.
         deadline = None if timeout is None else time.monotonic() + timeout
         self._handle_events()
-        while not future.done() and (deadline is None or time.monotonic() < deadline):
-            self.calls.wait(future, 1 if deadline is None else min(1, deadline - time.monotonic()), True)
+        while not holds() and (deadline is None or time.monotonic() < deadline):
+            self.calls.wait_until(holds, 1 if deadline is None else min(1, deadline - time.monotonic()), True)
             self._handle_events()
+
+    def value_of_item(self, kind: EventKind, function: Any, data: Any) -> Any:
+        """Returns or raises an item's answer, once what it printed has arrived."""
+        if (mark := _take_mark(data)) is not None and not self.output.has_mark(*mark):
+            self._last_output_at = time.monotonic()
+            self.wait_until(lambda: self._may_settle(mark), None)
+        if kind == _PICKLED:
+            return _unpickle(data)
+        if kind == EventKind.VALUE:
+            return data
+        raise CancelledError if kind == EventKind.WITHDRAWN else self._error(kind, function, data)
 
     def wait_until_ended(self) -> None:
         """Wakes now and then, because a signal that comes just before a lock's wait doesn't interrupt it."""
-        while not self.ended.wait(0.05):
+        while not self.ended.wait(SLICE_SECONDS):
             pass
 
     def unfinished(self) -> list[Future[Any]]:
@@ -74,6 +95,9 @@ class Pool:
 
     def cancel(self, indexes: list[int] | None) -> None:
         """Cancels those of the calls, or of all, that have not started."""
+        if indexes is None:
+            for items in list(self.maps):
+                items.cancel()
         for future in self.calls.cancel(indexes):
             future._on_withdrawn()
         self.calls.announce()
@@ -91,6 +115,7 @@ class Pool:
             while not self._is_closed:
                 self.calls.wait_for_events(1 if self._held else None)
                 self._handle_events()
+                self._forget_ended_maps()
                 if self.calls.is_shut and not self.calls.unfinished and not self._held:
                     self.calls.close()
         finally:
@@ -98,8 +123,14 @@ class Pool:
             self.origin.close()
             self.start = None
             self._replies.clear()
+            self.maps.clear()
             live.discard(self)
             self.ended.set()
+
+    def _forget_ended_maps(self) -> None:
+        for items in list(self.maps):
+            if items.is_over():
+                del self.maps[items]
 
     def _handle_events(self) -> None:
         events, held = self._events, self._held
@@ -111,12 +142,10 @@ class Pool:
                 return
             elif (event := events.popleft())[1] is None:
                 self._on_pool_event(event[0], event[2])
-            elif type(body := event[2]) is bytearray and body and body[-1] == _AFTER_MARK:
-                sender, mark, _ = _frames.WAIT.unpack(body[-_frames.WAIT.size :])
-                del body[-_frames.WAIT.size :]
+            elif (mark := _take_mark(event[2])) is not None:
                 if not held:
                     self._last_output_at = time.monotonic()
-                held.append(((sender, mark), event))
+                held.append((mark, event))
             elif held:
                 held.append((None, event))
             else:
@@ -131,10 +160,7 @@ class Pool:
         future, prepared = call
         try:
             if kind == _PICKLED:
-                try:
-                    value = _payload.load(data)
-                except BaseException as cause:
-                    raise pickle.UnpicklingError(f"can't unpickle the call's value: {cause!r}") from cause
+                value = _unpickle(data)
                 if not self.calls.settle_if_unwatched(future, value):
                     future.set_result(value)
             elif kind == EventKind.VALUE:
@@ -183,6 +209,22 @@ class Pool:
             reply, kept = self.origin.answer(*pickle.loads(message))
         finally:
             self._replies.append((self.calls.share_as(sender, pickle.dumps(reply)), kept))
+
+
+def _take_mark(body: Any) -> tuple[int, int] | None:
+    """Strips the sender and the number of the mark that an answer waits for, if it has them."""
+    if type(body) is not bytearray or not body or body[-1] != _AFTER_MARK:
+        return None
+    sender, mark, _ = _frames.WAIT.unpack(body[-_frames.WAIT.size :])
+    del body[-_frames.WAIT.size :]
+    return sender, mark
+
+
+def _unpickle(body: bytearray) -> Any:
+    try:
+        return _payload.load(body)
+    except Exception as cause:
+        raise pickle.UnpicklingError(f"can't unpickle the call's value: {cause!r}") from cause
 
 
 def _detach_after_fork() -> None:

@@ -7,7 +7,7 @@ import os
 import pickle
 import signal
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kaon import _exceptions, _exit, _frames, _native, _payload
 from kaon._channel import Channel
@@ -67,35 +67,53 @@ class _Server:
         self._initialize(start.manifest)
 
     def run(self) -> None:
-        agent, after_call, replica = self._agent, self._channel.after_call, self._replica
         os.register_at_fork(after_in_child=self._on_fork)
-        agent.forget_writes()
-        while call := agent.next_call():
-            number, arguments = call
-            if self._calls_left is not None:
-                self._count_call()
-            try:
-                ready = self._ready.get(number) if replica.version == self._version else None
-                callee = (ready or self._install(number))[0]
-                if type(arguments) is not tuple:
-                    arguments = _payload.load(arguments)
-                if callee is None:
-                    value = arguments[2](*arguments[0], **arguments[1])
-                else:
-                    function = callee.take() if callee.constant is None else callee.constant
-                    value = function(*arguments[0], **arguments[1])
-                if self._is_forked:
-                    os._exit(0)
-                if (trailer := after_call()) or not agent.answer_if_plain(value):
-                    agent.answer(self._dump(value, trailer), False)
-            except BaseException as error:
-                if self._is_forked:
-                    raise
-                self._fail(error)
-            call = arguments = value = function = None
+        self._agent.forget_writes()
+        self._agent.serve(self, self._channel.attention)
+
+    def run_call(self, number: int, arguments: Any) -> object:
+        """Runs and answers a call. Returns its function, if later calls with this manifest need nothing else."""
+        if self._calls_left is not None:
+            self._count_call()
+        try:
+            ready = self._ready.get(number) if self._replica.version == self._version else None
+            callee = (ready or self._install(number))[0]
+            if type(arguments) is not tuple:
+                arguments = _payload.load(arguments)
+            if callee is None:
+                value = arguments[2](*arguments[0], **arguments[1])
+            else:
+                function = callee.take() if callee.constant is None else callee.constant
+                value = function(*arguments[0], **arguments[1])
+        except BaseException as error:
+            self.fail(error)
+            return None
+        self.answer(value)
+        is_reusable = self._calls_left is None and self._replica.version == self._version
+        return callee.constant if callee is not None and is_reusable else None
+
+    def answer(self, value: object) -> None:
+        if self._is_forked:
+            os._exit(0)
+        try:
+            if (trailer := self._channel.after_call()) or not self._agent.answer_if_plain(value):
+                self._agent.answer(self._dump(value, trailer), False)
+        except BaseException as error:
+            self.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        if self._is_forked:
+            raise error
+        missing = self._missing_package(error)
+        body = _exceptions.dump(error, self._channel.after_call())
+        if missing is None:
+            self._agent.answer(body, True)
+        else:
+            self._agent.refuse(missing, body)
 
     def _on_fork(self) -> None:
         self._is_forked = True
+        self._channel.attention.set()
 
     def _dump(self, value: object, trailer: bytes) -> bytes:
         try:
@@ -135,14 +153,6 @@ class _Server:
                     self._ready = {}
         ready = self._ready[number] = (callee, kept)
         return ready
-
-    def _fail(self, error: BaseException) -> None:
-        missing = self._missing_package(error)
-        body = _exceptions.dump(error, self._channel.after_call())
-        if missing is None:
-            self._agent.answer(body, True)
-        else:
-            self._agent.refuse(missing, body)
 
     def _missing_package(self, error: BaseException) -> str | None:
         """The message for the user, if the error is about a module that the caller has."""

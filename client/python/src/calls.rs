@@ -7,16 +7,18 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_client::calls::{self, Listener, PoolEvent};
+use kaon_client::calls::{self, Listener, PoolEvent, Sequence};
 use kaon_client::{Stream, limits};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyByteArray, PyBytes};
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PyTuple};
 use pyo3::{IntoPyObjectExt, intern};
 use rustc_hash::FxHashMap;
 
 use crate::connection::ClusterKeywords;
 use crate::job::JobKeywords;
+use crate::map::MapProgress;
 use crate::watch::Watch;
 use crate::{CallError, ClusterError, SLICE, interruptibly, locked, plain, to_exception};
 
@@ -38,9 +40,25 @@ struct EventInbox {
     rung: Condvar,
     /// Output that the pool's thread has not taken.
     output_bytes: AtomicUsize,
+    /// The maps that may yet get answers, by their sequences' numbers.
+    maps: Mutex<FxHashMap<u64, Arc<Mutex<MapProgress>>>>,
+    is_shut: AtomicBool,
 }
 
 impl EventInbox {
+    /// Returns whether the pool's thread should hear of it.
+    fn on_items(&self, answers: calls::ItemAnswers) -> bool {
+        let (mut maps, sequence) = (locked(&self.maps), answers.sequence);
+        let Some(mut progress) = maps.get(&sequence).map(|progress| locked(progress)) else { return false };
+        progress.on_answers(answers);
+        let (is_finished, is_over) = (progress.unfinished == 0, progress.is_over());
+        drop(progress);
+        if is_over {
+            maps.remove(&sequence);
+        }
+        is_over || (is_finished && self.is_shut.load(Ordering::SeqCst))
+    }
+
     fn ring(&self) {
         if !std::mem::replace(&mut locked(&self.events).1, true) {
             self.rung.notify_one();
@@ -50,13 +68,28 @@ impl EventInbox {
 
 impl Listener for EventInbox {
     fn on_events(&self, events: &mut Vec<PoolEvent>, is_awaited: bool) {
-        for event in &*events {
-            if let PoolEvent::Output(chunk) = event {
-                self.output_bytes.fetch_add(chunk.window_bytes() as usize, Ordering::Relaxed);
+        let (mut must_ring, mut kept) = (false, locked(&self.events));
+        for event in events.drain(..) {
+            match &event {
+                PoolEvent::Output(chunk) => {
+                    _ = self.output_bytes.fetch_add(chunk.window_bytes() as usize, Ordering::Relaxed)
+                }
+                PoolEvent::Closed(why) => {
+                    for (_, progress) in locked(&self.maps).drain() {
+                        locked(&progress).on_closed(why.clone());
+                    }
+                }
+                _ => {}
+            }
+            if let PoolEvent::Items(answers) = event {
+                must_ring |= self.on_items(answers);
+            } else {
+                must_ring |= !is_awaited;
+                kept.0.push(event);
             }
         }
-        locked(&self.events).0.append(events);
-        if !is_awaited {
+        drop(kept);
+        if must_ring {
             self.ring();
         }
     }
@@ -74,6 +107,7 @@ pub enum EventKind {
     Pickled,
     Raised,
     Withdrawn,
+    Unsent,
     TimedOut,
     Broke,
     Stdout,
@@ -90,14 +124,13 @@ type PythonEvent = (EventKind, Option<Pending>, Py<PyAny>);
 /// Its locks are taken under the interpreter's, and never held while Python code could run.
 #[pyclass(frozen, module = "kaon._native")]
 pub struct Calls {
-    calls: calls::Calls,
+    pub calls: calls::Calls,
     inbox: Arc<EventInbox>,
     pending: Mutex<FxHashMap<u64, Pending>>,
     events: Mutex<Vec<PythonEvent>>,
     waiters: AtomicUsize,
     #[pyo3(get)]
     is_embedded: bool,
-    is_shut: AtomicBool,
     /// Set in a forked child, which has the sockets and none of the threads.
     is_disowned: AtomicBool,
 }
@@ -112,8 +145,8 @@ impl Calls {
             let client = cluster.connect()?;
             let is_embedded = client.is_embedded();
             let calls = calls::Calls::start(client, &job, inbox.clone()).map_err(to_exception)?;
-            let (pending, events, waiters, is_shut, is_disowned) = Default::default();
-            Ok(Self { calls, inbox, pending, events, waiters, is_embedded, is_shut, is_disowned })
+            let (pending, events, waiters, is_disowned) = Default::default();
+            Ok(Self { calls, inbox, pending, events, waiters, is_embedded, is_disowned })
         })?
     }
 
@@ -131,9 +164,14 @@ impl Calls {
         keep: Py<PyAny>,
         trailer: &[u8],
         watch: Option<&Watch>,
-        arguments: &Bound<'_, PyAny>,
+        positional: &Bound<'_, PyTuple>,
+        keywords: &Bound<'_, PyDict>,
     ) -> PyResult<bool> {
-        let Some(input) = plain::dump(arguments, trailer)? else { return Ok(false) };
+        let mut input = Vec::with_capacity(64);
+        if !plain::dump_arguments(positional, Some(keywords), &mut input)? {
+            return Ok(false);
+        }
+        input.extend_from_slice(trailer);
         // A watch may run Python code, during which another thread may shut the pool.
         if !watch.map_or(Ok(true), |watch| watch.holds(future.py()))? || self.is_shut() {
             return Ok(false);
@@ -156,13 +194,14 @@ impl Calls {
 
     #[pyo3(signature = (future, seconds, until_events = false))]
     fn wait(&self, future: &Bound<'_, PyAny>, seconds: Option<f64>, until_events: bool) -> PyResult<()> {
-        self.check_owner()?;
-        let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
-        self.waiters.fetch_add(1, Ordering::Relaxed);
-        let waited =
-            self.wait_for(future, time.and_then(|time| Instant::now().checked_add(time)), until_events);
-        self.waiters.fetch_sub(1, Ordering::Relaxed);
-        waited
+        let py = future.py();
+        let is_done = || future.getattr(intern!(py, "_state"))?.ne(intern!(py, "PENDING"));
+        self.wait_for(py, is_done, seconds, until_events)
+    }
+
+    #[pyo3(signature = (holds, seconds, until_events = false))]
+    fn wait_until(&self, holds: &Bound<'_, PyAny>, seconds: Option<f64>, until_events: bool) -> PyResult<()> {
+        self.wait_for(holds.py(), || holds.call0()?.is_truthy(), seconds, until_events)
     }
 
     fn wait_for_events(&self, py: Python<'_>, seconds: Option<u64>) {
@@ -217,16 +256,18 @@ impl Calls {
 
     #[getter]
     fn unfinished(&self) -> usize {
-        locked(&self.pending).len()
+        let in_maps: u64 =
+            locked(&self.inbox.maps).values().map(|progress| locked(progress).unfinished).sum();
+        locked(&self.pending).len() + in_maps as usize
     }
 
     #[getter]
     fn is_shut(&self) -> bool {
-        self.is_shut.load(Ordering::Relaxed)
+        self.inbox.is_shut.load(Ordering::Relaxed)
     }
 
     fn shut(&self) {
-        self.is_shut.store(true, Ordering::Relaxed);
+        self.inbox.is_shut.store(true, Ordering::SeqCst);
         if self.check_owner().is_ok() {
             self.inbox.ring();
         }
@@ -244,7 +285,29 @@ impl Calls {
 }
 
 impl Calls {
-    fn check_owner(&self) -> PyResult<()> {
+    pub fn new_map(&self) -> PyResult<(Sequence, Arc<Mutex<MapProgress>>)> {
+        self.check_owner()?;
+        let (sequence, progress) = (self.calls.new_sequence(), Arc::<Mutex<MapProgress>>::default());
+        locked(&self.inbox.maps).insert(sequence.number(), progress.clone());
+        Ok((sequence, progress))
+    }
+
+    pub fn forget_maps_that_are_over(&self) {
+        if locked(&self.inbox.maps).extract_if(|_, progress| locked(progress).is_over()).count() > 0 {
+            self.inbox.ring();
+        }
+    }
+
+    pub fn check_open(&self) -> PyResult<()> {
+        self.check_owner()?;
+        if self.is_shut() {
+            Err(PyRuntimeError::new_err("cannot schedule new futures after shutdown"))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn check_owner(&self) -> PyResult<()> {
         match self.is_disowned.load(Ordering::Relaxed) {
             true => Err(ClusterError::new_err(
                 "an Executor can't be used across a fork; make another in the child",
@@ -267,16 +330,36 @@ impl Calls {
 
     fn wait_for(
         &self,
-        future: &Bound<'_, PyAny>,
+        py: Python<'_>,
+        is_done: impl Fn() -> PyResult<bool>,
+        seconds: Option<f64>,
+        until_events: bool,
+    ) -> PyResult<()> {
+        self.check_owner()?;
+        let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds.max(0.0)).ok());
+        self.waiters.fetch_add(1, Ordering::Relaxed);
+        let waited = self.take_turns(
+            py,
+            is_done,
+            time.and_then(|time| Instant::now().checked_add(time)),
+            until_events,
+        );
+        self.waiters.fetch_sub(1, Ordering::Relaxed);
+        waited
+    }
+
+    fn take_turns(
+        &self,
+        py: Python<'_>,
+        is_done: impl Fn() -> PyResult<bool>,
         deadline: Option<Instant>,
         until_events: bool,
     ) -> PyResult<()> {
-        let (py, mut is_last_look) = (future.py(), false);
+        let mut is_last_look = false;
         loop {
             let seen = self.calls.round();
             self.handle_events(py)?;
-            let is_pending = future.getattr(intern!(py, "_state"))?.eq(intern!(py, "PENDING"))?;
-            if !is_pending || is_last_look || (until_events && !locked(&self.events).is_empty()) {
+            if is_done()? || is_last_look || (until_events && !locked(&self.events).is_empty()) {
                 return Ok(());
             }
             py.check_signals()?;
@@ -308,22 +391,10 @@ impl Calls {
         let (kind, call, data) = match event {
             PoolEvent::Answer(index, answer) => {
                 let Some((future, keep)) = locked(&self.pending).remove(&index) else { return Ok(None) };
-                let (kind, data) = match answer {
-                    Ok(body) => match plain::load(py, &body) {
-                        Ok(Some(value)) if settle_quietly(future.bind(py), &value)? => return Ok(None),
-                        Ok(Some(value)) => (EventKind::Value, value.unbind()),
-                        Ok(None) => (EventKind::Pickled, PyByteArray::new(py, &body).into_py_any(py)?),
-                        Err(error) => (
-                            EventKind::Broke,
-                            format!("the call's value can't be read: {error}").into_py_any(py)?,
-                        ),
-                    },
-                    Err(kaon_client::CallError::Failed(body)) => {
-                        (EventKind::Raised, PyByteArray::new(py, &body).into_py_any(py)?)
-                    }
-                    Err(kaon_client::CallError::TimedOut) => (EventKind::TimedOut, py.None()),
-                    Err(error) => (EventKind::Broke, error.to_string().into_py_any(py)?),
-                };
+                let (kind, data) = describe_answer(py, answer)?;
+                if kind == EventKind::Value && settle_quietly(future.bind(py), data.bind(py))? {
+                    return Ok(None);
+                }
                 (kind, Some((future, keep)), data)
             }
             PoolEvent::Output(chunk) => {
@@ -351,6 +422,28 @@ impl Drop for Calls {
     }
 }
 
+/// Its kind and its data, for Python.
+pub fn describe_answer(
+    py: Python<'_>,
+    answer: Result<Vec<u8>, kaon_client::CallError>,
+) -> PyResult<(EventKind, Py<PyAny>)> {
+    Ok(match answer {
+        Ok(body) => match plain::load_value(py, &body) {
+            Ok(Some(value)) => (EventKind::Value, value.unbind()),
+            Ok(None) => (EventKind::Pickled, PyByteArray::new(py, &body).into_py_any(py)?),
+            Err(error) => {
+                (EventKind::Broke, format!("the call's value can't be read: {error}").into_py_any(py)?)
+            }
+        },
+        Err(kaon_client::CallError::Failed(body)) => {
+            (EventKind::Raised, PyByteArray::new(py, &body).into_py_any(py)?)
+        }
+        Err(kaon_client::CallError::TimedOut) => (EventKind::TimedOut, py.None()),
+        Err(kaon_client::CallError::Canceled) => (EventKind::Withdrawn, py.None()),
+        Err(error) => (EventKind::Broke, error.to_string().into_py_any(py)?),
+    })
+}
+
 /// Finishes a future that nothing watches. No Python code runs between the look and the change, so no lock is needed.
 fn settle_quietly(future: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<bool> {
     let py = future.py();
@@ -362,7 +455,7 @@ fn settle_quietly(future: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResu
     Ok(true)
 }
 
-fn refusal(error: kaon_client::CallError) -> PyErr {
+pub fn refusal(error: kaon_client::CallError) -> PyErr {
     match error {
         kaon_client::CallError::Closed(_) => ClusterError::new_err(error.to_string()),
         _ => CallError::new_err(error.to_string()),

@@ -1,55 +1,130 @@
-//! An executor's connection to its agent. A call's input is the body of its arguments, and then the number of
-//! the blob that holds its manifest.
+//! An executor's loop. A call's input is the body of its arguments, and then the number of the blob that holds its
+//! manifest.
+//!
+//! A call with plain arguments and the same manifest as the last runs no Python code but its function. Everything else
+//! goes to the server in `kaon/_serve.py`.
+
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use kaon_client::executor::{self, ExecutorError};
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyByteArray;
+use pyo3::types::{PyByteArray, PyDict};
 
+use crate::ClusterError;
+use crate::plain::{self, Arguments};
 use crate::writes::Writes;
-use crate::{ClusterError, plain};
+
+/// Set when a call has done something that the server must deal with before it answers, such as printing.
+#[pyclass(frozen, module = "kaon._native")]
+#[derive(Default)]
+pub struct Attention(AtomicBool);
+
+#[pymethods]
+impl Attention {
+    #[new]
+    fn new() -> Self {
+        Self::default()
+    }
+
+    fn set(&self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+
+    fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
+    }
+}
 
 #[pyclass(module = "kaon._native")]
 pub struct Executor {
     agent: executor::Executor,
     writes: Writes,
+    /// Whether a write has been noticed that the server has not asked about.
+    has_written: bool,
+    has_next_item: bool,
+    /// For one input or value after another.
+    buffer: Vec<u8>,
 }
+
+/// A call's manifest, and its arguments if they are plain, or else their body.
+type NextCall<'py> = (u64, Result<Arguments<'py>, Bound<'py, PyByteArray>>);
 
 #[pymethods]
 impl Executor {
     #[new]
     fn new() -> PyResult<Self> {
-        Ok(Self { agent: executor::Executor::connect().map_err(to_exception)?, writes: Writes::new() })
+        let agent = executor::Executor::connect().map_err(to_exception)?;
+        Ok(Self {
+            agent,
+            writes: Writes::new(),
+            has_written: false,
+            has_next_item: false,
+            buffer: Vec::new(),
+        })
     }
 
-    fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<(u64, Bound<'py, PyAny>)>> {
-        let Some(input) = py.detach(|| self.agent.next_call()).map_err(to_exception)? else {
-            return Ok(None);
-        };
-        let (body, manifest) =
-            input.split_last_chunk().ok_or_else(|| ClusterError::new_err("a call names no function"))?;
-        let arguments = plain::load(py, body)?.unwrap_or_else(|| PyByteArray::new(py, body).into_any());
-        self.writes.on_call();
-        Ok(Some((u64::from_le_bytes(*manifest), arguments)))
+    /// It holds no borrow while Python code runs, since that may fetch a blob.
+    fn serve(this: &Bound<'_, Self>, server: &Bound<'_, PyAny>, attention: &Attention) -> PyResult<()> {
+        let py = this.py();
+        // The last call's manifest and its function, if later calls may use that as it is.
+        let mut installed: Option<(u64, Bound<'_, PyAny>)> = None;
+        loop {
+            let Some((manifest, arguments)) = this.try_borrow_mut()?.next_call(py)? else { return Ok(()) };
+            let function =
+                installed.as_ref().filter(|(last, _)| *last == manifest).map(|(_, function)| function);
+            let (function, Arguments { positional, keywords }) = match (function, arguments) {
+                (Some(function), Ok(arguments)) => (function, arguments),
+                (_, arguments) => {
+                    let arguments = match arguments {
+                        Ok(plain) => (plain.positional, plain.keywords.unwrap_or_else(|| PyDict::new(py)))
+                            .into_pyobject(py)?
+                            .into_any(),
+                        Err(body) => body.into_any(),
+                    };
+                    let function = server.call_method1(intern!(py, "run_call"), (manifest, arguments))?;
+                    installed = (!function.is_none()).then_some((manifest, function));
+                    continue;
+                }
+            };
+            let outcome = function.call(positional, keywords.as_ref());
+            let needs_attention = attention.0.load(Ordering::Relaxed);
+            match outcome {
+                Ok(value) if !needs_attention && this.try_borrow_mut()?.answer_if_silent(&value)? => {}
+                Ok(value) => _ = server.call_method1(intern!(py, "answer"), (value,))?,
+                Err(error) => _ = server.call_method1(intern!(py, "fail"), (error.into_value(py),))?,
+            }
+            if needs_attention {
+                installed = None;
+            }
+        }
     }
 
     fn has_written(&mut self) -> bool {
-        self.writes.has_more(!self.agent.has_next_call())
+        std::mem::take(&mut self.has_written) || self.look_for_writes()
     }
 
     fn forget_writes(&mut self) {
+        self.has_written = false;
         self.writes.forget();
     }
 
     fn answer_if_plain(&mut self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let Some(body) = plain::dump(value, &[])? else { return Ok(false) };
-        self.agent.answer(Ok(&body)).map(|()| true).map_err(to_exception)
+        if !plain::dump_value(value, &mut self.buffer)? {
+            return Ok(false);
+        }
+        self.has_next_item = self.agent.answer_item(Ok(&self.buffer)).map_err(to_exception)?;
+        Ok(true)
     }
 
     fn answer(&mut self, py: Python<'_>, body: &[u8], is_error: bool) -> PyResult<()> {
-        py.detach(|| self.agent.answer(if is_error { Err(body) } else { Ok(body) })).map_err(to_exception)
+        let answered = py.detach(|| self.agent.answer_item(if is_error { Err(body) } else { Ok(body) }));
+        self.has_next_item = answered.map_err(to_exception)?;
+        Ok(())
     }
 
     fn refuse(&mut self, py: Python<'_>, reason: &str, error: &[u8]) -> PyResult<()> {
+        self.has_next_item = false;
         py.detach(|| self.agent.refuse(reason, error)).map_err(to_exception)
     }
 
@@ -62,6 +137,43 @@ impl Executor {
             Err(ExecutorError::NoBlob(_)) => Ok(None),
             fetched => Ok(Some(PyByteArray::new(py, &fetched.map_err(to_exception)?))),
         }
+    }
+}
+
+impl Executor {
+    fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<NextCall<'py>>> {
+        let has_call = if self.has_next_item {
+            self.agent.next_call_into(&mut self.buffer)
+        } else {
+            let has_call = py.detach(|| self.agent.next_call_into(&mut self.buffer));
+            self.writes.on_call();
+            has_call
+        };
+        if !has_call.map_err(to_exception)? {
+            return Ok(None);
+        }
+        let (body, manifest) = self
+            .buffer
+            .split_last_chunk()
+            .ok_or_else(|| ClusterError::new_err("a call names no function"))?;
+        let call = (
+            u64::from_le_bytes(*manifest),
+            plain::load_arguments(py, body)?.ok_or_else(|| PyByteArray::new(py, body)),
+        );
+        if self.buffer.capacity() > 2 * kaon_client::limits::INLINE_BYTES {
+            self.buffer = Vec::new();
+        }
+        Ok(Some(call))
+    }
+
+    /// Returns whether it did, which takes a plain value from a call that has written nothing.
+    fn answer_if_silent(&mut self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+        self.has_written = self.look_for_writes();
+        Ok(!self.has_written && self.answer_if_plain(value)?)
+    }
+
+    fn look_for_writes(&mut self) -> bool {
+        self.writes.has_more(|| !self.agent.has_next_call())
     }
 }
 

@@ -7,6 +7,7 @@ mod connection;
 mod digest;
 mod executor;
 mod job;
+mod map;
 mod plain;
 mod readers;
 mod services;
@@ -32,6 +33,7 @@ const SLICE: Duration = Duration::from_millis(50);
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("PAYLOAD_BYTES", kaon_client::limits::PAYLOAD_BYTES)?;
+    module.add("SLICE_SECONDS", SLICE.as_secs_f64())?;
     module.add_class::<calls::Blob>()?;
     module.add_class::<calls::Calls>()?;
     module.add_class::<calls::EventKind>()?;
@@ -39,7 +41,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(digest::digest, module)?)?;
     module.add_function(wrap_pyfunction!(memory_file, module)?)?;
     module.add_class::<connection::Connection>()?;
+    module.add_class::<executor::Attention>()?;
     module.add_class::<executor::Executor>()?;
+    module.add_class::<map::MapItems>()?;
     module.add_class::<readers::LogReader>()?;
     module.add_class::<readers::ResultReader>()
 }

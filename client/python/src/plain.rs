@@ -1,33 +1,166 @@
-//! Values made of built-in types alone. They are marshaled, which is several times as fast as pickling, and
-//! reading them runs no Python code.
+//! Values made of built-in types alone. Reading them runs no Python code.
 //!
-//! A body's last byte says what it is. `kaon/_payload.py` makes the pickled ones.
+//! A body's last byte says what it is. Numbers and short strings are written here, in a few nanoseconds each. Containers
+//! are marshaled, which is several times as fast as pickling. `kaon/_payload.py` makes the pickled bodies.
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 const MARSHALED: u8 = b'M';
+/// One scalar for a value, or one for each argument.
+const SCALARS: u8 = b'S';
+
+// The first byte of each scalar.
+const NONE: u8 = 0;
+const FALSE: u8 = 1;
+const TRUE: u8 = 2;
+const INTEGER: u8 = 3;
+const FLOAT: u8 = 4;
+const TEXT: u8 = 5;
+const BYTES: u8 = 6;
+
 /// Larger values are pickled. This also ends the walk of a value that holds itself.
 const MOST_WEIGHT: usize = 1 << 20;
 const ITEM_WEIGHT: usize = 16;
 const MOST_DEPTH: u32 = 12;
 
-/// The body of a value that is plain, and then `trailer`.
-pub fn dump(value: &Bound<'_, PyAny>, trailer: &[u8]) -> PyResult<Option<Vec<u8>>> {
-    static DUMPS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    if weigh(value, MOST_DEPTH, &mut { MOST_WEIGHT }).is_none() {
-        return Ok(None);
+/// A call's arguments.
+pub struct Arguments<'py> {
+    pub positional: Bound<'py, PyTuple>,
+    pub keywords: Option<Bound<'py, PyDict>>,
+}
+
+/// Replaces `body` with that of a value. Returns whether the value is plain.
+pub fn dump_value(value: &Bound<'_, PyAny>, body: &mut Vec<u8>) -> PyResult<bool> {
+    body.clear();
+    if write_scalar(value, body).is_none() {
+        return marshal(value, body);
     }
-    let marshaled = DUMPS.import(value.py(), "marshal", "dumps")?.call1((value,))?;
-    Ok(Some([marshaled.cast::<PyBytes>()?.as_bytes(), &[MARSHALED], trailer].concat()))
+    body.push(SCALARS);
+    Ok(true)
+}
+
+/// The same for a call's arguments.
+pub fn dump_arguments(
+    positional: &Bound<'_, PyTuple>,
+    keywords: Option<&Bound<'_, PyDict>>,
+    body: &mut Vec<u8>,
+) -> PyResult<bool> {
+    body.clear();
+    let keywords = keywords.filter(|keywords| !keywords.is_empty());
+    if keywords.is_none()
+        && positional.iter_borrowed().all(|argument| write_scalar(&argument, body).is_some())
+    {
+        body.push(SCALARS);
+        return Ok(true);
+    }
+    marshal((positional, keywords).into_pyobject(positional.py())?.as_any(), body)
 }
 
 /// The value of a body that is plain.
-pub fn load<'py>(py: Python<'py>, body: &[u8]) -> PyResult<Option<Bound<'py, PyAny>>> {
+pub fn load_value<'py>(py: Python<'py>, body: &[u8]) -> PyResult<Option<Bound<'py, PyAny>>> {
     static LOADS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let Some(marshaled) = body.strip_suffix(&[MARSHALED]) else { return Ok(None) };
-    LOADS.import(py, "marshal", "loads")?.call1((PyBytes::new(py, marshaled),)).map(Some)
+    match body.split_last() {
+        Some((&SCALARS, mut scalar)) => read_scalar(py, &mut scalar).map(Some).ok_or_else(malformed),
+        Some((&MARSHALED, marshaled)) => {
+            LOADS.import(py, "marshal", "loads")?.call1((PyBytes::new(py, marshaled),)).map(Some)
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The arguments in a body that is plain.
+pub fn load_arguments<'py>(py: Python<'py>, body: &[u8]) -> PyResult<Option<Arguments<'py>>> {
+    let Some((&SCALARS, mut scalars)) = body.split_last() else {
+        let Some(pair) = load_value(py, body)? else { return Ok(None) };
+        let (positional, keywords) = pair.extract()?;
+        return Ok(Some(Arguments { positional, keywords }));
+    };
+    let first = read_scalar(py, &mut scalars);
+    let positional = match first {
+        Some(only) if scalars.is_empty() => PyTuple::new(py, [only])?,
+        _ => PyTuple::new(
+            py,
+            Vec::from_iter(first.into_iter().chain(std::iter::from_fn(|| read_scalar(py, &mut scalars)))),
+        )?,
+    };
+    if scalars.is_empty() { Ok(Some(Arguments { positional, keywords: None })) } else { Err(malformed()) }
+}
+
+fn malformed() -> PyErr {
+    PyValueError::new_err("a value is malformed")
+}
+
+fn write_scalar(value: &Bound<'_, PyAny>, body: &mut Vec<u8>) -> Option<()> {
+    let mut write_bytes = |kind, bytes: &[u8]| {
+        body.extend_from_slice(&[kind, u8::try_from(bytes.len()).ok()?]);
+        body.extend_from_slice(bytes);
+        Some(())
+    };
+    if let Ok(integer) = value.cast_exact::<PyInt>() {
+        let bytes = integer.extract::<i64>().ok()?.to_le_bytes();
+        body.push(INTEGER);
+        body.extend_from_slice(&bytes);
+    } else if value.is_none() {
+        body.push(NONE);
+    } else if let Ok(float) = value.cast_exact::<PyFloat>() {
+        body.push(FLOAT);
+        body.extend_from_slice(&float.value().to_le_bytes());
+    } else if let Ok(text) = value.cast_exact::<PyString>() {
+        // Asking for a long string's UTF-8 would have the string keep a copy.
+        if text.len().ok()? > u8::MAX.into() {
+            return None;
+        }
+        write_bytes(TEXT, text.to_str().ok()?.as_bytes())?;
+    } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
+        write_bytes(BYTES, bytes.as_bytes())?;
+    } else {
+        body.push(if value.cast_exact::<PyBool>().ok()?.is_true() { TRUE } else { FALSE });
+    }
+    Some(())
+}
+
+/// Takes one from `body`, or leaves that as it is.
+fn read_scalar<'py>(py: Python<'py>, body: &mut &[u8]) -> Option<Bound<'py, PyAny>> {
+    let (&kind, rest) = body.split_first()?;
+    let (value, rest) = match kind {
+        INTEGER | FLOAT => {
+            let (&bytes, rest) = rest.split_first_chunk()?;
+            let number = match kind {
+                INTEGER => PyInt::new(py, i64::from_le_bytes(bytes)).into_any(),
+                _ => PyFloat::new(py, f64::from_le_bytes(bytes)).into_any(),
+            };
+            (number, rest)
+        }
+        TEXT | BYTES => {
+            let (&length, rest) = rest.split_first()?;
+            let (bytes, rest) = rest.split_at_checked(length.into())?;
+            let string = match kind {
+                TEXT => PyString::new(py, str::from_utf8(bytes).ok()?).into_any(),
+                _ => PyBytes::new(py, bytes).into_any(),
+            };
+            (string, rest)
+        }
+        NONE => (py.None().into_bound(py), rest),
+        FALSE | TRUE => (PyBool::new(py, kind == TRUE).to_owned().into_any(), rest),
+        _ => return None,
+    };
+    *body = rest;
+    Some(value)
+}
+
+fn marshal(value: &Bound<'_, PyAny>, body: &mut Vec<u8>) -> PyResult<bool> {
+    static DUMPS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    if weigh(value, MOST_DEPTH, &mut { MOST_WEIGHT }).is_none() {
+        return Ok(false);
+    }
+    let marshaled = DUMPS.import(value.py(), "marshal", "dumps")?.call1((value,))?;
+    body.clear();
+    body.extend_from_slice(marshaled.cast::<PyBytes>()?.as_bytes());
+    body.push(MARSHALED);
+    Ok(true)
 }
 
 fn weigh(value: &Bound<'_, PyAny>, depth: u32, left: &mut usize) -> Option<()> {

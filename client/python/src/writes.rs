@@ -36,10 +36,11 @@ impl Writes {
     }
 
     /// Whether there has been a write since the last look, as far as that is worth finding out.
-    pub fn has_more(&mut self, is_last_of_batch: bool) -> bool {
+    /// The next item of a chunk is taken to start now.
+    pub fn has_more(&mut self, is_last_of_batch: impl FnOnce() -> bool) -> bool {
         let now = Instant::now();
-        let run_time = now - self.call_started_at;
-        if run_time < SHORTEST_WRITE || (!is_last_of_batch && now - self.counted_at < PERIOD) {
+        let run_time = now - std::mem::replace(&mut self.call_started_at, now);
+        if run_time < SHORTEST_WRITE || (now - self.counted_at < PERIOD && !is_last_of_batch()) {
             return false;
         }
         let before = self.count;

@@ -1,34 +1,47 @@
 //! Drives a pool's leases and calls, for whichever thread has the turn. Nothing here waits.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use kaon_calls::CallQueue;
 use kaon_schema::message::{AgentInfo, Credit, Obstacle, Piece, PieceTaken, Unfit};
 use kaon_schema::{Chunk, Envelope, Message, Outcome, Report, Stream, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::backlog::{CallEnd, PoolBacklog, QueuedRun};
 use super::blobs::{Blob, Blobs};
 use super::{CallError, PoolEvent};
 use crate::direct::{DirectHolder, ReadySockets};
+use crate::executor::OVERDUE;
+use crate::spin_wait::SPIN_TIME;
 use crate::{Client, Error, Job};
 
 /// How much of what an executor wrote to stderr may explain why it couldn't start.
 const STDERR_TAIL_BYTES: usize = 1024;
+/// A chunk's value may have other items' answers ahead of one of the largest size.
+const LARGEST_VALUE_BYTES: usize = limits::PAYLOAD_BYTES + 2 * limits::INLINE_BYTES;
 
-/// A call on its way to the dispatcher: its envelope, and its input if that is too large for one.
-pub(super) type StagedCall = (Vec<u8>, Option<Blob>);
+/// What has been submitted, on its way to the driver.
+#[derive(Default)]
+pub(super) struct StagedWork {
+    /// The envelopes of calls.
+    pub calls: Vec<Vec<u8>>,
+    /// The inputs that are too large for those, by their calls' indexes.
+    pub large_inputs: Vec<(u64, Blob)>,
+    pub runs: Vec<QueuedRun>,
+    /// Calls and items.
+    pub count: u64,
+}
 
 pub(super) struct PoolDriver {
     /// Before the client, so that agents see it leave before an embedded cluster is waited for.
     pub holder: DirectHolder,
     client: Client,
     blobs: Blobs,
-    pub staged: Vec<StagedCall>,
-    next_index: u64,
-    /// Calls that have no answer yet.
-    pub unfinished: u64,
+    pub staged: StagedWork,
+    backlog: PoolBacklog,
     large_inputs: FxHashMap<u64, Blob>,
     large_values: FxHashMap<u64, Vec<u8>>,
-    /// Calls that were asked back from agents, and those that have been withdrawn.
+    /// Calls and chunks that were asked back from agents, and the calls that have been withdrawn.
     pub wanted_back: FxHashSet<u64>,
     pub withdrawn: FxHashSet<u64>,
     uncredited_bytes: u64,
@@ -39,6 +52,7 @@ pub(super) struct PoolDriver {
 impl PoolDriver {
     pub fn new(mut client: Client, job: &Job, blobs: Blobs) -> Result<Self, Error> {
         let submit = client.with_files(job.to_submit_for_calls(client.is_embedded())?);
+        let backlog = PoolBacklog::new(submit.policy.retries > 0, submit.policy.max_running == Some(1));
         let mut holder = DirectHolder::open(&mut client.link, submit, client.connector.clone())?;
         // Nobody else can want an embedded cluster's slots, so idle executors stay, and what calls left in them.
         holder.dispatcher.is_cut_off = client.is_embedded();
@@ -46,9 +60,8 @@ impl PoolDriver {
             holder,
             client,
             blobs,
-            staged: Vec::new(),
-            next_index: 0,
-            unfinished: 0,
+            staged: StagedWork::default(),
+            backlog,
             large_inputs: FxHashMap::default(),
             large_values: FxHashMap::default(),
             wanted_back: FxHashSet::default(),
@@ -59,21 +72,49 @@ impl PoolDriver {
         })
     }
 
-    pub fn add_staged(&mut self, now: Instant) {
-        for (envelope, blob) in self.staged.drain(..) {
-            if let Some(blob) = blob {
-                self.large_inputs.insert(self.next_index, blob);
-            }
-            self.holder.dispatcher.on_call(envelope, now);
-            self.next_index += 1;
-            self.unfinished += 1;
+    /// How many calls, chunks and uncut items have no answer yet.
+    pub fn unfinished(&self) -> u64 {
+        self.holder.dispatcher.held() + self.backlog.waiting()
+    }
+
+    /// Whether any call is at an agent, and so is answered on a socket.
+    pub fn has_calls_at_agents(&self) -> bool {
+        self.holder.dispatcher.depths()[1]
+            > self.holder.local.queues().map(|queue| queue.unanswered() as u64).sum()
+    }
+
+    pub fn has_answers_in_rings(&self) -> bool {
+        self.holder.local.queues().any(CallQueue::has_answers)
+    }
+
+    /// Behind a queue, an answer that comes a little later delays nothing, and polling would take a cpu from that queue.
+    pub fn is_worth_polling(&self) -> bool {
+        let is_short = |queue: &CallQueue| queue.work_left().is_some_and(|time| time < SPIN_TIME);
+        self.unfinished() <= self.holder.dispatcher.slots()
+            || (!self.has_calls_at_agents() && self.holder.local.queues().all(is_short))
+    }
+
+    pub fn add_staged(&mut self) {
+        self.staged.count = 0;
+        self.backlog.add_calls(&mut self.staged.calls);
+        if !self.staged.runs.is_empty() || !self.staged.large_inputs.is_empty() {
+            self.backlog.add_runs(&mut self.staged.runs);
+            self.large_inputs.extend(self.staged.large_inputs.drain(..));
         }
     }
 
-    /// Withdraws the calls that are still here, and asks for those that wait at an agent.
+    /// Withdraws the calls that are still here, and asks for those that wait in a lease.
     pub fn cancel(&mut self, mut calls: FxHashSet<u64>) {
         self.withdraw(&mut calls);
-        self.wanted_back.extend(self.holder.dispatcher.ask_back(&calls, &mut self.holder.actions));
+        if !calls.is_empty() {
+            self.wanted_back.extend(self.holder.dispatcher.ask_back(&calls, &mut self.holder.actions));
+        }
+    }
+
+    /// Does the same for the items of the sequences that have been canceled.
+    pub fn cancel_items(&mut self) {
+        let chunks = self.backlog.drop_canceled(&mut self.events);
+        self.cancel(chunks);
     }
 
     pub fn give_back_leases(&mut self) {
@@ -82,8 +123,10 @@ impl PoolDriver {
 
     /// Sends what there is to send, and returns when it next needs a turn.
     pub fn send(&mut self, now: Instant) -> Instant {
-        let due = self.holder.step(&mut self.client.link, now);
-        if self.holder.inbox.is_empty() { due } else { now }
+        let due = self.step(now);
+        let has_news =
+            !self.holder.inbox.is_empty() || !self.holder.successes.is_empty() || !self.events.is_empty();
+        if has_news { now } else { due }
     }
 
     /// Reads what is ready, and sends. Returns when it next needs a turn, or why the pool is over.
@@ -91,17 +134,15 @@ impl PoolDriver {
         self.holder
             .on_ready(ready, &mut self.client.link, now)
             .map_err(|error| Error::Link(error).to_string())?;
-        if !self.wanted_back.is_empty() {
-            let mut wanted = std::mem::take(&mut self.wanted_back);
-            self.withdraw(&mut wanted);
-            self.wanted_back = wanted;
-        }
+        // A chunk's end may put items back, and makes room for the next.
+        self.take_successes();
         loop {
-            let mut has_more_to_send = false;
-            let due = self.holder.step(&mut self.client.link, now);
+            let due = self.step(now);
+            let mut has_more_to_send = self.take_successes();
             while let Some(message) = self.holder.inbox.pop_front() {
                 has_more_to_send |= matches!(message, Message::Fetch(_) | Message::Piece(_));
                 self.on_message(message, now)?;
+                has_more_to_send |= self.backlog.waiting() > 0;
             }
             if !is_behind && self.uncredited_bytes > 0 {
                 // Only a large debt can have paused the job.
@@ -115,18 +156,65 @@ impl PoolDriver {
         }
     }
 
+    fn step(&mut self, now: Instant) -> Instant {
+        if !self.wanted_back.is_empty() {
+            let mut wanted = std::mem::take(&mut self.wanted_back);
+            self.withdraw(&mut wanted);
+            self.wanted_back = wanted;
+        }
+        let has_more = self.backlog.feed(&mut self.holder.dispatcher, now);
+        let due = self.holder.step(&mut self.client.link, now);
+        if has_more && self.holder.dispatcher.is_out_of_tasks() { now } else { due }
+    }
+
     fn withdraw(&mut self, calls: &mut FxHashSet<u64>) {
         let mut withdrawn = FxHashSet::default();
-        self.holder.dispatcher.withdraw(calls, &mut withdrawn);
+        self.backlog.withdraw(calls, &mut withdrawn);
+        if !calls.is_empty() {
+            self.holder.dispatcher.withdraw(calls, &mut withdrawn);
+        }
         for index in withdrawn {
             self.forget(index);
-            self.withdrawn.insert(index);
+            if PoolBacklog::is_chunk(index) {
+                self.on_end(
+                    index,
+                    CallEnd { answer: Err(CallError::Canceled), run_time: Duration::ZERO, blamed_item: None },
+                );
+            } else {
+                self.withdrawn.insert(index);
+            }
+        }
+    }
+
+    /// Returns whether there were any.
+    fn take_successes(&mut self) -> bool {
+        let mut successes = std::mem::take(&mut self.holder.successes);
+        let has_any = !successes.is_empty();
+        for success in successes.drain(..) {
+            let answer = open_value(success.bytes, self.forget(success.index));
+            self.on_end(
+                success.index,
+                CallEnd { answer, run_time: Duration::from_nanos(success.run_ns), blamed_item: None },
+            );
+        }
+        self.holder.successes = successes;
+        has_any
+    }
+
+    #[inline]
+    fn on_end(&mut self, index: u64, end: CallEnd) {
+        if PoolBacklog::is_chunk(index) {
+            self.backlog.on_chunk_end(index, end, &mut self.events);
+        } else {
+            self.events.push(PoolEvent::Answer(index, end.answer));
         }
     }
 
     /// Returns what has come of the call's value in pieces.
     fn forget(&mut self, index: u64) -> Option<Vec<u8>> {
-        self.unfinished -= 1;
+        if self.wanted_back.is_empty() && self.large_inputs.is_empty() && self.large_values.is_empty() {
+            return None;
+        }
         self.wanted_back.remove(&index);
         self.large_inputs.remove(&index);
         self.large_values.remove(&index)
@@ -145,6 +233,9 @@ impl PoolDriver {
                 self.holder.send(PieceTaken { lease: piece.lease, executor: piece.executor }.into(), now);
                 self.on_piece(piece);
             }
+            Message::Partial(partial) => {
+                self.backlog.on_partial(partial.index, partial.value, OVERDUE, &mut self.events)
+            }
             Message::Notice(notice) => self.events.push(PoolEvent::Notice(notice.message)),
             Message::Unfit(unfit) => self.on_unfit(unfit)?,
             Message::JobEnd(end) => {
@@ -160,29 +251,23 @@ impl PoolDriver {
         let (pieces, succeeded) = (self.forget(report.index), report.succeeded());
         // Only an executor that refuses a call gives a value with a failure to start.
         let outcome = if report.value.is_empty() { report.outcome } else { Outcome::Exited };
-        let answer = match (outcome, Envelope::open(report.value)) {
-            (Outcome::Exited, envelope) => {
-                let value = match envelope {
-                    Some(Envelope::Here(bytes)) => Some(bytes),
-                    Some(Envelope::Apart(size)) => pieces.filter(|bytes| bytes.len() as u64 == size),
-                    None => None,
-                };
-                match value {
-                    Some(bytes) if succeeded => Ok(bytes),
-                    Some(bytes) => Err(CallError::Failed(bytes)),
-                    None => {
-                        Err(CallError::Broke("its value is malformed, or there is no memory for it".into()))
-                    }
-                }
+        let answer = match outcome {
+            Outcome::Exited if succeeded => open_value(report.value, pieces),
+            Outcome::Exited => {
+                open_value(report.value, pieces).and_then(|error| Err(CallError::Failed(error)))
             }
-            (Outcome::TimedOut, _) => Err(CallError::TimedOut),
-            (outcome, _) => Err(CallError::Broke(self.explain(outcome, report.message).into())),
+            Outcome::TimedOut => Err(CallError::TimedOut),
+            outcome => Err(CallError::Broke(self.explain(outcome, report.message).into())),
         };
-        self.events.push(PoolEvent::Answer(report.index, answer));
+        let blamed_item = matches!(outcome, Outcome::Crashed | Outcome::TimedOut).then_some(report.item);
+        self.on_end(
+            report.index,
+            CallEnd { answer, run_time: Duration::from_micros(report.run_us), blamed_item },
+        );
     }
 
     fn on_piece(&mut self, Piece { index, offset, total, bytes, .. }: Piece) {
-        let total = total.unwrap_or(0).min(limits::PAYLOAD_BYTES as u64) as usize;
+        let total = total.unwrap_or(0).min(LARGEST_VALUE_BYTES as u64) as usize;
         let value = self.large_values.entry(index).or_default();
         if offset == 0 {
             value.clear();
@@ -227,4 +312,15 @@ impl PoolDriver {
             _ => message,
         }
     }
+}
+
+/// `pieces` is what has come of the value apart from its envelope.
+#[inline]
+fn open_value(envelope: Vec<u8>, pieces: Option<Vec<u8>>) -> Result<Vec<u8>, CallError> {
+    let value = match Envelope::open(envelope) {
+        Some(Envelope::Here(bytes)) => Some(bytes),
+        Some(Envelope::Apart(size)) => pieces.filter(|bytes| bytes.len() as u64 == size),
+        Some(Envelope::Items(_)) | None => None,
+    };
+    value.ok_or_else(|| CallError::Broke("its value is malformed, or there is no memory for it".into()))
 }

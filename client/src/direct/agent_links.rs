@@ -2,18 +2,18 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{DialError, Link, LinkError, Mailbox};
-use kaon_schema::message::{AgentToHolder, Granted, Heartbeat, HolderToAgent, Installed, Present};
+use kaon_schema::message::{AgentToHolder, Granted, Heartbeat, HolderToAgent, Installed, Present, Rings};
 use kaon_schema::{AgentId, LeaseId};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::poller::{DialResult, MAILBOX, MASTER, ReadySockets, SocketPoller};
+use super::poller::{DialResult, MAILBOX, MASTER, ReadySockets, SocketPoller, WAKE_SOCKETS};
 use crate::connection::Connector;
 
 /// How long an agent that can't be reached is left alone.
@@ -22,6 +22,8 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) enum LinkEvent {
     Message(AgentId, AgentToHolder),
+    /// With the rings' memory, and the executor's wake socket.
+    Rings(AgentId, Rings, [OwnedFd; 2]),
     /// The connection has ended, and these leases with it.
     Gone(AgentId, Vec<LeaseId>),
     /// An agent can't be dialed. This is the notice for the user.
@@ -123,8 +125,11 @@ impl AgentLinks {
         }
     }
 
-    pub fn send(&mut self, agent: AgentId, message: HolderToAgent) {
+    pub fn send(&mut self, agent: AgentId, mut message: HolderToAgent) {
         if let Some(LinkState::Connected { link, .. }) = self.agents.get_mut(&agent) {
+            if let HolderToAgent::Assign(assign) = &mut message {
+                assign.takes_rings = assign.template.executor && link.accept_descriptors();
+            }
             link.send(message);
             if self.to_flush.last() != Some(&agent) {
                 self.to_flush.push(agent);
@@ -213,6 +218,7 @@ impl AgentLinks {
                         }
                     }
                 }
+                _ if WAKE_SOCKETS.contains(&token) => {}
                 agent => self.read_agent(AgentId(agent)),
             }
         }
@@ -283,7 +289,7 @@ impl AgentLinks {
         self.read_agent(agent);
     }
 
-    fn avoid(&mut self, agent: AgentId, cause: impl std::fmt::Display, now: Instant) {
+    pub fn avoid(&mut self, agent: AgentId, cause: impl std::fmt::Display, now: Instant) {
         let name = self.name(agent);
         let words = format!("can't reach the agent {name}, so it is left out for now: {cause}");
         self.avoided.insert(agent, now + AVOIDANCE_TIME);
@@ -303,12 +309,22 @@ impl AgentLinks {
                 if let AgentToHolder::LeaseEnd(end) = &message {
                     self.leases.remove(&end.lease);
                 }
-                self.events.push_back(LinkEvent::Message(agent, message));
+                self.events.push_back(match message {
+                    AgentToHolder::Rings(rings) => {
+                        let mut descriptor = || link.take_descriptor().ok_or(LinkError::Unexpected("Rings"));
+                        LinkEvent::Rings(agent, rings, [descriptor()?, descriptor()?])
+                    }
+                    message => LinkEvent::Message(agent, message),
+                });
             }
             Ok(())
         };
-        if read().is_err() {
-            self.drop_agent(agent);
+        match read() {
+            Ok(()) => {}
+            Err(LinkError::Io(error)) if error.raw_os_error() == Some(libc::EMFILE) => {
+                self.avoid(agent, format!("{error}; raise `ulimit -n`"), Instant::now())
+            }
+            Err(_) => self.drop_agent(agent),
         }
     }
 }

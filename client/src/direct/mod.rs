@@ -7,12 +7,14 @@
 //! [`DirectHolder`] takes and gives the messages that a master would, so a run doesn't care which of the two schedules it.
 
 mod agent_links;
+mod local_leases;
 mod poller;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use kaon_calls::RingAnswer;
 use kaon_dispatch::{AllocatorRequest, DispatchAction, Dispatcher};
 use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{
@@ -22,6 +24,7 @@ use kaon_schema::message::{
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message, limits};
 
 use self::agent_links::{AgentLinks, LinkEvent};
+use self::local_leases::{LeaseOutputs, LocalLeases};
 pub(crate) use self::poller::{ReadySockets, SocketPoller};
 use crate::Error;
 use crate::connection::Connector;
@@ -55,6 +58,9 @@ pub(crate) struct DirectHolder {
     /// When agents that have not reached a new master are given up.
     reconnect_deadline: Option<Instant>,
     agents: AgentLinks,
+    pub local: LocalLeases,
+    /// For a pool: the calls that succeeded in those leases. They come ahead of what is in `inbox`.
+    pub successes: Vec<RingAnswer>,
     supply: Option<Supply>,
     /// The dispatcher's last demand.
     wanted_slots: u32,
@@ -90,6 +96,8 @@ impl DirectHolder {
             next_paused_beat: now,
             reconnect_deadline: None,
             agents,
+            local: LocalLeases::default(),
+            successes: Vec::new(),
             supply: None,
             wanted_slots: 0,
             unwanted_agents: Vec::new(),
@@ -131,7 +139,7 @@ impl DirectHolder {
         }
     }
 
-    /// Reads what a wait has found.
+    /// Reads what a wait has found, and the answers that are in rings.
     pub fn on_ready(
         &mut self,
         ready: &ReadySockets,
@@ -144,6 +152,9 @@ impl DirectHolder {
         {
             self.on_master_lost(cause, master, now)?;
         }
+        self.local.on_ready(ready);
+        let (local, mut outputs) = self.local_and_outputs();
+        local.collect(&mut outputs, now);
         self.agents.read(ready, now);
         if let Some(link) = self.agents.new_master.take() {
             *master = link;
@@ -159,6 +170,11 @@ impl DirectHolder {
             _ => {}
         }
         Ok(())
+    }
+
+    fn local_and_outputs(&mut self) -> (&mut LocalLeases, LeaseOutputs<'_>) {
+        let Self { local, dispatcher, actions, successes, .. } = self;
+        (local, LeaseOutputs { dispatcher, actions, successes })
     }
 
     /// The leases go on. A new master recalls them, and grants others.
@@ -201,11 +217,10 @@ impl DirectHolder {
         self.take_from_agents(master, now);
         let due =
             if self.is_closing { None } else { self.dispatcher.step(now, contended, &mut self.actions) };
-        let mut actions = std::mem::take(&mut self.actions);
-        for action in actions.drain(..) {
-            self.carry_out(action, master);
-        }
-        self.actions = actions;
+        self.carry_out_all(master);
+        let (local, mut outputs) = self.local_and_outputs();
+        let rings_due = local.feed(&mut outputs, now);
+        self.carry_out_all(master);
         if self.next_beat <= now {
             self.next_beat = now + self.heartbeat;
             if self.claim.is_some() {
@@ -219,7 +234,7 @@ impl DirectHolder {
         }
         let paused_beat = is_paused.then_some(self.next_paused_beat);
         self.agents.flush(master);
-        [due, retry_due, paused_beat].into_iter().flatten().fold(self.next_beat, Instant::min)
+        [due, rings_due, retry_due, paused_beat].into_iter().flatten().fold(self.next_beat, Instant::min)
     }
 
     /// Gives back every lease. What runs in them goes on until this is dropped.
@@ -281,7 +296,21 @@ impl DirectHolder {
         while let Some(event) = self.agents.events.pop_front() {
             match event {
                 LinkEvent::Message(agent, message) => self.on_agent_message(agent, message, now),
+                LinkEvent::Rings(agent, rings, descriptors) => {
+                    let poller = self.poller();
+                    if let Err(error) =
+                        self.local.on_rings(agent, &rings, descriptors, poller, &mut self.dispatcher, now)
+                    {
+                        self.agents.avoid(
+                            agent,
+                            format!("its executors' rings can't be mapped: {error}"),
+                            now,
+                        );
+                    }
+                }
                 LinkEvent::Gone(agent, leases) => {
+                    let (local, mut outputs) = self.local_and_outputs();
+                    local.close(|_, on| on == agent, &mut outputs, now);
                     self.dispatcher.on_agent_lost(agent, now, &mut self.actions);
                     for lease in leases {
                         self.release(lease, 0, master);
@@ -302,7 +331,17 @@ impl DirectHolder {
             AgentToHolder::Reports(reports) => {
                 self.dispatcher.on_reports(agent, reports, now, &mut self.actions)
             }
-            AgentToHolder::LeaseEnd(end) => self.dispatcher.on_lease_end(agent, end.lease, now),
+            AgentToHolder::LeaseEnd(end) => {
+                let (local, mut outputs) = self.local_and_outputs();
+                local.close(|lease, _| lease == end.lease, &mut outputs, now);
+                self.dispatcher.on_lease_emptied(agent, end.lease, now);
+            }
+            AgentToHolder::ExecutorEnd(end) => {
+                let (local, mut outputs) = self.local_and_outputs();
+                local.on_executor_end(end, &mut outputs, now);
+            }
+            // These calls were counted as returned when the lease's queue moved here.
+            AgentToHolder::Returned(returned) if self.local.has(returned.lease) => {}
             AgentToHolder::Returned(returned) => self.dispatcher.on_returned(agent, &returned, now),
             AgentToHolder::Output(output) if self.dispatcher.on_output(agent, &output) => {
                 self.inbox.push_back(JobOutput { job: self.job(), chunk: output.chunk }.into());
@@ -310,17 +349,30 @@ impl DirectHolder {
             AgentToHolder::StreamCredit(credit) if self.dispatcher.on_stream_credit(agent, &credit) => {
                 self.inbox.push_back(credit.into())
             }
-            AgentToHolder::Fetch(_) | AgentToHolder::Piece(_) => self.inbox.push_back(message.into()),
+            AgentToHolder::Fetch(_) | AgentToHolder::Piece(_) | AgentToHolder::Partial(_) => {
+                self.inbox.push_back(message.into())
+            }
             // These are from an attempt that has ended.
             AgentToHolder::Output(_) | AgentToHolder::StreamCredit(_) => {}
+            AgentToHolder::Rings(_) => unreachable!("it comes as an event of its own"),
         }
+    }
+
+    fn carry_out_all(&mut self, master: &mut Link) {
+        let mut actions = std::mem::take(&mut self.actions);
+        for action in actions.drain(..) {
+            self.carry_out(action, master);
+        }
+        self.actions = actions;
     }
 
     fn carry_out(&mut self, action: DispatchAction, master: &mut Link) {
         match action {
             DispatchAction::Send(agent, message) => {
-                self.traffic.to_agents += 1;
-                self.agents.send(agent, message);
+                if let Some(message) = self.local.intercept(message, &self.dispatcher) {
+                    self.traffic.to_agents += 1;
+                    self.agents.send(agent, message);
+                }
             }
             DispatchAction::Ask(AllocatorRequest::Demand { slots, avoid }) => {
                 self.wanted_slots = slots;

@@ -1,5 +1,6 @@
-//! Waits on a direct client's sockets: the master's, the agents', and a mailbox for the results of dials.
+//! Waits on a direct client's sockets: the master's, the agents', the executors', and a mailbox for the results of dials.
 
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +12,8 @@ use rustix::event::{Timespec, epoll};
 /// The epoll tokens. Every other token is an agent's id.
 pub(super) const MASTER: u64 = u64::MAX;
 pub(super) const MAILBOX: u64 = u64::MAX - 1;
+/// The token of an executor's wake socket is its descriptor, counted from the start of these.
+pub(super) const WAKE_SOCKETS: Range<u64> = u64::MAX - (1 << 32)..MAILBOX;
 
 /// What a dialing thread sends back.
 pub(super) enum DialResult {
@@ -27,6 +30,7 @@ pub(crate) struct SocketPoller {
 }
 
 /// The sockets that a wait has found ready.
+#[derive(Default)]
 pub(crate) struct ReadySockets(Vec<epoll::Event>);
 
 impl SocketPoller {

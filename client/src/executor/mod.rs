@@ -5,6 +5,9 @@
 //! # Ok::<(), kaon_client::executor::ExecutorError>(())
 //! ```
 
+mod agent_link;
+mod chunk;
+mod rings;
 mod session;
 
 use std::fmt::Display;
@@ -16,8 +19,8 @@ use kaon_runtime::{DialError, LinkError};
 use self::session::ExecutorSession;
 use crate::locked;
 
-/// A batch is meant to take 10 ms. One that has taken this long gives back the calls that have not started.
-const OVERDUE: Duration = Duration::from_millis(25);
+/// A call with several items is meant to take 2 ms. One that has taken this long gives up those that have not started.
+pub(crate) const OVERDUE: Duration = Duration::from_millis(25);
 
 /// Why an executor can't go on.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +33,8 @@ pub enum ExecutorError {
     Dial(#[from] Box<DialError>),
     #[error("lost the agent: {0}")]
     Link(#[from] LinkError),
+    #[error("the agent gave this executor no rings; upgrade the agent")]
+    NoRings,
     #[error("the client has no blob {0}; keep a blob until the calls that use it have ended")]
     NoBlob(u64),
     #[error("out of threads or memory: {0}")]
@@ -69,14 +74,21 @@ impl Executor {
     /// # Panics
     /// If the last call has not been answered.
     pub fn next_call(&mut self) -> Result<Option<Vec<u8>>, ExecutorError> {
+        let mut input = Vec::new();
+        Ok(self.next_call_into(&mut input)?.then_some(input))
+    }
+
+    /// As [`next_call`](Self::next_call), with a buffer that is used again. Returns whether there is a call.
+    pub fn next_call_into(&mut self, input: &mut Vec<u8>) -> Result<bool, ExecutorError> {
         let mut session = locked(&self.0.0);
-        let input = session.next_call();
-        if session.has_company() && !std::mem::replace(&mut session.is_watched, true) {
+        let taken = session.next_call(input);
+        if !session.is_watched && session.needs_watching() {
+            session.is_watched = true;
             self.0.1.notify_one();
         }
-        match input {
-            Err(ExecutorError::Link(LinkError::Closed)) => Ok(None),
-            other => other.map(Some),
+        match taken {
+            Err(ExecutorError::Link(LinkError::Closed)) => Ok(false),
+            other => other.map(|()| true),
         }
     }
 
@@ -86,6 +98,13 @@ impl Executor {
     /// If there is no call to answer.
     pub fn answer(&mut self, answer: Result<&[u8], &[u8]>) -> Result<(), ExecutorError> {
         locked(&self.0.0).answer(answer)
+    }
+
+    /// As [`answer`](Self::answer). Returns whether the next call is another item of the same
+    /// [sequence](crate::calls::Sequence) that came with this one, so that asking for it can't wait.
+    pub fn answer_item(&mut self, answer: Result<&[u8], &[u8]>) -> Result<bool, ExecutorError> {
+        let mut session = locked(&self.0.0);
+        session.answer(answer).map(|()| session.is_in_chunk())
     }
 
     /// Says that this agent lacks something that the call needs. The call goes to another agent, at no cost of a
@@ -120,13 +139,14 @@ impl Drop for Executor {
     }
 }
 
-/// Sees to it that a call which turns out slow holds up neither the answers before it nor the calls after it.
+/// Sees to it that an item which turns out slow holds up neither the answers before it nor the items after it.
 fn watch(session: &Mutex<ExecutorSession>, needed: &Condvar) {
     let mut guard = locked(session);
     while !guard.is_closed {
-        let left = OVERDUE.checked_sub(guard.batch_age());
-        if left.is_none() {
-            guard.shed();
+        let age = guard.chunk_age();
+        let left = age.and_then(|age| OVERDUE.checked_sub(age));
+        if age.is_some() && left.is_none() {
+            guard.cut_chunk_short();
         }
         guard.is_watched = left.is_some();
         guard = needed

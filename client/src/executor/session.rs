@@ -1,95 +1,118 @@
-//! An executor's half of the protocol: batches of calls in, their answers out, and pieces both ways.
+//! An executor's calls: opening their envelopes, and answering them.
 
-use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{Endpoint, Fetch, Piece, Ready, Reports, Retire, Returned, Task};
-use kaon_schema::{ClaimId, Envelope, LeaseId, Message, Outcome, Report, limits};
+use kaon_calls::{AnswerKind, RingAnswer};
+use kaon_runtime::shm::monotonic_ns;
+use kaon_schema::message::Retire;
+use kaon_schema::{Envelope, limits};
 
 use super::ExecutorError;
+use super::agent_link::AgentLink;
+use super::chunk::RunningChunk;
+use super::rings::CallSource;
 use crate::calls::too_large;
 
+/// A call that has been claimed, and has no answer.
+struct ClaimedCall {
+    index: u64,
+    started_ns: u64,
+    /// Present if it has several items.
+    chunk: Option<RunningChunk>,
+}
+
 pub(super) struct ExecutorSession {
-    link: Link,
-    lease: LeaseId,
-    claim: ClaimId,
-    number: u64,
-    /// When the last batch came.
-    batch_came: Option<Instant>,
-    /// The calls of this batch that have not started.
-    waiting: VecDeque<Task>,
-    /// The index and attempt of the one that runs.
-    running: Option<(u64, u32)>,
-    /// When the last call ended, or the batch came.
-    since: Instant,
-    answers: Vec<Report>,
-    answer_bytes: u64,
+    agent: AgentLink,
+    /// Absent until the program first asks for a call.
+    source: Option<CallSource>,
+    call: Option<ClaimedCall>,
+    /// Whether the program has a call or an item to answer.
+    is_running: bool,
+    envelope: Vec<u8>,
     pub is_watched: bool,
     pub is_closed: bool,
 }
 
 impl ExecutorSession {
     pub fn open() -> Result<Self, ExecutorError> {
-        let input = std::env::var("KAON_INPUT").unwrap_or_default();
-        let parse = || {
-            let [socket, uid, shard, lease, number, token] = *input.split(' ').take(6).collect::<Vec<_>>()
-            else {
-                return None;
-            };
-            let endpoint = Endpoint { socket: socket.into(), uid: uid.parse().ok()?, ..Endpoint::default() };
-            Some((endpoint, shard.parse().ok()?, LeaseId(lease.parse().ok()?), number.parse().ok()?, token))
-        };
-        let (endpoint, shard, lease, number, token) = parse().ok_or(ExecutorError::NoAgent)?;
+        let agent = AgentLink::dial()?;
         Ok(Self {
-            link: kaon_runtime::dial(&endpoint, shard, token).map_err(Box::new)?,
-            lease,
-            claim: ClaimId::default(),
-            number,
-            batch_came: None,
-            waiting: VecDeque::new(),
-            running: None,
-            since: Instant::now(),
-            answers: Vec::new(),
-            answer_bytes: 0,
+            agent,
+            source: None,
+            call: None,
+            is_running: false,
+            envelope: Vec::new(),
             is_watched: false,
             is_closed: false,
         })
     }
 
-    pub fn batch_age(&self) -> Duration {
-        self.batch_came.map_or(Duration::MAX, |came| came.elapsed())
+    pub fn is_in_chunk(&self) -> bool {
+        self.chunk().is_some()
     }
 
-    pub fn has_next_call(&self) -> bool {
-        !self.waiting.is_empty()
+    pub fn has_next_call(&mut self) -> bool {
+        self.chunk().is_some_and(RunningChunk::has_next)
+            || self.source.as_mut().is_some_and(|source| source.end.can_claim())
     }
 
-    /// Whether the running call holds up others.
-    pub fn has_company(&self) -> bool {
-        self.has_next_call() || !self.answers.is_empty()
+    /// How long a call with several items has run, unless it has been cut short.
+    pub fn chunk_age(&self) -> Option<Duration> {
+        let call = self.call.as_ref().filter(|_| self.needs_watching())?;
+        Some(Duration::from_nanos(monotonic_ns() - call.started_ns))
     }
 
-    pub fn next_call(&mut self) -> Result<Vec<u8>, ExecutorError> {
-        assert!(self.running.is_none(), "a call must be answered before the next is taken");
+    pub fn needs_watching(&self) -> bool {
+        self.chunk().is_some_and(|chunk| !chunk.is_cut_short())
+    }
+
+    pub fn next_call(&mut self, input: &mut Vec<u8>) -> Result<(), ExecutorError> {
+        assert!(!self.is_running, "a call must be answered before the next is taken");
         loop {
-            let Some(Task { index, attempt, input }) = self.waiting.pop_front() else {
-                self.receive_batch()?;
-                continue;
+            let error = match self.next_input(input) {
+                Err(error @ (ExecutorError::NoBlob(_) | ExecutorError::Exhausted(_)))
+                    if self.call.is_some() =>
+                {
+                    error.to_string()
+                }
+                Ok(false) => "the call's input is not an envelope".into(),
+                Ok(true) => break,
+                Err(error) => return Err(error),
             };
-            self.running = Some((index, attempt));
-            let error = match Envelope::open(input) {
-                Some(Envelope::Here(input)) => return Ok(input),
-                Some(Envelope::Apart(blob)) => match self.fetch(blob) {
-                    Err(error @ (ExecutorError::NoBlob(_) | ExecutorError::Exhausted(_))) => {
-                        error.to_string()
-                    }
-                    fetched => return fetched,
-                },
-                None => "the call's input is not an envelope".into(),
-            };
-            self.answer(Err(error.as_bytes()))?;
+            self.finish(AnswerKind::Error, error.as_bytes(), "")?;
         }
+        self.is_running = true;
+        Ok(())
+    }
+
+    /// Returns whether the input is well formed.
+    fn next_input(&mut self, input: &mut Vec<u8>) -> Result<bool, ExecutorError> {
+        let source = match &mut self.source {
+            Some(source) => source,
+            unset => {
+                let source = unset.insert(CallSource::new(self.agent.ask_for_rings()?));
+                self.agent.take_notices()?;
+                source
+            }
+        };
+        if let Some(ClaimedCall { chunk: Some(chunk), .. }) = &mut self.call {
+            if source.is_timed {
+                source.now_ns = monotonic_ns();
+            }
+            source.end.set_running(chunk.answered, source.now_ns);
+            return Ok(chunk.next_input(input));
+        }
+        let index = source.next(&mut self.agent, input)?;
+        let call = self.call.insert(ClaimedCall { index, started_ns: source.now_ns, chunk: None });
+        match Envelope::open(std::mem::take(input)) {
+            Some(Envelope::Here(bytes)) => *input = bytes,
+            Some(Envelope::Apart(blob)) => *input = self.agent.fetch(blob)?,
+            Some(Envelope::Items(items)) => {
+                return Ok(call.chunk.insert(RunningChunk::new(items)).next_input(input));
+            }
+            None => return Ok(false),
+        }
+        Ok(true)
     }
 
     pub fn answer(&mut self, answer: Result<&[u8], &[u8]>) -> Result<(), ExecutorError> {
@@ -97,135 +120,78 @@ impl ExecutorSession {
         if value.len() > limits::PAYLOAD_BYTES {
             return self.answer(Err(too_large("the call's value", value.len()).as_bytes()));
         }
-        self.report(value, Report { exit_code: Some(answer.is_err().into()), ..Report::default() })
+        assert!(std::mem::take(&mut self.is_running), "only a call that was taken is answered");
+        if let Some(source) = &mut self.source {
+            source.end.count_answered();
+        }
+        let Some(ClaimedCall { chunk: Some(chunk), .. }) = &mut self.call else {
+            return self.finish(
+                if answer.is_ok() { AnswerKind::Value } else { AnswerKind::Error },
+                value,
+                "",
+            );
+        };
+        chunk.answer(value, answer.is_err());
+        if chunk.is_over() {
+            let answers = std::mem::take(&mut chunk.answers);
+            self.finish(AnswerKind::Value, &answers, "")?;
+        }
+        Ok(())
     }
 
+    /// A chunk ends ahead of an item that is refused, so that the item comes again as the first of a call.
     pub fn refuse(&mut self, reason: &str, error: &[u8]) -> Result<(), ExecutorError> {
-        self.report(
-            error,
-            Report { outcome: Outcome::SpawnFailed, message: reason.into(), ..Report::default() },
-        )
+        assert!(std::mem::take(&mut self.is_running), "only a call that was taken is refused");
+        match &mut self.call {
+            Some(ClaimedCall { chunk: Some(chunk), .. }) if chunk.answered > 0 => {
+                let answers = std::mem::take(&mut chunk.answers);
+                self.finish(AnswerKind::Value, &answers, "")
+            }
+            _ => self.finish(AnswerKind::Refusal, error, reason),
+        }
+    }
+
+    fn finish(&mut self, kind: AnswerKind, value: &[u8], reason: &str) -> Result<(), ExecutorError> {
+        let (Some(call), Some(source)) = (self.call.take(), &mut self.source) else { return Ok(()) };
+        if value.len() <= limits::INLINE_BYTES {
+            Envelope::seal_here_into(value, &mut self.envelope);
+        } else {
+            self.agent.send_pieces(call.index, value)?;
+            self.envelope = Envelope::seal_apart(value.len() as u64);
+        }
+        if kind == AnswerKind::Refusal {
+            RingAnswer::append_reason(&mut self.envelope, reason);
+        }
+        source.answer(&mut self.agent, kind, call.started_ns, &self.envelope);
+        Ok(())
     }
 
     pub fn retire(&mut self) {
-        self.link.send(Retire::default());
-        self.shed();
-    }
-
-    fn report(&mut self, value: &[u8], report: Report) -> Result<(), ExecutorError> {
-        let (index, attempt) = self.running.take().expect("only a call that was taken is answered");
-        let now = Instant::now();
-        let run_us = (now - std::mem::replace(&mut self.since, now)).as_micros() as u64;
-        let value = if value.len() <= limits::INLINE_BYTES {
-            Envelope::seal_here(value)
-        } else {
-            self.send_pieces(index, value)?;
-            Envelope::seal_apart(value.len() as u64)
-        };
-        let report = Report { index, attempt, run_us, value, ..report };
-        self.answer_bytes += report.window_bytes();
-        self.answers.push(report);
-        if self.waiting.is_empty() || self.answer_bytes >= limits::BATCH_BYTES as u64 {
-            self.send_answers();
+        self.agent.send(Retire::default());
+        self.agent.must_pause = true;
+        if let Some(ClaimedCall { chunk: Some(chunk), .. }) = &mut self.call {
+            chunk.cut_short();
         }
-        Ok(())
     }
 
     pub fn fetch(&mut self, blob: u64) -> Result<Vec<u8>, ExecutorError> {
-        let (lease, executor) = (self.lease, self.number);
-        let (mut whole, mut asked, mut awaited) = (Vec::new(), limits::PIECE_BYTES, 1);
-        let mut failure = None;
-        self.link.send(Fetch { lease, executor, blob, offset: 0 });
-        while awaited > 0 {
-            let piece = match self.link.receive(None)? {
-                Message::Piece(piece) => piece,
-                other => return Err(LinkError::Unexpected(other.name()).into()),
-            };
-            awaited -= 1;
-            let total = piece.total.map(|total| (total as usize).min(limits::PAYLOAD_BYTES));
-            let room = total.ok_or(ExecutorError::NoBlob(blob)).and_then(|total| {
-                let reserved = whole.try_reserve_exact(total.saturating_sub(whole.len()));
-                reserved.map_err(|error| ExecutorError::Exhausted(error.into()))
-            });
-            failure = failure.or(room.err());
-            if failure.is_some() {
-                continue;
-            }
-            whole.extend_from_slice(&piece.bytes);
-            while awaited < limits::PIECE_WINDOW && Some(asked) < total {
-                self.shed();
-                self.link.send(Fetch { lease, executor, blob, offset: asked as u64 });
-                asked += limits::PIECE_BYTES;
-                awaited += 1;
-            }
-        }
-        failure.map_or(Ok(whole), Err)
+        self.agent.fetch(blob)
     }
 
-    /// Sends the answers that it has, and gives back the calls that have not started.
-    pub fn shed(&mut self) {
-        if !self.waiting.is_empty() {
-            let indexes = self.waiting.drain(..).map(|call| call.index).collect();
-            self.link.send(Returned { lease: self.lease, claim: self.claim, indexes });
+    /// Sends the answers that a chunk has so far, and gives up its items that have not started.
+    pub fn cut_chunk_short(&mut self) {
+        if let Some(ClaimedCall { index, chunk: Some(chunk), .. }) = &mut self.call {
+            chunk.cut_short();
+            self.agent.send_partial(*index, chunk.answers.clone());
         }
-        self.send_answers();
     }
 
     pub fn close(&mut self) {
-        self.shed();
         self.is_closed = true;
-        self.link.hang_up();
+        self.agent.hang_up();
     }
 
-    fn receive_batch(&mut self) -> Result<(), LinkError> {
-        if self.batch_came.is_none() {
-            self.link.send(Ready::default());
-        }
-        match self.link.receive(None)? {
-            Message::Tasks(batch) => (self.claim, self.waiting) = (batch.claim, batch.tasks.into()),
-            other => return Err(LinkError::Unexpected(other.name())),
-        }
-        self.since = Instant::now();
-        self.batch_came = Some(self.since);
-        Ok(())
-    }
-
-    fn send_answers(&mut self) {
-        if !self.answers.is_empty() {
-            self.answer_bytes = 0;
-            self.link.send(Reports {
-                lease: self.lease,
-                claim: self.claim,
-                reports: std::mem::take(&mut self.answers),
-                durable: false,
-            });
-        }
-        self.link.drain(None);
-    }
-
-    fn send_pieces(&mut self, index: u64, value: &[u8]) -> Result<(), LinkError> {
-        let (lease, executor, total) = (self.lease, self.number, value.len() as u64);
-        let mut pieces = (0..).step_by(limits::PIECE_BYTES).zip(value.chunks(limits::PIECE_BYTES));
-        let mut untaken = 0;
-        loop {
-            for (offset, bytes) in pieces.by_ref().take(limits::PIECE_WINDOW - untaken) {
-                self.link.send(Piece {
-                    lease,
-                    executor,
-                    index,
-                    offset,
-                    total: Some(total),
-                    bytes: bytes.to_vec(),
-                });
-                untaken += 1;
-            }
-            if untaken == 0 {
-                return Ok(());
-            }
-            match self.link.receive(None)? {
-                Message::PieceTaken(_) => untaken -= 1,
-                other => return Err(LinkError::Unexpected(other.name())),
-            }
-        }
+    fn chunk(&self) -> Option<&RunningChunk> {
+        self.call.as_ref()?.chunk.as_ref()
     }
 }

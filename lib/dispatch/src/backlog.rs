@@ -53,6 +53,7 @@ pub(crate) enum CrashRisk {
 }
 
 impl TrackedTask {
+    #[inline]
     pub fn new(index: u64, input: Vec<u8>, history: History, now: Instant) -> Self {
         let mut task =
             Self { index, input: input.into(), attempt: 1, ready_at: now, sent_at: now, failures: None };
@@ -106,10 +107,10 @@ pub(crate) struct Backlog {
     ranges: VecDeque<Range>,
     /// How many more inputs a streamed job has indexes for.
     room: Option<u64>,
-    /// From the index `next_input` on. One that was withdrawn leaves a gap.
-    inputs: VecDeque<Option<(Vec<u8>, Instant)>>,
+    /// From the index `next_input` on.
+    inputs: VecDeque<(Vec<u8>, Instant)>,
     next_input: u64,
-    /// Tasks of a detached job, which the driver has loaded from the store.
+    /// Tasks that the driver has added one by one: a detached job's from the store, or a pool's calls.
     picked: VecDeque<TrackedTask>,
     pub submitted_at: Instant,
     /// How many tasks are here that have never been sent.
@@ -150,10 +151,11 @@ impl Backlog {
 
     pub fn push_input(&mut self, input: Vec<u8>, now: Instant) {
         self.room = self.room.map(|room| room.saturating_sub(1));
-        self.inputs.push_back(Some((input, now)));
+        self.inputs.push_back((input, now));
         self.fresh += 1;
     }
 
+    #[inline]
     pub fn push_picked(&mut self, task: TrackedTask, now: Instant) {
         if task.failures.is_some() {
             return self.push_retry(task, now);
@@ -164,13 +166,9 @@ impl Backlog {
 
     /// Drops those of `calls` that are here and have never started, and moves them to `withdrawn`.
     pub fn withdraw(&mut self, calls: &mut FxHashSet<u64>, withdrawn: &mut FxHashSet<u64>) {
-        let mut take_fresh = |index: &u64| {
-            let place = index.checked_sub(self.next_input).and_then(|at| self.inputs.get_mut(at as usize));
-            let is_taken = place.and_then(Option::take).is_some();
-            self.fresh -= u64::from(is_taken);
-            is_taken
-        };
-        withdrawn.extend(calls.extract_if(&mut take_fresh));
+        let before = self.picked.len();
+        self.picked.retain(|task| !(calls.remove(&task.index) && withdrawn.insert(task.index)));
+        self.fresh -= (before - self.picked.len()) as u64;
         self.retry_groups.retain(|_, group| {
             let before = group.tasks.len();
             group.tasks.retain(|task| {
@@ -249,13 +247,11 @@ impl Backlog {
         }
         let (input, ready_at) = match self.room {
             None if !self.ranges.is_empty() => (Vec::new(), self.submitted_at),
-            _ => loop {
+            _ => {
                 let next = self.inputs.pop_front()?;
                 self.next_input += 1;
-                if let Some(input) = next {
-                    break input;
-                }
-            },
+                next
+            }
         };
         let index = match self.ranges.front_mut() {
             Some(range) => {

@@ -38,7 +38,7 @@ pub struct Dispatcher {
     ended: bool,
     leases: HeldLeases,
     demand: DemandTracker,
-    /// HeldLeases that have changed size since the last step.
+    /// Leases that have changed size since the last step.
     resized: Vec<LeaseId>,
     idle_since: Option<Instant>,
     /// Whether the queues were taken back in this pause.
@@ -153,12 +153,13 @@ impl Dispatcher {
         if self.job.has_given_up() { 0 } else { enough.saturating_sub(self.job.backlog.runnable()) }
     }
 
-    /// Adds a task of a detached job.
+    /// Adds a task of a detached job, or a call.
+    #[inline]
     pub fn on_task(&mut self, index: u64, input: Vec<u8>, history: History, now: Instant) {
         self.job.backlog.push_picked(TrackedTask::new(index, input, history, now), now);
     }
 
-    /// Records which tasks of a detached job are still in the store. The job doesn't end until they have come.
+    /// Records which tasks are still in a detached job's store, or in a pool's own queue. The job doesn't end until they have come.
     pub fn expect(&mut self, expected: StoredTasks) {
         self.job.expected = expected;
         self.job.health.awaits_agents = expected.awaits_agents;
@@ -213,9 +214,24 @@ impl Dispatcher {
         self.leases.tasks_out - self.leases.running
     }
 
-    /// Adds a call to a streamed job of executors. Calls are indexed from 0.
-    pub fn on_call(&mut self, input: Vec<u8>, now: Instant) {
-        self.job.add_call(input, now);
+    /// How many more calls it would take now: enough to fill a lease's queue in one step.
+    pub fn room_for_calls(&self) -> u64 {
+        (self.leases.slots + u64::from(limits::PREFETCH_TASKS)).saturating_sub(self.job.backlog.waiting())
+    }
+
+    /// Whether no task waits here for a lease.
+    pub fn is_out_of_tasks(&self) -> bool {
+        self.job.backlog.waiting() == 0
+    }
+
+    /// How many tasks it has been given that have no result yet.
+    pub fn held(&self) -> u64 {
+        self.job.backlog.waiting() + self.leases.tasks_out
+    }
+
+    /// How many slots it holds in one lease.
+    pub fn slots_in(&self, lease: LeaseId) -> u32 {
+        self.leases.get(lease).map_or(0, |lease| lease.slots)
     }
 
     /// Drops those of `calls` that have never started and are in no lease. They get no result, and are moved to
@@ -294,7 +310,7 @@ impl Dispatcher {
         }
     }
 
-    /// Handles  output. Returns whether it is for the client: from a current attempt, or from an executor.
+    /// Handles output. Returns whether it is for the client: from a current attempt, or from an executor.
     pub fn on_output(&mut self, agent: AgentId, Output { lease, chunk, .. }: &Output) -> bool {
         let is_current = |lease: &mut HeldLease| {
             lease.owed_bytes += chunk.window_bytes();
@@ -331,7 +347,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Handles  attempts that ended.
+    /// Handles attempts that ended.
     pub fn on_reports(
         &mut self,
         agent: AgentId,
@@ -363,7 +379,33 @@ impl Dispatcher {
         });
     }
 
-    /// Handles  tasks that never started.
+    /// Handles calls that succeeded in a lease whose queue the driver has itself, and whose values it passes on itself.
+    /// Each is an index and a time in microseconds. This spares them a report each.
+    pub fn on_successes(
+        &mut self,
+        id: LeaseId,
+        calls: impl Iterator<Item = (u64, u64)>,
+        out: &mut Vec<DispatchAction>,
+    ) {
+        let job = &mut self.job;
+        self.leases.change(id, |lease| {
+            let (mut count, mut total_us) = (0, 0u64);
+            for (index, run_us) in calls {
+                if let Some(task) = lease.tasks.remove(&index) {
+                    job.resolve_failures(task, |_| true, out);
+                    count += 1;
+                    total_us = total_us.saturating_add(run_us);
+                }
+            }
+            lease.running_past_recall = lease.running_past_recall.saturating_sub(count);
+            if count > 0 {
+                job.on_successes(lease.agent, count, total_us / u64::from(count));
+            }
+            lease.depth = job.depth(lease);
+        });
+    }
+
+    /// Handles tasks that never started.
     pub fn on_returned(&mut self, agent: AgentId, returned: &Returned, now: Instant) {
         if self.leases.is_on(returned.lease, agent) {
             self.leases.change(returned.lease, |lease| {
@@ -377,8 +419,8 @@ impl Dispatcher {
         }
     }
 
-    /// Handles the end of a lease. Tasks that were still on their way there never started, whatever becomes of the agent.
-    pub fn on_lease_end(&mut self, agent: AgentId, lease: LeaseId, now: Instant) {
+    /// Takes back every task of a lease, once it is known that none of them has started. That is so at the lease's end.
+    pub fn on_lease_emptied(&mut self, agent: AgentId, lease: LeaseId, now: Instant) {
         if let Some(found) = self.leases.get(lease) {
             let mut indexes = Vec::from_iter(found.tasks.keys().copied());
             indexes.sort_unstable();

@@ -66,9 +66,9 @@ pub(crate) struct AgentHealth {
 }
 
 impl AgentHealth {
-    pub fn on_success(&mut self, agent: AgentId) {
+    pub fn on_successes(&mut self, agent: AgentId, count: u64) {
         self.change(agent, |record| record.succeeded = !record.has_refused);
-        self.streaks.on_success(agent);
+        self.streaks.on_successes(agent, count);
     }
 
     pub fn on_refusal(&mut self, agent: AgentId) {

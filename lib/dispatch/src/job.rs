@@ -10,7 +10,7 @@ use kaon_schema::{AgentId, InvalidJob, JobId, Outcome, Policy, Report, Template,
 use crate::backlog::{AVOIDANCE_TIMEOUT, Backlog, FreeSlot, Placement, TrackedTask};
 use crate::health::{AgentFailure, AgentHealth};
 use crate::leases::HeldLease;
-use crate::prefetch::Prefetch;
+use crate::prefetch::{self, Prefetch};
 use crate::stdin::StdinRelay;
 use crate::{DispatchAction, History, JobEvent};
 
@@ -32,7 +32,7 @@ pub enum DispatchError {
     Stream(#[from] kaon_schema::BadStreamData),
 }
 
-/// A detached job's tasks that its dispatcher doesn't have.
+/// A detached job's tasks, or a pool's calls, that the dispatcher doesn't have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct StoredTasks {
     /// Those that wait in the store.
@@ -133,11 +133,6 @@ impl JobProgress {
         }
         self.backlog.open = !inputs.last;
         Ok(())
-    }
-
-    /// A client's own calls need no window: it holds them either way.
-    pub fn add_call(&mut self, input: Vec<u8>, now: Instant) {
-        self.backlog.push_input(input, now);
     }
 
     /// Whether the client is so far behind that nothing more may be made for it.
@@ -263,7 +258,7 @@ impl JobProgress {
             }
         }
         if report.succeeded() {
-            self.health.on_success(agent);
+            self.health.on_successes(agent, 1);
         } else if self.is_stdin_spent() && !at_launch {
             if self.rest.is_none() && task.history().retries_used < self.policy.retries {
                 out.push(DispatchAction::Tell(JobEvent::StdinNotReplayable));
@@ -284,6 +279,30 @@ impl JobProgress {
         }
         self.finish(task, report, out);
         true
+    }
+
+    /// Takes the successes of several calls, which have no reports.
+    pub fn on_successes(&mut self, agent: AgentId, count: u32, mean_run_us: u64) {
+        self.ever_started = true;
+        self.health.on_successes(agent, count.into());
+        for _ in 0..count.min(prefetch::MEMORY_TASKS) {
+            self.prefetch.observe(mean_run_us);
+        }
+    }
+
+    /// Settles whether the agents on which a finished task had failed were at fault.
+    pub fn resolve_failures(
+        &mut self,
+        task: TrackedTask,
+        did_better: impl Fn(AgentFailure) -> bool,
+        out: &mut Vec<DispatchAction>,
+    ) {
+        let Some(failures) = task.failures else { return };
+        for failure in failures.by_agent {
+            if let Some(reason) = self.health.resolve(failure, did_better(failure)) {
+                out.push(DispatchAction::Tell(JobEvent::AgentExcluded(failure.agent, reason)));
+            }
+        }
     }
 
     /// Takes a task that never started.
@@ -449,15 +468,10 @@ impl JobProgress {
     fn finish(&mut self, task: TrackedTask, report: &mut Report, out: &mut Vec<DispatchAction>) {
         report.index = task.index;
         let ran = matches!(report.outcome, Outcome::Exited | Outcome::Signaled | Outcome::TimedOut);
-        for failure in task.failures.into_iter().flat_map(|failures| failures.by_agent) {
-            let did_better = report.succeeded() || (failure.at_launch && ran);
-            if let Some(reason) = self.health.resolve(failure, did_better) {
-                out.push(DispatchAction::Tell(JobEvent::AgentExcluded(failure.agent, reason)));
-            }
-        }
+        self.input_bytes_held = self.input_bytes_held.saturating_sub(task.input.len());
+        self.resolve_failures(task, |failure| report.succeeded() || (failure.at_launch && ran), out);
         self.count_failures((!report.succeeded()).into());
         self.inputs_held = self.inputs_held.saturating_sub(1);
-        self.input_bytes_held = self.input_bytes_held.saturating_sub(task.input.len());
         self.unconsumed_bytes += report.window_bytes();
     }
 }

@@ -5,6 +5,8 @@ use kaon_schema::limits;
 /// The queue holds about this much work per slot, so a lease whose tasks are longer gets fewer, then none.
 const WORK_US: u64 = 100_000;
 const MOST_COMMANDS_PER_SLOT: u64 = 128;
+/// After this many tasks, the mean has all but forgotten those before them.
+pub(crate) const MEMORY_TASKS: u32 = 64;
 
 /// A running mean of a job's task times.
 #[derive(Default)]

@@ -54,8 +54,8 @@ pub(crate) struct Streaks {
 }
 
 impl Streaks {
-    pub fn on_success(&mut self, agent: AgentId) {
-        self.successes += 1;
+    pub fn on_successes(&mut self, agent: AgentId, count: u64) {
+        self.successes += count;
         if self.working.insert(agent) {
             self.failures += u64::from(self.forget(agent));
         }

@@ -123,8 +123,9 @@ impl MasterShard {
                     .with_claim_on(agent, leased.claim, |dispatcher| dispatcher.on_leased(agent, &leased));
             }
             Message::LeaseEnd(end) => {
-                dispatchers
-                    .with_claim(end.claim, |dispatcher, _| dispatcher.on_lease_end(agent, end.lease, now));
+                dispatchers.with_claim(end.claim, |dispatcher, _| {
+                    dispatcher.on_lease_emptied(agent, end.lease, now)
+                });
             }
             Message::Returned(returned) => {
                 dispatchers.with_claim(returned.claim, |dispatcher, _| {

@@ -141,6 +141,8 @@ table! {
         executor: u64,
         /// The client writes the calls. A second descriptor is the socket on which it and the executor wake each other.
         is_direct: bool,
+        /// Calls have a timeout, so the executor must say when each item of a call begins.
+        is_timed: bool,
     }
 }
 

@@ -53,10 +53,10 @@ links! {
     }
 
     /// From a lease's holder to its agent. The holder is a master's shard or a direct client.
-    HolderToAgent { Assign, Tasks, TakeBack, Kill, Window, StreamData, EndRun, Piece, PieceTaken, Present, Heartbeat }
+    HolderToAgent { Assign, Tasks, TakeBack, Kill, Window, StreamData, EndRun, Piece, PieceTaken, Present, Heartbeat, WantExecutors }
 
     /// From an agent to a lease's holder.
-    AgentToHolder { Leased, Output, Reports, Returned, StreamCredit, LeaseEnd, Fetch, Piece }
+    AgentToHolder { Leased, Output, Reports, Returned, StreamCredit, LeaseEnd, Fetch, Piece, Partial, Rings, ExecutorEnd }
 
     /// From a master's shard to an agent, in addition to [`HolderToAgent`].
     MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, ReadLog, Tunnel }
@@ -75,8 +75,8 @@ links! {
     }
 
     /// From an agent's shard to an executor.
-    AgentToExecutor { Tasks, Piece, PieceTaken }
+    AgentToExecutor { Tasks, Piece, PieceTaken, Rings, Wake, Pause, Ready }
 
     /// From an executor to its agent's shard.
-    ExecutorToAgent { Ready, Retire, Reports, Returned, Fetch, Piece }
+    ExecutorToAgent { Ready, Retire, Reports, Returned, Fetch, Piece, Partial, Wake }
 }

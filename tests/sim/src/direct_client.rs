@@ -66,7 +66,7 @@ impl SimDirectClient {
             Dispatcher::new(JobId(number as u64), submit, 0, net.instant()).expect("it is valid");
         if has_calls {
             for index in plan.indexes {
-                dispatcher.on_call(plan.input(index), net.instant());
+                dispatcher.on_task(index, plan.input(index), kaon_dispatch::History::FRESH, net.instant());
             }
         }
         let start = Duration::from_millis(net.rng.u64(..2000));
@@ -238,7 +238,7 @@ impl SimDirectClient {
             Message::Returned(returned) => dispatcher.on_returned(agent, &returned, now),
             Message::LeaseEnd(end) => {
                 link.leases.remove(&end.lease);
-                dispatcher.on_lease_end(agent, end.lease, now);
+                dispatcher.on_lease_emptied(agent, end.lease, now);
             }
             other => panic!("a direct client got {other:?}"),
         }

@@ -1,8 +1,9 @@
 //! A lease whose tasks are calls. Its command is an executor, which the launcher starts and which then dials the shard.
-//! Calls and answers pass between holder and executor without the launcher. Only `connections` does I/O.
+//! Calls and answers pass between holder and executor without the launcher. Only `connections` has sockets.
 
 mod connections;
 mod pool;
+mod rings;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -37,7 +38,8 @@ impl CallLease {
         let template = Arc::make_mut(&mut assign.template);
         let timeout = template.timeout_us.take().map(Duration::from_micros);
         template.live = true;
-        let pool = ExecutorPool::new(order.lease, order.claim, order.slots, timeout);
+        let mut pool = ExecutorPool::new(order.lease, order.claim, order.slots, timeout);
+        pool.holder_takes_rings = assign.takes_rings;
         (Self { pool, output: OutputFlow::default() }, assign)
     }
 
@@ -52,10 +54,12 @@ impl CallLease {
                 self.pool.on_calls(calls.tasks);
             }
             HolderToAgent::TakeBack(request) => self.pool.take_back(request.count),
-            // The launcher would take a call's index for an executor's number.
+            HolderToAgent::WantExecutors(wanted) => self.pool.on_executors_wanted(wanted.count),
+            // A client that has the rings names an executor, as the launcher does. Any other names a call.
+            HolderToAgent::Kill(Kill { index: Some(_), .. }) if self.pool.is_direct() => return Ok(forward),
             HolderToAgent::Kill(Kill { index: Some(_), .. }) | HolderToAgent::EndRun(_) => {}
             HolderToAgent::Kill(_) => {
-                self.pool.give_back(usize::MAX);
+                self.pool.give_back_all();
                 return Ok(forward);
             }
             HolderToAgent::Piece(Piece { executor, .. })
@@ -76,7 +80,13 @@ impl CallLease {
         now: Instant,
     ) -> Result<Forward, LinkError> {
         match message {
-            ExecutorToAgent::Ready(_) => self.pool.on_ready(id.number),
+            ExecutorToAgent::Ready(ready) => {
+                let readied = self.pool.on_ready(id.number, ready.takes_rings, now);
+                readied.map_err(|error| dropped(format!("it can't be given calls: {error}")))?
+            }
+            // The step that follows every message looks at the rings.
+            ExecutorToAgent::Wake(_) => {}
+            ExecutorToAgent::Partial(partial) if partial.lease == id.lease => return Ok(Forward::ToHolder),
             ExecutorToAgent::Retire(_) => self.pool.on_retiring(id.number),
             ExecutorToAgent::Returned(declined) => {
                 self.pool.on_declined(id.number, &declined).map_err(dropped)?
@@ -110,7 +120,7 @@ impl CallLease {
                 for exit in exits.reports {
                     if is_stopping && exit.outcome == Outcome::Canceled {
                         // No call is blamed for this exit. The lease's own end returns them all.
-                        self.pool.forget_executor(exit.index);
+                        self.pool.forget_executor(exit.index, now);
                     } else {
                         self.pool.on_ended(exit);
                     }
@@ -118,7 +128,7 @@ impl CallLease {
             }
             LauncherToAgent::Returned(unstarted) => {
                 for number in unstarted.indexes {
-                    self.pool.forget_executor(number);
+                    self.pool.forget_executor(number, now);
                 }
             }
             other => return self.output.on_launcher_message(&other, frame, now),

@@ -19,7 +19,10 @@ impl TaskLease {
     pub fn on_holder_message(&mut self, message: &HolderToAgent) -> Result<Forward, LinkError> {
         match message {
             HolderToAgent::Tasks(batch) => check_inputs(batch)?,
-            HolderToAgent::EndRun(_) | HolderToAgent::Piece(_) | HolderToAgent::PieceTaken(_) => {
+            HolderToAgent::EndRun(_)
+            | HolderToAgent::Piece(_)
+            | HolderToAgent::PieceTaken(_)
+            | HolderToAgent::WantExecutors(_) => {
                 return Ok(Forward::Nowhere);
             }
             _ => {}

@@ -23,7 +23,10 @@ impl DurableTaskLease {
                 check_inputs(&batch)?;
                 outbox.on_tasks(self.job, batch);
             }
-            HolderToAgent::EndRun(_) | HolderToAgent::Piece(_) | HolderToAgent::PieceTaken(_) => {
+            HolderToAgent::EndRun(_)
+            | HolderToAgent::Piece(_)
+            | HolderToAgent::PieceTaken(_)
+            | HolderToAgent::WantExecutors(_) => {
                 return Ok(Forward::Nowhere);
             }
             _ => {}

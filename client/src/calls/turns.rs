@@ -1,0 +1,379 @@
+//! Which thread drives a pool.
+//!
+//! Wake-ups are most of a call's cost, so the threads that are awake anyway do the work. A caller sends its own call if a
+//! slot is idle, and a thread that waits polls the rings and the sockets itself. Each such piece of work is a *turn*.
+//!
+//! Only one thread at a time sleeps on the sockets, and the others wait for its turn to end. That is a background thread,
+//! unless the program's own threads attend to the pool. Then the background thread only looks in once a millisecond.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use super::driver::{PoolDriver, StagedWork};
+use super::{Listener, PoolEvent, Round};
+use crate::direct::{ReadySockets, SocketPoller};
+use crate::locked;
+use crate::spin_wait::{PollCost, SpinWait};
+
+/// How often the background thread looks in on a pool that is attended to.
+const TICK: Duration = Duration::from_millis(1);
+/// With this many calls or items staged, a caller takes a turn at the rings itself.
+const FLUSH_COUNT: u64 = 256;
+
+type DriverSlot<'a> = MutexGuard<'a, Option<PoolDriver>>;
+
+/// What threads share outside their turns. Whoever locks both this and the driver locks the driver first.
+pub(super) struct TurnState {
+    pub staged: StagedWork,
+    pub next_index: u64,
+    pub next_sequence: u64,
+    has_idle_slot: bool,
+    has_rings: bool,
+    /// Calls that the driver has, beyond its slots.
+    surplus: u64,
+    /// When the driver next needs a turn.
+    due: Instant,
+    sockets_read_at: Instant,
+    pub round: Round,
+    /// Whether a thread has taken on sleeping on the sockets.
+    has_sleeper: bool,
+    /// Whether that thread waits for an answer, which another thread's turn may bring.
+    is_sleeper_waiting: bool,
+    /// Whether that thread must be woken to notice anything new.
+    is_asleep: bool,
+    /// Threads that wait for a turn to end.
+    followers: u32,
+    is_attended: bool,
+    pub closed: Option<Arc<str>>,
+}
+
+impl TurnState {
+    /// A few more behind many that wait for a slot can go with the next answer.
+    fn has_urgent_calls(&self) -> bool {
+        self.staged.count > self.surplus / 4
+    }
+}
+
+pub(super) struct SharedPool {
+    /// Absent once the pool is over.
+    pub driver: Mutex<Option<PoolDriver>>,
+    pub state: Mutex<TurnState>,
+    /// Has a thread that polls leave off, to send what another has staged.
+    has_staged: AtomicBool,
+    turn_ended: Condvar,
+    background: Condvar,
+    poller: SocketPoller,
+    spin_wait: Mutex<SpinWait>,
+    listener: Arc<dyn Listener>,
+}
+
+impl SharedPool {
+    pub fn new(driver: PoolDriver, listener: Arc<dyn Listener>) -> Self {
+        let state = TurnState {
+            staged: StagedWork::default(),
+            next_index: 0,
+            next_sequence: 0,
+            has_idle_slot: false,
+            has_rings: false,
+            surplus: 0,
+            due: Instant::now(),
+            sockets_read_at: Instant::now(),
+            round: Round::default(),
+            has_sleeper: false,
+            is_sleeper_waiting: false,
+            is_asleep: false,
+            followers: 0,
+            is_attended: false,
+            closed: None,
+        };
+        Self {
+            poller: driver.holder.poller(),
+            driver: Mutex::new(Some(driver)),
+            state: Mutex::new(state),
+            has_staged: AtomicBool::new(false),
+            turn_ended: Condvar::new(),
+            background: Condvar::new(),
+            spin_wait: Mutex::default(),
+            listener,
+        }
+    }
+
+    /// Sees to it that what was just staged is sent. It never waits.
+    #[inline]
+    pub fn on_staged(&self, mut state: MutexGuard<'_, TurnState>) {
+        state.is_attended |= state.has_rings;
+        let is_full = state.has_rings && state.staged.count >= FLUSH_COUNT;
+        if (std::mem::take(&mut state.has_idle_slot) || is_full)
+            && let Ok(mut slot) = self.driver.try_lock()
+        {
+            drop(state);
+            // Taking answers at every call would leave a slot idle at every call.
+            if is_full {
+                self.take_turn(slot, None, false);
+            } else if let Some(driver) = slot.as_mut() {
+                self.send_now(driver);
+            }
+            return;
+        }
+        self.has_staged.store(true, Ordering::Relaxed);
+        if state.is_asleep && state.has_urgent_calls() {
+            self.wake_sleeper(state);
+        }
+    }
+
+    /// Returns once there may be events since `seen`, when the time is up, and perhaps on a signal.
+    pub fn wait(&self, seen: Round, time: Duration) {
+        let mut state = locked(&self.state);
+        state.is_attended = true;
+        if state.round != seen {
+            return;
+        }
+        if state.closed.is_none() && !time.is_zero() {
+            let (has_sleeper, sockets_read_at) = (state.has_sleeper, state.sockets_read_at);
+            drop(state);
+            if self.poll(time, has_sleeper, sockets_read_at) {
+                return;
+            }
+            state = locked(&self.state);
+        }
+        if state.round != seen {
+            drop(state);
+        } else if state.has_sleeper || state.closed.is_some() {
+            drop(self.follow(state, time));
+        } else {
+            self.sleep_and_take_turn(state, time, true);
+        }
+        locked(&self.spin_wait).on_woken();
+    }
+
+    /// Takes a turn if there are answers now, or within a moment. Returns whether it did.
+    fn poll(&self, time: Duration, has_sleeper: bool, sockets_read_at: Instant) -> bool {
+        let Ok(mut slot) = self.driver.try_lock() else { return false };
+        let Some(driver) = slot.as_mut() else { return false };
+        driver.holder.local.disarm();
+        let mut ready = None;
+        let has_work =
+            |driver: &PoolDriver| driver.has_answers_in_rings() || self.has_staged.load(Ordering::Relaxed);
+        let mut has_come = has_work(driver);
+        if !has_come && driver.is_worth_polling() {
+            let mut spin_wait = locked(&self.spin_wait);
+            if !driver.has_calls_at_agents() {
+                has_come = spin_wait.spin(time, PollCost::Memory, || has_work(driver));
+            } else if !has_sleeper {
+                let has_message =
+                    || has_work(driver) || !ready.insert(self.poller.wait(Duration::ZERO)).is_empty();
+                has_come = spin_wait.spin(time, PollCost::SystemCall, has_message);
+            }
+        }
+        if !has_come {
+            drop(self.publish(driver, None, Instant::now()));
+            return false;
+        }
+        let now = Instant::now();
+        if ready.is_none() && !has_sleeper && now >= sockets_read_at + TICK / 2 {
+            ready = Some(self.poller.wait(Duration::ZERO));
+        }
+        self.take_turn_at(slot, ready, true, now);
+        true
+    }
+
+    /// The background thread.
+    pub fn take_spare_turns(&self) {
+        let mut last_round = None;
+        loop {
+            let mut state = locked(&self.state);
+            if state.closed.is_some() {
+                return;
+            }
+            if state.has_sleeper && last_round.replace(state.round) == Some(state.round) {
+                // A long wait needs no ticking.
+                drop(self.follow(state, Duration::MAX));
+            } else if std::mem::take(&mut state.is_attended) || state.has_sleeper {
+                let (state, _) = self
+                    .background
+                    .wait_timeout(state, TICK)
+                    .unwrap_or_else(|poisoned| poisoned.into_inner());
+                if state.is_attended && !state.has_sleeper && state.sockets_read_at.elapsed() >= TICK {
+                    self.sleep_and_take_turn(state, Duration::ZERO, false);
+                }
+            } else {
+                self.sleep_and_take_turn(state, Duration::MAX, false);
+            }
+        }
+    }
+
+    fn sleep_and_take_turn(
+        &self,
+        mut state: MutexGuard<'_, TurnState>,
+        mut time: Duration,
+        is_awaited: bool,
+    ) {
+        state.has_sleeper = true;
+        state.is_sleeper_waiting = is_awaited;
+        let seen = state.round;
+        drop(state);
+        if !time.is_zero() {
+            let mut slot = locked(&self.driver);
+            let now = Instant::now();
+            let rings_due = slot.as_mut().and_then(|driver| driver.holder.local.arm(now));
+            let mut state = locked(&self.state);
+            state.due = rings_due.map_or(state.due, |due| due.min(state.due));
+            let is_wanted =
+                state.has_urgent_calls() || state.closed.is_some() || (is_awaited && state.round != seen);
+            time =
+                if is_wanted { Duration::ZERO } else { time.min(state.due.saturating_duration_since(now)) };
+            state.is_asleep = !time.is_zero();
+        }
+        let ready = self.poller.wait(time);
+        let mut slot = locked(&self.driver);
+        if let Some(driver) = slot.as_mut() {
+            driver.holder.local.disarm();
+        }
+        let mut state = locked(&self.state);
+        state.has_sleeper = false;
+        state.is_asleep = false;
+        drop(state);
+        self.take_turn(slot, Some(ready), is_awaited);
+    }
+
+    fn take_turn(&self, slot: DriverSlot<'_>, ready: Option<ReadySockets>, is_awaited: bool) {
+        self.take_turn_at(slot, ready, is_awaited, Instant::now());
+    }
+
+    /// Without `ready`, the turn is for the rings alone.
+    fn take_turn_at(
+        &self,
+        mut slot: DriverSlot<'_>,
+        ready: Option<ReadySockets>,
+        is_awaited: bool,
+        now: Instant,
+    ) {
+        let has_read_sockets = ready.is_some();
+        if let Some(driver) = slot.as_mut() {
+            self.unstage(driver);
+            match driver.turn(&ready.unwrap_or_default(), self.listener.is_behind(), now) {
+                Ok(due) => {
+                    if !driver.events.is_empty() {
+                        self.listener.on_events(&mut driver.events, is_awaited);
+                    }
+                    let mut state = self.publish(driver, Some(due), now);
+                    if has_read_sockets {
+                        state.sockets_read_at = now;
+                    }
+                    return self.end_round(&mut state);
+                }
+                Err(why) => self.end(&mut slot, why.as_str().into()),
+            }
+        }
+        self.end_round(&mut locked(&self.state));
+    }
+
+    /// Sends without reading. Whatever else comes of it is left for the next turn.
+    pub fn send_now(&self, driver: &mut PoolDriver) {
+        let now = Instant::now();
+        self.unstage(driver);
+        let due = driver.send(now);
+        drop(self.publish(driver, Some(due), now));
+    }
+
+    /// Tells the other threads how the driver stands. One that sleeps must be woken by answers, and when it is due.
+    fn publish(
+        &self,
+        driver: &mut PoolDriver,
+        due: Option<Instant>,
+        now: Instant,
+    ) -> MutexGuard<'_, TurnState> {
+        let mut state = locked(&self.state);
+        let dispatcher = &driver.holder.dispatcher;
+        state.has_idle_slot = dispatcher.has_idle_slot();
+        state.surplus = driver.unfinished().saturating_sub(dispatcher.slots());
+        state.has_rings = !driver.holder.local.is_empty();
+        if !state.is_asleep {
+            state.due = due.unwrap_or(state.due);
+            return state;
+        }
+        let soonest = driver.holder.local.arm(now).into_iter().chain(due).min();
+        if let Some(due) = soonest.filter(|due| *due < state.due) {
+            state.due = due;
+            state.is_asleep = false;
+            self.poller.wake();
+        }
+        state
+    }
+
+    pub fn unstage(&self, driver: &mut PoolDriver) {
+        let mut state = locked(&self.state);
+        self.has_staged.store(false, Ordering::Relaxed);
+        if state.staged.count > 0 {
+            std::mem::swap(&mut state.staged, &mut driver.staged);
+            drop(state);
+            driver.add_staged();
+        }
+    }
+
+    /// Ends every wait.
+    pub fn announce(&self) {
+        let mut state = locked(&self.state);
+        self.end_round(&mut state);
+        // A turn is due, to give credit for what the listener has caught up with.
+        state.due = state.due.min(state.sockets_read_at);
+        self.wake_sleeper(state);
+    }
+
+    /// Has the background thread take over at once.
+    pub fn hurry(&self) {
+        let mut state = locked(&self.state);
+        if std::mem::take(&mut state.is_attended) && !state.has_sleeper {
+            self.background.notify_one();
+        }
+    }
+
+    /// Ends the pool, from any thread.
+    pub fn close(&self, why: Arc<str>) {
+        let mut state = locked(&self.state);
+        state.closed.get_or_insert(why.clone());
+        // The waker is the driver's, so that must outlast the sleep.
+        while state.has_sleeper {
+            self.poller.wake();
+            state = self.follow(state, TICK);
+        }
+        drop(state);
+        self.end(&mut locked(&self.driver), why);
+    }
+
+    fn wake_sleeper(&self, mut state: MutexGuard<'_, TurnState>) {
+        if std::mem::take(&mut state.is_asleep) {
+            drop(state);
+            self.poller.wake();
+        }
+    }
+
+    fn follow<'a>(&self, mut state: MutexGuard<'a, TurnState>, time: Duration) -> MutexGuard<'a, TurnState> {
+        state.followers += 1;
+        let (mut state, _) =
+            self.turn_ended.wait_timeout(state, time).unwrap_or_else(|poisoned| poisoned.into_inner());
+        state.followers -= 1;
+        state
+    }
+
+    fn end_round(&self, state: &mut TurnState) {
+        state.round.0 += 1;
+        if state.is_sleeper_waiting && std::mem::take(&mut state.is_asleep) {
+            self.poller.wake();
+        }
+        if state.followers > 0 {
+            self.turn_ended.notify_all();
+        }
+    }
+
+    fn end(&self, slot: &mut Option<PoolDriver>, why: Arc<str>) {
+        let Some(mut driver) = slot.take() else { return };
+        locked(&self.state).closed = Some(why.clone());
+        // Another thread may sleep on the sockets.
+        self.poller.wake();
+        driver.events.push(PoolEvent::Closed(why));
+        self.listener.on_events(&mut driver.events, false);
+        self.end_round(&mut locked(&self.state));
+    }
+}

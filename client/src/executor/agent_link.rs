@@ -1,0 +1,171 @@
+//! An executor's socket to its agent: the greeting, pauses, and the pieces of whatever is too large for a ring.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use kaon_runtime::shm::SharedMemory;
+use kaon_runtime::{Link, LinkError};
+use kaon_schema::message::{AgentToExecutor, Endpoint, ExecutorToAgent, Fetch, Partial, Piece, Ready};
+use kaon_schema::{LeaseId, limits};
+
+use super::ExecutorError;
+
+/// What the agent hands an executor that is ready.
+pub(super) struct GivenRings {
+    pub memory: SharedMemory,
+    /// Where it and its client wake each other. Without it, the agent writes the calls.
+    pub client: Option<OwnedFd>,
+    pub is_timed: bool,
+}
+
+pub(super) struct AgentLink {
+    link: Link,
+    lease: LeaseId,
+    number: u64,
+    /// Whether it has to [pause](Self::pause) before the next call.
+    pub must_pause: bool,
+}
+
+impl AgentLink {
+    pub fn dial() -> Result<Self, ExecutorError> {
+        let input = std::env::var("KAON_INPUT").unwrap_or_default();
+        let parse = || {
+            let [socket, uid, shard, lease, number, token] = *input.split(' ').take(6).collect::<Vec<_>>()
+            else {
+                return None;
+            };
+            let endpoint = Endpoint { socket: socket.into(), uid: uid.parse().ok()?, ..Endpoint::default() };
+            Some((endpoint, shard.parse().ok()?, LeaseId(lease.parse().ok()?), number.parse().ok()?, token))
+        };
+        let (endpoint, shard, lease, number, token) = parse().ok_or(ExecutorError::NoAgent)?;
+        let mut link = kaon_runtime::dial(&endpoint, shard, token).map_err(Box::new)?;
+        link.accept_descriptors();
+        Ok(Self { link, lease, number, must_pause: false })
+    }
+
+    pub fn send(&mut self, message: impl Into<ExecutorToAgent>) {
+        self.link.send(message.into());
+        self.link.drain(None);
+    }
+
+    pub fn send_partial(&mut self, index: u64, value: Vec<u8>) {
+        self.send(Partial { lease: self.lease, index, value });
+    }
+
+    pub fn hang_up(&self) {
+        self.link.hang_up();
+    }
+
+    /// Says that it is ready for calls.
+    pub fn ask_for_rings(&mut self) -> Result<GivenRings, ExecutorError> {
+        self.send(Ready { takes_rings: true });
+        let AgentToExecutor::Rings(rings) = self.receive()? else { return Err(ExecutorError::NoRings) };
+        let mut descriptor = || self.link.take_descriptor().ok_or(ExecutorError::NoRings);
+        let memory = SharedMemory::map(descriptor()?).map_err(ExecutorError::Exhausted)?;
+        let client = if rings.is_direct { Some(descriptor()?) } else { None };
+        Ok(GivenRings { memory, client, is_timed: rings.is_timed })
+    }
+
+    /// Says that no call runs, and waits until it may go on. The agent may close the socket instead.
+    pub fn pause(&mut self) -> Result<(), LinkError> {
+        self.send(Ready { takes_rings: true });
+        match self.receive()? {
+            AgentToExecutor::Ready(_) => self.must_pause = false,
+            other => return Err(unexpected(other)),
+        }
+        self.take_notices()
+    }
+
+    /// Reads what has come, without waiting.
+    pub fn check(&mut self) -> Result<(), LinkError> {
+        self.link.fill()?;
+        self.take_notices()
+    }
+
+    /// Sleeps until the agent says anything, or `also` is readable. Returns whether it is.
+    pub fn sleep(&mut self, also: Option<BorrowedFd<'_>>) -> Result<bool, LinkError> {
+        let is_readable = self.link.wait(also, None)?;
+        self.take_notices().map(|()| is_readable)
+    }
+
+    pub fn fetch(&mut self, blob: u64) -> Result<Vec<u8>, ExecutorError> {
+        let (lease, executor) = (self.lease, self.number);
+        let (mut whole, mut asked, mut awaited) = (Vec::new(), limits::PIECE_BYTES, 1);
+        let mut failure = None;
+        self.link.send(Fetch { lease, executor, blob, offset: 0 });
+        while awaited > 0 {
+            let piece = match self.receive()? {
+                AgentToExecutor::Piece(piece) => piece,
+                other => return Err(unexpected(other).into()),
+            };
+            awaited -= 1;
+            let total = piece.total.map(|total| (total as usize).min(limits::PAYLOAD_BYTES));
+            let room = total.ok_or(ExecutorError::NoBlob(blob)).and_then(|total| {
+                let reserved = whole.try_reserve_exact(total.saturating_sub(whole.len()));
+                reserved.map_err(|error| ExecutorError::Exhausted(error.into()))
+            });
+            failure = failure.or(room.err());
+            if failure.is_some() {
+                continue;
+            }
+            whole.extend_from_slice(&piece.bytes);
+            while awaited < limits::PIECE_WINDOW && Some(asked) < total {
+                self.link.send(Fetch { lease, executor, blob, offset: asked as u64 });
+                asked += limits::PIECE_BYTES;
+                awaited += 1;
+            }
+        }
+        self.take_notices()?;
+        failure.map_or(Ok(whole), Err)
+    }
+
+    /// Returns once the client has the whole value.
+    pub fn send_pieces(&mut self, index: u64, value: &[u8]) -> Result<(), LinkError> {
+        let (lease, executor, total) = (self.lease, self.number, Some(value.len() as u64));
+        let mut pieces = (0..).step_by(limits::PIECE_BYTES).zip(value.chunks(limits::PIECE_BYTES));
+        let mut untaken = 0;
+        loop {
+            for (offset, bytes) in pieces.by_ref().take(limits::PIECE_WINDOW - untaken) {
+                self.link.send(Piece { lease, executor, index, offset, total, bytes: bytes.to_vec() });
+                untaken += 1;
+            }
+            if untaken == 0 {
+                return self.take_notices();
+            }
+            match self.receive()? {
+                AgentToExecutor::PieceTaken(_) => untaken -= 1,
+                other => return Err(unexpected(other)),
+            }
+        }
+    }
+
+    /// Waits for the answer to something that it has sent.
+    fn receive(&mut self) -> Result<AgentToExecutor, LinkError> {
+        loop {
+            match self.pop()? {
+                Some(message) => return Ok(message),
+                None => self.link.wait(None, None)?,
+            };
+        }
+    }
+
+    /// Handles what has been read already, which would wake no sleep.
+    pub fn take_notices(&mut self) -> Result<(), LinkError> {
+        self.pop()?.map_or(Ok(()), |message| Err(unexpected(message)))
+    }
+
+    /// The next message, apart from those that may come at any time.
+    fn pop(&mut self) -> Result<Option<AgentToExecutor>, LinkError> {
+        while let Some(message) = self.link.pop()? {
+            match AgentToExecutor::try_from(message).map_err(|error| LinkError::Unexpected(error.0))? {
+                AgentToExecutor::Wake(_) => {}
+                AgentToExecutor::Pause(_) => self.must_pause = true,
+                other => return Ok(Some(other)),
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn unexpected(message: AgentToExecutor) -> LinkError {
+    LinkError::Unexpected(kaon_schema::Message::from(message).name())
+}

@@ -1,0 +1,60 @@
+//! Polls for a call or an answer that is about to come, because waking an idle cpu takes longer than a short call.
+
+use std::time::{Duration, Instant};
+
+use kaon_runtime::AdaptiveYield;
+
+/// The longest that a waiting thread polls before it sleeps.
+pub(crate) const SPIN_TIME: Duration = Duration::from_micros(150);
+/// About a microsecond. A peer on the same cpu can't run meanwhile.
+const POLLS_BETWEEN_YIELDS: u32 = 40;
+
+/// Polls only while its waits are that short, and gives the cpu to whatever else wants it meanwhile.
+#[derive(Default)]
+pub(crate) struct SpinWait {
+    /// How many waits in a row were long.
+    long_waits: u32,
+    /// The start of a wait that polling didn't end.
+    sleeping_since: Option<Instant>,
+    adaptive_yield: AdaptiveYield,
+}
+
+/// How much a look for what is awaited costs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PollCost {
+    Memory,
+    SystemCall,
+}
+
+impl SpinWait {
+    /// Returns whether `has_come` held in time. If not, sleep, and then call [`Self::on_woken`].
+    pub fn spin(&mut self, time: Duration, cost: PollCost, mut has_come: impl FnMut() -> bool) -> bool {
+        let polls = if cost == PollCost::Memory { POLLS_BETWEEN_YIELDS } else { 1 };
+        let mut started = None;
+        while self.long_waits < 2 {
+            for _ in 0..polls {
+                if has_come() {
+                    self.long_waits = 0;
+                    return true;
+                }
+                std::hint::spin_loop();
+            }
+            let now = Instant::now();
+            if now - *started.get_or_insert(now) >= SPIN_TIME.min(time)
+                || !self.adaptive_yield.yield_if_cheap(now)
+            {
+                break;
+            }
+        }
+        self.sleeping_since = Some(started.unwrap_or_else(Instant::now));
+        false
+    }
+
+    pub fn on_woken(&mut self) {
+        if let Some(since) = self.sleeping_since.take() {
+            // A wait that sleeps includes the wake-ups that polling would have saved.
+            self.long_waits =
+                if since.elapsed() < 2 * SPIN_TIME { 0 } else { self.long_waits.saturating_add(1) };
+        }
+    }
+}
