@@ -1,4 +1,4 @@
-//! The floor of a call: three processes that pass a message there and back on blocking sockets, and do nothing else.
+//! The floor of a call: two or three processes that pass a message there and back on blocking sockets, and do nothing else.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -18,13 +18,19 @@ const MESSAGE_BYTES: usize = 64;
 /// The client's end. `UnixStream` only sends and receives, which is the same on TCP.
 pub struct Chain {
     socket: UnixStream,
-    _relay: Process,
+    _next: Process,
 }
 
 impl Chain {
+    /// Two processes, with no relay between them.
+    pub fn without_relay() -> Result<Self> {
+        let (ours, theirs) = UnixStream::pair()?;
+        Ok(Self { socket: ours, _next: start(WORKER, theirs.into())? })
+    }
+
     pub fn over_unix() -> Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
-        Ok(Self { socket: ours, _relay: start(RELAY, theirs.into())? })
+        Ok(Self { socket: ours, _next: start(RELAY, theirs.into())? })
     }
 
     /// The relay still reaches the worker on a Unix socket.
@@ -32,7 +38,7 @@ impl Chain {
         let listener = TcpListener::bind("127.0.0.1:0")?;
         let (ours, (theirs, _)) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
         ours.set_nodelay(true).and(theirs.set_nodelay(true))?;
-        Ok(Self { socket: OwnedFd::from(ours).into(), _relay: start(RELAY, theirs.into())? })
+        Ok(Self { socket: OwnedFd::from(ours).into(), _next: start(RELAY, theirs.into())? })
     }
 
     pub fn call(&self) -> Result<()> {

@@ -36,6 +36,17 @@ impl Peer {
         all.into_iter().filter_map(|peer| Self::find(peer, python, notes)).collect()
     }
 
+    /// The same for those that only take calls.
+    pub fn installed_for_calls(python: &OsString, notes: &mut Vec<String>) -> Vec<Self> {
+        let all = [
+            ("multiprocessing.Pool", "multiprocessing", "json"),
+            ("Charm4py", "charm", "charm4py"),
+            ("Ray's actor", "ray-actor", "ray"),
+            ("Ray's compiled graph", "ray-graph", "ray"),
+        ];
+        all.into_iter().filter_map(|peer| Self::find(peer, python, notes)).collect()
+    }
+
     /// kaon's own package.
     pub fn kaon(python: &OsString, notes: &mut Vec<String>) -> Option<Self> {
         Self::find(("kaon.Executor", "kaon", "kaon"), python, notes)
@@ -48,7 +59,10 @@ impl Peer {
     ) -> Option<Self> {
         let check = format!("import importlib.util as it, sys; sys.exit(not it.find_spec('{module}'))");
         let lack = match Command::new(python).args(["-c", &check]).status() {
-            Ok(found) if found.success() && (matches!(key, "pool" | "kaon") || is_isolated()) => {
+            Ok(found)
+                if found.success()
+                    && (matches!(key, "pool" | "multiprocessing" | "kaon") || is_isolated()) =>
+            {
                 return Some(Self { label, key, python: python.clone() });
             }
             Ok(found) if found.success() => {
@@ -89,13 +103,20 @@ impl Peer {
     ) -> Result<T> {
         // Ray leaves a token in its home.
         let home = tempfile::tempdir()?;
+        // Without this file, Ray asks the metadata addresses of three clouds where it runs.
+        fs::write(home.path().join("ray_bootstrap_config.yaml"), "{}")?;
         let script = home.path().join("script.py");
         fs::write(&script, source)?;
         let mut python = Command::new(&self.python);
         python.arg(script).arg(self.key).args(args).env("HOME", home.path()).stdin(Stdio::null());
         let ran = python.output()?;
         ensure!(ran.status.success(), "{} failed:\n{}", self.label, String::from_utf8_lossy(&ran.stderr));
-        let line = ran.stdout.trim_ascii().rsplit(|&byte| byte == b'\n').next().unwrap_or_default();
+        let line = ran
+            .stdout
+            .trim_ascii()
+            .rsplit(|&byte| byte == b'\n')
+            .find(|line| line.starts_with(b"{\"") || line.ends_with(b"]"))
+            .unwrap_or_default();
         serde_json::from_slice(line).with_context(|| format!("{} gave no times", self.label))
     }
 }

@@ -1,6 +1,6 @@
 //! `echo` and `call` on two variants of kaon, by turns: what tracing costs, what epoll does, and what a change did.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use kaon_client::{Job, Tasks};
@@ -30,6 +30,12 @@ impl<'a> Variant<'a> {
         let mut cluster = Cluster::start_with_env(self.kaon, self.env);
         agents.iter().for_each(|name| cluster.add_agent(name, &["--cpus", "4"]));
         cluster
+    }
+
+    /// The `kaon-perf` that was built with it, since an executor needs an agent that is no older than itself.
+    fn executor(self) -> Result<PathBuf> {
+        let beside = self.kaon.with_file_name("kaon-perf");
+        Ok(if beside.exists() { beside } else { std::env::current_exe()? })
     }
 
     fn label(self, what: &str) -> &'static str {
@@ -83,8 +89,7 @@ fn compare(
 
     // Two pools differ by a tenth with where their processes land, so each round has new ones.
     let pool = |variant: Variant<'_>| -> Result<_> {
-        let (cluster, mut job) =
-            (variant.cluster(&["a"]), Job::new([std::env::current_exe()?, EXECUTOR.into()]));
+        let (cluster, mut job) = (variant.cluster(&["a"]), Job::new([variant.executor()?, EXECUTOR.into()]));
         (job.max_running, job.traced) = (Some(2), variant.is_traced);
         let pool = cluster.client().into_pool(&job)?;
         pipeline(&pool, 10_000).map(|()| (cluster, pool))

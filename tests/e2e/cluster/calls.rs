@@ -24,6 +24,10 @@ fn an_executor_that_no_agent_started_says_so() {
             b"echo" | b"fail" => rest.to_vec(),
             b"pid" => std::process::id().to_string().into(),
             b"exit" => std::process::exit(text().parse().unwrap()),
+            b"mark" => {
+                let mut file = std::fs::OpenOptions::new().append(true).create(true).open(text()).unwrap();
+                std::io::Write::write_all(&mut file, b".").map(|()| Vec::new()).unwrap()
+            }
             b"blob" => {
                 executor.fetch(text().parse().unwrap()).unwrap_or_else(|error| error.to_string().into())
             }
@@ -40,6 +44,15 @@ pub fn job() -> Job {
 
 fn pool(cluster: &Cluster) -> Pool {
     cluster.client().into_pool(&job()).unwrap()
+}
+
+/// Runs a test with a client that shares the executors' rings, and with one that reaches them through the agent, by TLS.
+fn on_both_routes(cpus: u32, test: impl Fn(Cluster)) {
+    let mut local = Cluster::start(crate::harness::KAON, &[]);
+    local.stay_local();
+    local.add_agent("a", &["--cpus", &cpus.to_string()]);
+    test(local);
+    test(cluster(&[cpus]));
 }
 
 pub fn text(call: Call) -> String {
@@ -65,10 +78,11 @@ fn every_call_gets_its_own_answer_from_any_thread() {
 
 #[test]
 fn a_call_is_a_future_that_needs_no_runtime_of_kaons() {
-    let cluster = cluster(&[1]);
-    let pool = pool(&cluster);
-    let both = futures_lite::future::zip(pool.call("echo one"), pool.call("echo two"));
-    assert_eq!(futures_lite::future::block_on(both), (Ok("one".into()), Ok("two".into())));
+    on_both_routes(1, |cluster| {
+        let pool = pool(&cluster);
+        let both = futures_lite::future::zip(pool.call("echo one"), pool.call("echo two"));
+        assert_eq!(futures_lite::future::block_on(both), (Ok("one".into()), Ok("two".into())));
+    });
 }
 
 #[test]
@@ -92,66 +106,74 @@ fn a_call_is_one_message_each_way_and_none_at_the_master() {
 
 #[test]
 fn executors_stay_warm_and_are_no_more_than_asked_for() {
-    let (cluster, mut job) = (cluster(&[4]), job());
-    job.max_running = Some(2);
-    let pool = cluster.client().into_pool(&job).unwrap();
-    let calls: Vec<_> = (0..40).map(|_| pool.call("sh sleep 0.01; echo $PPID")).collect();
-    let pids: BTreeSet<_> = calls.into_iter().map(text).collect();
-    assert!(pids.len() <= 2 && pids.contains(&(text(pool.call("pid ")) + "\n")), "{pids:?}");
+    on_both_routes(4, |cluster| {
+        let mut job = job();
+        job.max_running = Some(2);
+        let pool = cluster.client().into_pool(&job).unwrap();
+        let calls: Vec<_> = (0..40).map(|_| pool.call("sh sleep 0.01; echo $PPID")).collect();
+        let pids: BTreeSet<_> = calls.into_iter().map(text).collect();
+        assert!(pids.len() <= 2 && pids.contains(&(text(pool.call("pid ")) + "\n")), "{pids:?}");
+    });
 }
 
 #[test]
 fn inputs_values_and_blobs_of_any_size_arrive_whole() {
-    let cluster = cluster(&[1]);
-    let pool = pool(&cluster);
-    let (inline, piece) = (limits::INLINE_BYTES, limits::PIECE_BYTES);
-    for size in
-        [0, 1, inline - 5, inline - 4, inline, inline + 1, piece - 5, piece, 9 * piece, 20 * piece + 1]
-    {
-        let bytes: Vec<u8> = (0..size).map(|at| (at % 251) as u8).collect();
-        assert!(pool.call([b"echo ", &bytes[..]].concat()).wait() == Ok(bytes.clone()), "{size}");
-        let blob = pool.share(bytes.clone()).unwrap();
-        assert!(pool.call(format!("blob {}", blob.number())).wait() == Ok(bytes), "{size}");
-    }
-    assert!(text(pool.call("blob 1")).contains("no blob 1"));
-    let too_large = limits::PAYLOAD_BYTES + 1;
-    assert_eq!(pool.call(vec![0; too_large]).wait(), Err(CallError::TooLarge(too_large)));
+    on_both_routes(1, |cluster| {
+        let pool = pool(&cluster);
+        let (inline, piece) = (limits::INLINE_BYTES, limits::PIECE_BYTES);
+        for size in
+            [0, 1, inline - 5, inline - 4, inline, inline + 1, piece - 5, piece, 9 * piece, 20 * piece + 1]
+        {
+            let bytes: Vec<u8> = (0..size).map(|at| (at % 251) as u8).collect();
+            assert!(pool.call([b"echo ", &bytes[..]].concat()).wait() == Ok(bytes.clone()), "{size}");
+            let blob = pool.share(bytes.clone()).unwrap();
+            assert!(pool.call(format!("blob {}", blob.number())).wait() == Ok(bytes), "{size}");
+        }
+        assert!(text(pool.call("blob 1")).contains("no blob 1"));
+        let too_large = limits::PAYLOAD_BYTES + 1;
+        assert_eq!(pool.call(vec![0; too_large]).wait(), Err(CallError::TooLarge(too_large)));
+    });
 }
 
 #[test]
 fn a_crash_in_a_batch_is_charged_to_its_call_alone() {
-    let cluster = cluster(&[2]);
-    let pool = pool(&cluster);
-    echoes(&pool, 2000);
-    let calls: Vec<_> =
-        (0..2000).map(|at| pool.call(if at % 700 == 1 { "exit 7" } else { "echo fine" })).collect();
-    for (at, call) in calls.into_iter().enumerate() {
-        let crashed = Err(CallError::Broke("its executor exited with code 7".into()));
-        assert_eq!(call.wait(), if at % 700 == 1 { crashed } else { Ok("fine".into()) });
-    }
+    on_both_routes(2, |cluster| {
+        let pool = pool(&cluster);
+        echoes(&pool, 2000);
+        let calls: Vec<_> =
+            (0..2000).map(|at| pool.call(if at % 700 == 1 { "exit 7" } else { "echo fine" })).collect();
+        for (at, call) in calls.into_iter().enumerate() {
+            let crashed = Err(CallError::Broke("its executor exited with code 7".into()));
+            assert_eq!(call.wait(), if at % 700 == 1 { crashed } else { Ok("fine".into()) });
+        }
+    });
 }
 
 #[test]
 fn a_call_past_its_timeout_is_killed_with_its_executor() {
-    let (cluster, mut job) = (cluster(&[1]), job());
-    job.timeout = Some(Duration::from_secs(1));
-    let pool = cluster.client().into_pool(&job).unwrap();
-    let [first, slow, last] = ["pid ", "sh sleep 600", "pid "].map(|input| pool.call(input));
-    assert_eq!(slow.wait(), Err(CallError::TimedOut));
-    assert_ne!(text(first), text(last));
+    on_both_routes(1, |cluster| {
+        let mut job = job();
+        job.timeout = Some(Duration::from_secs(1));
+        let pool = cluster.client().into_pool(&job).unwrap();
+        let [first, slow, last] = ["pid ", "sh sleep 600", "pid "].map(|input| pool.call(input));
+        assert_eq!(slow.wait(), Err(CallError::TimedOut));
+        assert_ne!(text(first), text(last));
+    });
 }
 
 #[test]
 fn a_slow_call_holds_up_none_that_shared_its_batch() {
-    let (cluster, scratch) = (cluster(&[2]), Scratch::new());
-    let pool = pool(&cluster);
-    echoes(&pool, 5000);
-    let before: Vec<_> = (0..500).map(|_| pool.call("echo before")).collect();
-    let slow = pool.call(format!("sh {}", scratch.gate("go")));
-    echoes(&pool, 500);
-    before.into_iter().for_each(|call| assert_eq!(text(call), "before"));
-    scratch.create("go");
-    text(slow);
+    on_both_routes(2, |cluster| {
+        let scratch = Scratch::new();
+        let pool = pool(&cluster);
+        echoes(&pool, 5000);
+        let before: Vec<_> = (0..500).map(|_| pool.call("echo before")).collect();
+        let slow = pool.call(format!("sh {}", scratch.gate("go")));
+        echoes(&pool, 500);
+        before.into_iter().for_each(|call| assert_eq!(text(call), "before"));
+        scratch.create("go");
+        text(slow);
+    });
 }
 
 #[test]
@@ -174,15 +196,20 @@ fn a_call_that_is_queued_at_an_agent_can_be_canceled() {
 
 #[test]
 fn the_calls_of_a_lost_agent_run_elsewhere() {
-    let (mut cluster, scratch) = (cluster(&[1]), Scratch::new());
-    let pool = pool(&cluster);
-    let call =
-        pool.call(format!("sh touch {}; {}; echo $KAON_AGENT", scratch.file("started"), scratch.gate("go")));
-    scratch.wait_for("started");
-    cluster.agents.remove("a");
-    cluster.add_agent("b", &["--cpus", "1"]);
-    scratch.create("go");
-    assert_eq!(text(call), "b\n");
+    on_both_routes(1, |mut cluster| {
+        let scratch = Scratch::new();
+        let pool = pool(&cluster);
+        let call = pool.call(format!(
+            "sh touch {}; {}; echo $KAON_AGENT",
+            scratch.file("started"),
+            scratch.gate("go")
+        ));
+        scratch.wait_for("started");
+        cluster.agents.remove("a");
+        cluster.add_agent("b", &["--cpus", "1"]);
+        scratch.create("go");
+        assert_eq!(text(call), "b\n");
+    });
 }
 
 #[test]
@@ -201,29 +228,87 @@ fn an_executor_that_cannot_start_fails_every_call_with_its_last_words() {
 
 #[test]
 fn an_idle_pool_makes_way_for_a_job_and_then_goes_on() {
-    let cluster = cluster(&[1]);
-    let pool = pool(&cluster);
-    echoes(&pool, 10);
-    on(&cluster, "--count 3", &["true"]).finish().exits(0);
-    echoes(&pool, 10);
+    on_both_routes(1, |cluster| {
+        let pool = pool(&cluster);
+        echoes(&pool, 10);
+        on(&cluster, "--count 3", &["true"]).finish().exits(0);
+        echoes(&pool, 10);
+    });
 }
 
 #[test]
 fn more_pools_than_cpus_all_get_their_turn() {
-    let cluster = cluster(&[1]);
-    let pools = [(); 3].map(|()| pool(&cluster));
-    let busy: Vec<_> = (0..5000).map(|_| pools[0].call("sh sleep 0.05")).collect();
-    pools[1..].iter().for_each(|pool| echoes(pool, 100));
-    assert!(busy.into_iter().next_back().unwrap().wait_timeout(Duration::ZERO).is_err());
+    on_both_routes(1, |cluster| {
+        let pools = [(); 3].map(|()| pool(&cluster));
+        let busy: Vec<_> = (0..5000).map(|_| pools[0].call("sh sleep 0.05")).collect();
+        pools[1..].iter().for_each(|pool| echoes(pool, 100));
+        assert!(busy.into_iter().next_back().unwrap().wait_timeout(Duration::ZERO).is_err());
+    });
 }
 
 #[test]
 fn dropping_a_pool_ends_its_calls_and_their_processes() {
-    let (cluster, sleep) = (cluster(&[1]), crate::harness::Sleep::new());
+    on_both_routes(1, |cluster| {
+        let sleep = crate::harness::Sleep::new();
+        let pool = pool(&cluster);
+        let call = pool.call(format!("sh {sleep}"));
+        sleep.wait_for(1);
+        drop(pool);
+        assert!(matches!(call.wait(), Err(CallError::Closed(_))));
+        sleep.wait_for(0);
+    });
+}
+
+#[test]
+fn calls_on_one_host_go_on_while_both_daemons_are_stopped() {
+    let mut cluster = Cluster::start(crate::harness::KAON, &[]);
+    cluster.stay_local();
+    cluster.add_agent("a", &["--cpus", "1"]);
     let pool = pool(&cluster);
-    let call = pool.call(format!("sh {sleep}"));
-    sleep.wait_for(1);
-    drop(pool);
-    assert!(matches!(call.wait(), Err(CallError::Closed(_))));
-    sleep.wait_for(0);
+    echoes(&pool, 10);
+    cluster.master.signal(Signal::STOP);
+    cluster.agents["a"].signal(Signal::STOP);
+    std::thread::scope(|scope| {
+        scope.spawn(|| echoes(&pool, 20_000));
+        for _ in 0..3 {
+            scope.spawn(|| (0..1000).for_each(|_| echoes(&pool, 1)));
+        }
+    });
+    cluster.agents["a"].signal(Signal::CONT);
+    cluster.master.signal(Signal::CONT);
+}
+
+#[test]
+fn no_call_runs_twice_because_another_crashed_or_timed_out() {
+    on_both_routes(2, |cluster| {
+        let (scratch, mut job) = (Scratch::new(), job());
+        job.timeout = Some(Duration::from_secs(2));
+        let pool = cluster.client().into_pool(&job).unwrap();
+        echoes(&pool, 2000);
+        let input = |at| match at {
+            100 | 700 | 701 => format!("sh printf . >>{}; kill -KILL $PPID", scratch.file("marks")),
+            400 => format!("sh printf . >>{}; sleep 600", scratch.file("marks")),
+            _ => format!("mark {}", scratch.file("marks")),
+        };
+        let calls = Vec::from_iter((0..1000).map(|at| pool.call(input(at))));
+        let failed = Vec::from_iter(
+            (0..).zip(calls).filter_map(|(at, call)| Some((at, call.wait().err()? == CallError::TimedOut))),
+        );
+        assert_eq!(failed, [(100, false), (400, true), (700, false), (701, false)]);
+        assert_eq!(std::fs::read(scratch.path("marks")).unwrap().len(), 1000);
+    });
+}
+
+#[test]
+fn a_recall_takes_the_executor_whose_call_ends_first() {
+    on_both_routes(2, |cluster| {
+        let (scratch, pool) = (Scratch::new(), pool(&cluster));
+        let slow = pool.call(format!("sh touch {}; {}", scratch.file("started"), scratch.gate("go")));
+        scratch.wait_for("started");
+        let busy = Vec::from_iter((0..5000).map(|_| pool.call("sh sleep 0.05")));
+        text(busy.into_iter().next().unwrap());
+        on(&cluster, "--count 3", &["true"]).finish().exits(0);
+        scratch.create("go");
+        text(slow);
+    });
 }

@@ -216,7 +216,11 @@ pub fn samples() -> Vec<Message> {
         Window { lease, bytes: 1 }.into(),
         Stored { count: 1 }.into(),
         Piece { lease, executor: 1, index: 1, offset: 1, total: one, bytes: b"a".into() }.into(),
-        Assign { lease, job, template: template(true), durable: false, takes_rings: false }.into(),
+        Assign { lease, job, template: template(true), durable: false, takes_rings: true }.into(),
+        Ready { takes_rings: true }.into(),
+        Wake {}.into(),
+        WantExecutors { lease, count: 1 }.into(),
+        Partial { lease, index: 1, value: b"a".into() }.into(),
     ];
     all.extend([Verb::Cancel, Verb::Retry, Verb::Forget, Verb::ListSent].map(control));
     let supervision = Supervision {
@@ -310,7 +314,14 @@ pub fn samples() -> Vec<Message> {
         Readers { added: vec!["a".into()], removed: vec!["b".into()] }.into(),
         Masters { epoch: 1, standbys: vec![Endpoint::default()], ..Masters::default() }.into(),
         OpenClaim { slot: with_gpu, ..OpenClaim::default() }.into(),
-        Join { name: "b".into(), identity: 1, resources: with_gpu * 2, can_attach_later: true, ..Join::default() }.into(),
+        Join {
+            name: "b".into(),
+            identity: 1,
+            resources: with_gpu * 2,
+            can_attach_later: true,
+            ..Join::default()
+        }
+        .into(),
     ]);
     for flag in [false, true] {
         all.push(Retire { is_last: flag, is_stopping: !flag }.into());

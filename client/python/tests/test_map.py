@@ -1,0 +1,138 @@
+"""A map's items travel in chunks, and still behave as if each were a call."""
+
+import os
+import signal
+import time
+from concurrent.futures import CancelledError
+
+import kaon
+import pytest
+from conftest import wait_until
+
+
+@pytest.fixture(params=["on this host", "over TLS"])
+def new_pool(request):
+    access = request.getfixturevalue("cluster").access if request.param == "over TLS" else None
+    return lambda workers, **options: kaon.Executor(workers, access=access, **options)
+
+
+def note(path, text):
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.write(descriptor, f"{text}\n".encode())
+    os.close(descriptor)
+
+
+def test_every_kind_of_value_comes_back_as_it_went(new_pool):
+    values = [0, -1, 2**63 - 1, 2**63, -(2**63) - 1, 1.5, -0.0, float("inf"), True, False, None, "", "é" * 200]
+    values += ["\ud800", "x" * 256, b"", b"\0" * 255, b"y" * 40_000, (), [1, [2]], {"a": 1}, {1}, 1j, range(3)]
+    with new_pool(2) as pool:
+        found = list(pool.map(lambda value: value, values * 300))
+        assert list(map(repr, found)) == list(map(repr, values * 300))
+        assert list(pool.map(lambda a, b: (b, a), values, reversed(values))) == list(zip(reversed(values), values, strict=True))
+        sizes = [1] * 3000 + [1_000_000, 1, 40_000] * 3
+        assert list(map(len, pool.map(bytes, sizes))) == sizes
+
+
+@pytest.mark.parametrize("fault", ["raise", "crash", "hang", "unpicklable"])
+def test_a_fault_is_raised_at_its_own_item_which_runs_once(new_pool, tmp_path, fault):
+    def item(number):
+        if number != 20_000:
+            return number
+        note(tmp_path / "runs", number)
+        if fault == "crash":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "hang":
+            time.sleep(600)
+        return (it for it in ()) if fault == "unpicklable" else 1 // 0
+
+    error = {"raise": ZeroDivisionError, "crash": kaon.CallError, "hang": kaon.CallTimeoutError, "unpicklable": TypeError}
+    found = []
+    # The initializer imports this module, which can take a busy host longer than the timeout.
+    with new_pool(2, timeout=2, initializer=note, initargs=(os.devnull, "")) as pool, pytest.raises(error[fault]):
+        found += pool.map(item, range(30_000))
+    assert found == list(range(20_000))
+    assert (tmp_path / "runs").read_text() == "20000\n"
+
+
+def test_slow_items_side_by_side_spread_and_hold_up_none_before_them(new_pool, tmp_path):
+    def item(number):
+        if number in (20_000, 20_001):
+            (tmp_path / str(number)).touch()
+            while not (tmp_path / "go").exists():
+                time.sleep(0.005)
+        return number
+
+    with new_pool(2) as pool:
+        results = pool.map(item, range(30_000))
+        try:
+            assert [next(results) for _ in range(20_000)] == list(range(20_000))
+            wait_until(lambda: (tmp_path / "20000").exists() and (tmp_path / "20001").exists())
+        finally:
+            (tmp_path / "go").touch()
+        assert list(results) == list(range(20_000, 30_000))
+
+
+def test_one_worker_runs_items_and_later_calls_in_order_past_a_slow_item(run_script):
+    stdout, _ = run_script("""
+        import time, kaon
+        seen = []
+        def item(number):
+            seen.append(number)
+            if number % 7000 == 6999:
+                time.sleep(0.06)
+        with kaon.Executor(1) as pool:
+            pool.submit(item, -1)
+            pool.map(item, range(30_000))
+            pool.submit(item, 30_000)
+            print(pool.submit(lambda: seen == list(range(-1, 30_001))).result())
+    """)
+    assert stdout == "True\n"
+
+
+def test_retries_are_for_each_item(tmp_path):
+    def item(number):
+        if number == 3000:
+            note(tmp_path / "runs", number)
+            raise ValueError
+
+    with kaon.Executor(2, retries=2) as pool, pytest.raises(ValueError):
+        list(pool.map(item, range(5000)))
+    assert (tmp_path / "runs").read_text() == "3000\n" * 3
+
+
+def test_closing_the_iterator_stops_a_chunk_whose_items_turned_slow(single):
+    results = single.map(lambda number: number < 20_000 or time.sleep(0.2), range(1_000_000))
+    assert all(next(results) for _ in range(20_000))
+    results.close()
+    # With a chunk's items still to run, this would pass the test's time limit.
+    assert single.submit(abs, -1).result() == 1
+
+
+def test_a_shutdown_that_cancels_ends_the_iterator_with_that(single):
+    results = single.map(time.sleep, [0.05] * 1000)
+    single.shutdown(cancel_futures=True)
+    with pytest.raises(CancelledError):
+        list(results)
+
+
+def test_an_item_starts_while_its_generator_is_still_blocked(pool, tmp_path):
+    def paths():
+        for number in range(5):
+            yield (path := str(tmp_path / str(number)))
+            wait_until(lambda: os.path.exists(path))  # noqa: B023
+
+    assert list(pool.map(os.mkdir, paths())) == [None] * 5
+
+
+def test_what_an_item_prints_arrives_ahead_of_its_value(run_script):
+    stdout, _ = run_script("""
+        import kaon
+        def item(number):
+            if number == 4999:
+                print(number, end=" ")
+            return number
+        with kaon.Executor(1) as pool:
+            results = pool.map(item, range(5000))
+            print(sum(results))
+    """)
+    assert stdout == "4999 12497500\n"
