@@ -6,8 +6,10 @@ use kaon_runtime::AdaptiveYield;
 
 /// The longest that a waiting thread polls before it sleeps.
 pub(crate) const SPIN_TIME: Duration = Duration::from_micros(150);
-/// About a microsecond. A peer on the same cpu can't run meanwhile.
+/// About a microsecond.
 const POLLS_BETWEEN_YIELDS: u32 = 40;
+/// A yield that takes longer than this has let another thread run.
+const EMPTY_YIELD_TIME: Duration = Duration::from_nanos(1500);
 
 /// Polls only while its waits are that short, and gives the cpu to whatever else wants it meanwhile.
 #[derive(Default)]
@@ -16,6 +18,8 @@ pub(crate) struct SpinWait {
     long_waits: u32,
     /// The start of a wait that polling didn't end.
     sleeping_since: Option<Instant>,
+    /// Whether the last yield let another thread run. If that is the peer, it can't answer while this one polls.
+    is_sharing_cpu: bool,
     adaptive_yield: AdaptiveYield,
 }
 
@@ -29,9 +33,9 @@ pub(crate) enum PollCost {
 impl SpinWait {
     /// Returns whether `has_come` held in time. If not, sleep, and then call [`Self::on_woken`].
     pub fn spin(&mut self, time: Duration, cost: PollCost, mut has_come: impl FnMut() -> bool) -> bool {
-        let polls = if cost == PollCost::Memory { POLLS_BETWEEN_YIELDS } else { 1 };
         let mut started = None;
         while self.long_waits < 2 {
+            let polls = if cost == PollCost::Memory && !self.is_sharing_cpu { POLLS_BETWEEN_YIELDS } else { 1 };
             for _ in 0..polls {
                 if has_come() {
                     self.long_waits = 0;
@@ -40,11 +44,10 @@ impl SpinWait {
                 std::hint::spin_loop();
             }
             let now = Instant::now();
-            if now - *started.get_or_insert(now) >= SPIN_TIME.min(time)
-                || !self.adaptive_yield.yield_if_cheap(now)
-            {
+            if now - *started.get_or_insert(now) >= SPIN_TIME.min(time) || !self.adaptive_yield.yield_if_cheap(now) {
                 break;
             }
+            self.is_sharing_cpu = now.elapsed() > EMPTY_YIELD_TIME;
         }
         self.sleeping_since = Some(started.unwrap_or_else(Instant::now));
         false

@@ -67,7 +67,7 @@ impl Connection {
         let outcome = py.detach(|| {
             let idle = locked(&self.idle).pop().map(Ok);
             let mut line =
-                match idle.or_else(|| locked(&self.client).as_ref().map(Client::open_connection))? {
+                match idle.or_else(|| locked(&self.client).as_ref().map(Client::line))? {
                     Ok(line) => line,
                     Err(error) => return Some(Err(error)),
                 };
@@ -110,7 +110,7 @@ impl Connection {
         interruptibly(py, || {
             let client = cluster.connect()?;
             let (idle, is_embedded) =
-                (Mutex::new(vec![client.open_connection().map_err(to_exception)?]), client.is_embedded());
+                (Mutex::new(vec![client.line().map_err(to_exception)?]), client.is_embedded());
             Ok(Self { client: Mutex::new(Some(client)), idle, is_embedded })
         })?
     }

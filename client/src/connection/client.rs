@@ -60,7 +60,7 @@ impl Client {
     }
 
     /// Opens another connection, to make `Jobs`, `Services` or `Images` from.
-    pub fn open_connection(&self) -> Result<RetryingConnection, Error> {
+    pub fn line(&self) -> Result<RetryingConnection, Error> {
         RetryingConnection::open(self.connector.clone())
     }
 
@@ -87,7 +87,7 @@ impl Client {
         self.bundle = None;
         if !job.send.is_empty() {
             job.check()?;
-            let mut connection = self.open_connection()?;
+            let mut connection = self.line()?;
             self.bundle = Bundle::send(&job.send, &mut connection)?.map(|bundle| (bundle, connection));
         }
         Ok(())

@@ -114,7 +114,7 @@ wraps_connection!(Jobs);
 impl Client {
     /// The cluster's detached jobs, on a connection of their own. An embedded cluster keeps them in memory.
     pub fn jobs(&self) -> Result<Jobs, Error> {
-        self.open_connection().map(Jobs::from)
+        self.line().map(Jobs::from)
     }
 }
 
