@@ -35,7 +35,8 @@ impl SpinWait {
     pub fn spin(&mut self, time: Duration, cost: PollCost, mut has_come: impl FnMut() -> bool) -> bool {
         let mut started = None;
         while self.long_waits < 2 {
-            let polls = if cost == PollCost::Memory && !self.is_sharing_cpu { POLLS_BETWEEN_YIELDS } else { 1 };
+            let polls =
+                if cost == PollCost::Memory && !self.is_sharing_cpu { POLLS_BETWEEN_YIELDS } else { 1 };
             for _ in 0..polls {
                 if has_come() {
                     self.long_waits = 0;
@@ -44,7 +45,9 @@ impl SpinWait {
                 std::hint::spin_loop();
             }
             let now = Instant::now();
-            if now - *started.get_or_insert(now) >= SPIN_TIME.min(time) || !self.adaptive_yield.yield_if_cheap(now) {
+            if now - *started.get_or_insert(now) >= SPIN_TIME.min(time)
+                || !self.adaptive_yield.yield_if_cheap(now)
+            {
                 break;
             }
             self.is_sharing_cpu = now.elapsed() > EMPTY_YIELD_TIME;

@@ -55,13 +55,11 @@ impl ImageStoreFlags {
     fn request<T>(&self, request: impl FnOnce(&mut Images) -> Result<T, Error>) -> Result<T, Failure> {
         let options = connect::options(self.common.access.clone(), self.local)?;
         let client = Client::connect(&options)?;
-        request(&mut connect::warn_when_disconnected(client.line()?).into()).map_err(|error| {
-            match error {
-                Error::Denied { kind: Denial::NotFound, .. } => {
-                    Failure::usage(error).hint("`kaon image list` lists the images")
-                }
-                other => Failure::of_request(other, &options),
+        request(&mut connect::warn_when_disconnected(client.line()?).into()).map_err(|error| match error {
+            Error::Denied { kind: Denial::NotFound, .. } => {
+                Failure::usage(error).hint("`kaon image list` lists the images")
             }
+            other => Failure::of_request(other, &options),
         })
     }
 }

@@ -5,6 +5,8 @@ from concurrent import futures
 from concurrent.futures._base import CANCELLED, FINISHED, PENDING
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from kaon._native import FutureBase
+
 if TYPE_CHECKING:
     from kaon._pool import Pool
 
@@ -18,7 +20,7 @@ class _LazyCondition:
         if future is None:
             return self
         # From here on, the native half leaves the future to the methods that take this lock.
-        future._is_watched = True
+        future._watch()
         attributes = vars(future)
         attributes.setdefault("_waiters", [])
         attributes.setdefault("_done_callbacks", [])
@@ -27,19 +29,15 @@ class _LazyCondition:
         return attributes.setdefault("_condition", threading.Condition())
 
 
-class Future(futures.Future[T]):
-    _state = PENDING
-    _result: Any = None
+class Future(FutureBase, futures.Future[T]):
+    _pool: "Pool"
     _exception: BaseException | None = None
     _condition: Any = _LazyCondition()
-    _is_watched = False
-    # Set by the native half, once the call is made.
-    _index: int
+    # The standard library's would make the lock.
+    __init__ = object.__init__
 
-    def __init__(self, pool: "Pool") -> None:
-        self._pool = pool
-
-    def result(self, timeout: float | None = None) -> T:
+    def _wait_for_result(self, timeout: float | None) -> T:
+        """What `result` does unless there is a value already."""
         if self._state == PENDING:
             self._pool.wait(self, timeout)
         if self._state == FINISHED and self._exception is None:
@@ -48,7 +46,7 @@ class Future(futures.Future[T]):
             if self._state == FINISHED and self._exception is not None:
                 # The base class returns None for an exception that is false, such as an empty collection.
                 raise self._exception
-            return super().result(0)
+            return futures.Future.result(self, 0)
         finally:
             # Otherwise the exception's traceback and the future would keep each other alive.
             del self

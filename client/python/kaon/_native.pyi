@@ -2,6 +2,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, ClassVar, final
 
+from typing_extensions import Self
+
 from kaon._flags import Cluster, Flags
 from kaon._tasks import Step
 
@@ -49,6 +51,17 @@ class Blob:
     @property
     def number(self) -> int: ...
 
+class FutureBase:
+    """It also has `result`, `_state` and `_result`, which the standard library's `Future` describes."""
+
+    _index: int
+
+    def __new__(cls, pool: object) -> Self: ...
+    def _watch(self) -> None:
+        """From now on, only the methods that take the future's lock finish it."""
+
+    def _settle_if_unwatched(self, value: object) -> bool: ...
+
 @final
 class Calls:
     """A pool of executors, and the futures of its unfinished calls."""
@@ -65,8 +78,6 @@ class Calls:
         run."""
 
     def submit(self, future: Future[Any], keep: object, input: bytes) -> None: ...
-    @staticmethod
-    def settle_if_unwatched(future: Future[Any], value: object) -> bool: ...
     def futures(self) -> list[Any]:
         """Those of the unfinished calls."""
 

@@ -161,7 +161,7 @@ class Pool:
         try:
             if kind == _PICKLED:
                 value = _unpickle(data)
-                if not self.calls.settle_if_unwatched(future, value):
+                if not future._settle_if_unwatched(value):
                     future.set_result(value)
             elif kind == EventKind.VALUE:
                 future.set_result(data)

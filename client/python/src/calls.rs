@@ -7,16 +7,17 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_client::calls::{self, Listener, PoolEvent, Sequence};
+use kaon_client::calls::{self, ByIndex, Listener, PoolEvent, Sequence};
 use kaon_client::{Stream, limits};
+use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyByteArray, PyBytes, PyDict, PyTuple};
-use pyo3::{IntoPyObjectExt, intern};
 use rustc_hash::FxHashMap;
 
 use crate::connection::ClusterKeywords;
+use crate::future::FutureBase;
 use crate::job::JobKeywords;
 use crate::map::MapProgress;
 use crate::watch::Watch;
@@ -117,7 +118,7 @@ pub enum EventKind {
 }
 
 /// A call's future, and what must live as long as the call may run.
-type Pending = (Py<PyAny>, Py<PyAny>);
+type Pending = (Py<FutureBase>, Py<PyAny>);
 /// Its kind, its call if it has one, and its data.
 type PythonEvent = (EventKind, Option<Pending>, Py<PyAny>);
 
@@ -126,7 +127,7 @@ type PythonEvent = (EventKind, Option<Pending>, Py<PyAny>);
 pub struct Calls {
     pub calls: calls::Calls,
     inbox: Arc<EventInbox>,
-    pending: Mutex<FxHashMap<u64, Pending>>,
+    pending: Mutex<ByIndex<Pending>>,
     events: Mutex<Vec<PythonEvent>>,
     waiters: AtomicUsize,
     #[pyo3(get)]
@@ -160,7 +161,7 @@ impl Calls {
 
     fn submit_if_plain(
         &self,
-        future: Bound<'_, PyAny>,
+        future: Bound<'_, FutureBase>,
         keep: Py<PyAny>,
         trailer: &[u8],
         watch: Option<&Watch>,
@@ -179,24 +180,17 @@ impl Calls {
         self.start(future, keep, input).map(|()| true)
     }
 
-    fn submit(&self, future: Bound<'_, PyAny>, keep: Py<PyAny>, input: PyBackedBytes) -> PyResult<()> {
+    fn submit(&self, future: Bound<'_, FutureBase>, keep: Py<PyAny>, input: PyBackedBytes) -> PyResult<()> {
         self.start(future, keep, input)
     }
 
-    #[staticmethod]
-    fn settle_if_unwatched(future: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<bool> {
-        settle_quietly(future, value)
-    }
-
-    fn futures(&self, py: Python<'_>) -> Vec<Py<PyAny>> {
+    fn futures(&self, py: Python<'_>) -> Vec<Py<FutureBase>> {
         locked(&self.pending).values().map(|(future, _)| future.clone_ref(py)).collect()
     }
 
     #[pyo3(signature = (future, seconds, until_events = false))]
-    fn wait(&self, future: &Bound<'_, PyAny>, seconds: Option<f64>, until_events: bool) -> PyResult<()> {
-        let py = future.py();
-        let is_done = || future.getattr(intern!(py, "_state"))?.ne(intern!(py, "PENDING"));
-        self.wait_for(py, is_done, seconds, until_events)
+    fn wait(&self, future: &Bound<'_, FutureBase>, seconds: Option<f64>, until_events: bool) -> PyResult<()> {
+        self.wait_for(future.py(), || Ok(!future.get().is_pending()), seconds, until_events)
     }
 
     #[pyo3(signature = (holds, seconds, until_events = false))]
@@ -236,7 +230,7 @@ impl Calls {
         }
     }
 
-    fn cancel(&self, py: Python<'_>, indexes: Option<Vec<u64>>) -> PyResult<Vec<Py<PyAny>>> {
+    fn cancel(&self, py: Python<'_>, indexes: Option<Vec<u64>>) -> PyResult<Vec<Py<FutureBase>>> {
         self.check_owner()?;
         let indexes = indexes.unwrap_or_else(|| locked(&self.pending).keys().copied().collect());
         let canceled = py.detach(|| self.calls.cancel(&indexes));
@@ -318,14 +312,15 @@ impl Calls {
 
     fn start(
         &self,
-        future: Bound<'_, PyAny>,
+        future: Bound<'_, FutureBase>,
         keep: Py<PyAny>,
         input: impl AsRef<[u8]> + Send + 'static,
     ) -> PyResult<()> {
         self.check_owner()?;
         let index = self.calls.submit(input).map_err(refusal)?;
-        locked(&self.pending).insert(index, (future.clone().unbind(), keep));
-        future.setattr(intern!(future.py(), "_index"), index)
+        future.get().index.store(index, Ordering::Relaxed);
+        locked(&self.pending).insert(index, (future.unbind(), keep));
+        Ok(())
     }
 
     fn wait_for(
@@ -392,7 +387,7 @@ impl Calls {
             PoolEvent::Answer(index, answer) => {
                 let Some((future, keep)) = locked(&self.pending).remove(&index) else { return Ok(None) };
                 let (kind, data) = describe_answer(py, answer)?;
-                if kind == EventKind::Value && settle_quietly(future.bind(py), data.bind(py))? {
+                if kind == EventKind::Value && future.get().settle_if_unwatched(data.bind(py)) {
                     return Ok(None);
                 }
                 (kind, Some((future, keep)), data)
@@ -442,17 +437,6 @@ pub fn describe_answer(
         Err(kaon_client::CallError::Canceled) => (EventKind::Withdrawn, py.None()),
         Err(error) => (EventKind::Broke, error.to_string().into_py_any(py)?),
     })
-}
-
-/// Finishes a future that nothing watches. No Python code runs between the look and the change, so no lock is needed.
-fn settle_quietly(future: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let py = future.py();
-    if future.getattr(intern!(py, "_is_watched"))?.is_truthy()? {
-        return Ok(false);
-    }
-    future.setattr(intern!(py, "_result"), value)?;
-    future.setattr(intern!(py, "_state"), intern!(py, "FINISHED"))?;
-    Ok(true)
 }
 
 pub fn refusal(error: kaon_client::CallError) -> PyErr {

@@ -66,11 +66,10 @@ impl Connection {
     ) -> PyResult<T> {
         let outcome = py.detach(|| {
             let idle = locked(&self.idle).pop().map(Ok);
-            let mut line =
-                match idle.or_else(|| locked(&self.client).as_ref().map(Client::line))? {
-                    Ok(line) => line,
-                    Err(error) => return Some(Err(error)),
-                };
+            let mut line = match idle.or_else(|| locked(&self.client).as_ref().map(Client::line))? {
+                Ok(line) => line,
+                Err(error) => return Some(Err(error)),
+            };
             line.on_pause(|_| {
                 Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))).is_ok())
                     == Some(true)

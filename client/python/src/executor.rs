@@ -42,6 +42,7 @@ pub struct Executor {
     writes: Writes,
     /// Whether a write has been noticed that the server has not asked about.
     has_written: bool,
+    /// Whether `buffer` holds the input of a call that has been taken already.
     has_next_item: bool,
     /// For one input or value after another.
     buffer: Vec<u8>,
@@ -69,8 +70,8 @@ impl Executor {
         let py = this.py();
         // The last call's manifest and its function, if later calls may use that as it is.
         let mut installed: Option<(u64, Bound<'_, PyAny>)> = None;
-        loop {
-            let Some((manifest, arguments)) = this.try_borrow_mut()?.next_call(py)? else { return Ok(()) };
+        let mut next = this.try_borrow_mut()?.next_call(py)?;
+        while let Some((manifest, arguments)) = next {
             let function =
                 installed.as_ref().filter(|(last, _)| *last == manifest).map(|(_, function)| function);
             let (function, Arguments { positional, keywords }) = match (function, arguments) {
@@ -84,20 +85,28 @@ impl Executor {
                     };
                     let function = server.call_method1(intern!(py, "run_call"), (manifest, arguments))?;
                     installed = (!function.is_none()).then_some((manifest, function));
+                    next = this.try_borrow_mut()?.next_call(py)?;
                     continue;
                 }
             };
             let outcome = function.call(positional, keywords.as_ref());
             let needs_attention = attention.0.load(Ordering::Relaxed);
+            let mut executor = this.try_borrow_mut()?;
             match outcome {
-                Ok(value) if !needs_attention && this.try_borrow_mut()?.answer_if_silent(&value)? => {}
-                Ok(value) => _ = server.call_method1(intern!(py, "answer"), (value,))?,
-                Err(error) => _ = server.call_method1(intern!(py, "fail"), (error.into_value(py),))?,
+                Ok(value) if !needs_attention && executor.answer_if_silent(&value)? => {}
+                outcome => {
+                    drop(executor);
+                    match outcome {
+                        Ok(value) => server.call_method1(intern!(py, "answer"), (value,))?,
+                        Err(error) => server.call_method1(intern!(py, "fail"), (error.into_value(py),))?,
+                    };
+                    installed = installed.filter(|_| !needs_attention);
+                    executor = this.try_borrow_mut()?;
+                }
             }
-            if needs_attention {
-                installed = None;
-            }
+            next = executor.next_call(py)?;
         }
+        Ok(())
     }
 
     fn has_written(&mut self) -> bool {
@@ -113,18 +122,15 @@ impl Executor {
         if !plain::dump_value(value, &mut self.buffer)? {
             return Ok(false);
         }
-        self.has_next_item = self.agent.answer_item(Ok(&self.buffer)).map_err(to_exception)?;
+        self.has_next_item = self.agent.answer_and_take_item(&mut self.buffer).map_err(to_exception)?;
         Ok(true)
     }
 
     fn answer(&mut self, py: Python<'_>, body: &[u8], is_error: bool) -> PyResult<()> {
-        let answered = py.detach(|| self.agent.answer_item(if is_error { Err(body) } else { Ok(body) }));
-        self.has_next_item = answered.map_err(to_exception)?;
-        Ok(())
+        py.detach(|| self.agent.answer(if is_error { Err(body) } else { Ok(body) })).map_err(to_exception)
     }
 
     fn refuse(&mut self, py: Python<'_>, reason: &str, error: &[u8]) -> PyResult<()> {
-        self.has_next_item = false;
         py.detach(|| self.agent.refuse(reason, error)).map_err(to_exception)
     }
 
@@ -142,15 +148,11 @@ impl Executor {
 
 impl Executor {
     fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<NextCall<'py>>> {
-        let has_call = if self.has_next_item {
-            self.agent.next_call_into(&mut self.buffer)
-        } else {
-            let has_call = py.detach(|| self.agent.next_call_into(&mut self.buffer));
+        if !std::mem::take(&mut self.has_next_item) {
+            if !py.detach(|| self.agent.next_call_into(&mut self.buffer)).map_err(to_exception)? {
+                return Ok(None);
+            }
             self.writes.on_call();
-            has_call
-        };
-        if !has_call.map_err(to_exception)? {
-            return Ok(None);
         }
         let (body, manifest) = self
             .buffer

@@ -6,6 +6,7 @@ mod calls;
 mod connection;
 mod digest;
 mod executor;
+mod future;
 mod job;
 mod map;
 mod plain;
@@ -43,6 +44,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<connection::Connection>()?;
     module.add_class::<executor::Attention>()?;
     module.add_class::<executor::Executor>()?;
+    module.add_class::<future::FutureBase>()?;
     module.add_class::<map::MapItems>()?;
     module.add_class::<readers::LogReader>()?;
     module.add_class::<readers::ResultReader>()

@@ -14,6 +14,7 @@ mod turns;
 use std::sync::{Arc, MutexGuard};
 use std::time::{Duration, Instant};
 
+pub use kaon_dispatch::ByIndex;
 pub use kaon_schema::Item;
 use kaon_schema::{Chunk, Envelope, limits};
 

@@ -7,9 +7,8 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use kaon_schema::Stream;
-use rustc_hash::FxHashMap;
 
-use crate::calls::{Calls, Listener, PoolEvent};
+use crate::calls::{ByIndex, Calls, Listener, PoolEvent};
 use crate::{Blob, CallError, Client, Error, Job, Traffic, locked};
 
 type CallAnswer = Result<Vec<u8>, CallError>;
@@ -31,7 +30,7 @@ enum CallProgress {
 
 #[derive(Default)]
 struct CallTable {
-    by_index: FxHashMap<u64, CallProgress>,
+    by_index: ByIndex<CallProgress>,
     closed: Option<Arc<str>>,
 }
 

@@ -100,11 +100,15 @@ impl Executor {
         locked(&self.0.0).answer(answer)
     }
 
-    /// As [`answer`](Self::answer). Returns whether the next call is another item of the same
-    /// [sequence](crate::calls::Sequence) that came with this one, so that asking for it can't wait.
-    pub fn answer_item(&mut self, answer: Result<&[u8], &[u8]>) -> Result<bool, ExecutorError> {
+    /// As [`answer`](Self::answer), with the value in `buffer`. If another item of the same
+    /// [sequence](crate::calls::Sequence) came with this one, it also takes that into `buffer`, and returns true.
+    pub fn answer_and_take_item(&mut self, buffer: &mut Vec<u8>) -> Result<bool, ExecutorError> {
         let mut session = locked(&self.0.0);
-        session.answer(answer).map(|()| session.is_in_chunk())
+        session.answer(Ok(buffer))?;
+        if !session.is_in_chunk() {
+            return Ok(false);
+        }
+        session.next_call(buffer).map(|()| true)
     }
 
     /// Says that this agent lacks something that the call needs. The call goes to another agent, at no cost of a

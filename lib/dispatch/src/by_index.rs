@@ -6,25 +6,29 @@ use std::hash::{BuildHasher, BuildHasherDefault, Hasher};
 
 use rustc_hash::FxBuildHasher;
 
-pub(crate) type ByIndex<T> = HashMap<u64, T, BuildHasherDefault<InRuns>>;
+/// The map.
+pub type ByIndex<T> = HashMap<u64, T, BuildHasherDefault<InRuns>>;
 
 /// How many indexes in a row get buckets in a row. The runs are scattered, so a stride does no more harm than usual.
 const RUN: u64 = 32;
 
+/// Its hash.
 #[derive(Default)]
-pub(crate) struct InRuns(u64);
+pub struct InRuns(u64);
 
 impl Hasher for InRuns {
     fn write(&mut self, _: &[u8]) {
         unreachable!("an index is a u64");
     }
 
+    #[inline]
     fn write_u64(&mut self, index: u64) {
         // The standard map takes the bucket from the low bits, and tells a bucket's neighbours apart by the top seven.
         const STEP: u64 = 1 | 1 << (u64::BITS - 7);
         self.0 = FxBuildHasher.hash_one(index / RUN).wrapping_add(index % RUN * STEP);
     }
 
+    #[inline]
     fn finish(&self) -> u64 {
         self.0
     }

@@ -1,9 +1,14 @@
 //! Decides when to tell the allocator how many slots a job could use. The allocator must learn of every need, and must
 //! not get a message for each task.
 
+use std::time::{Duration, Instant};
+
 use kaon_schema::AgentId;
 
 use crate::AllocatorRequest;
+
+/// A pool's queue can fill and empty many times in this time, which is far less than an executor takes to start.
+const SETTLE_TIME: Duration = Duration::from_millis(10);
 
 /// What the allocator was last told.
 #[derive(Default)]
@@ -12,9 +17,19 @@ pub(crate) struct DemandTracker {
     avoid: Vec<AgentId>,
     /// The most that it has ever been told. The claim's leases can't add up to more.
     pub peak: u32,
+    settled_at: Option<Instant>,
 }
 
 impl DemandTracker {
+    /// For a pool of executors: until when no change is worth telling, because the allocator has just been asked for more.
+    pub fn settles_at(&self, held: u64, now: Instant) -> Option<Instant> {
+        self.settled_at.filter(|&at| now < at && u64::from(self.slots) > held)
+    }
+
+    pub fn on_told(&mut self, now: Instant) {
+        self.settled_at = Some(now + SETTLE_TIME);
+    }
+
     /// A request, if the allocator's view is wrong enough to matter, or must be `exact`.
     pub fn update(
         &mut self,

@@ -574,14 +574,18 @@ impl Dispatcher {
             });
         }
         // The demand falls before the slots go back, or the allocator would grant them again.
-        out.extend(
-            self.demand
-                .update(wanted, self.leases.slots, &unusable_agents, !releases.is_empty())
-                .map(DispatchAction::Ask),
-        );
+        let may_wait = self.job.template.executor && releases.is_empty() && unusable_agents.is_empty();
+        let settles_at = self.demand.settles_at(self.leases.slots, now).filter(|_| may_wait);
+        if settles_at.is_none()
+            && let Some(request) =
+                self.demand.update(wanted, self.leases.slots, &unusable_agents, !releases.is_empty())
+        {
+            self.demand.on_told(now);
+            out.push(DispatchAction::Ask(request));
+        }
         out.append(&mut releases);
         self.idle_since = self.idle_since.filter(|&since| now < since + linger);
-        self.idle_since.map(|since| since + linger)
+        self.idle_since.map(|since| since + linger).into_iter().chain(settles_at).min()
     }
 }
 

@@ -34,6 +34,7 @@ mod tests;
 use kaon_schema::message::{HolderToAgent, JobEnd, MasterToClient, Notice, Results};
 use kaon_schema::{AgentId, JobId, LeaseId, Report};
 
+pub use by_index::ByIndex;
 pub use dispatcher::Dispatcher;
 pub use history::History;
 pub use job::{DispatchError, StoredTasks};
