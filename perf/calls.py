@@ -97,7 +97,9 @@ def multiprocessing_pool(workers: int) -> Iterator[Contender]:
     import multiprocessing
 
     with multiprocessing.Pool(workers) as it:
-        yield Contender(functools.partial(it.apply_async, nothing), operator.methodcaller("get"), 10_000, map=it.map)
+        yield Contender(
+            functools.partial(it.apply_async, nothing), operator.methodcaller("get"), 10_000, map=it.map
+        )
 
 
 @contextlib.contextmanager
@@ -143,15 +145,20 @@ def dask(workers: int) -> Iterator[Contender]:
 
 
 def run_charm(workers: int) -> None:
-    """Charm4py runs this script on each core, and spins there. So it has one worker, on the caller's other core."""
+    """Charm4py runs this script on each core, and spins there. So it has one worker, on the other core."""
     if len(sys.argv) == 3:
-        os.execv(sys.executable, [sys.executable, "-m", "charmrun.start", "+p2", *sys.argv, "started", "++local", "++quiet"])
+        os.execv(
+            sys.executable,
+            [sys.executable, "-m", "charmrun.start", "+p2", *sys.argv, "started", "++local", "++quiet"],
+        )
     charm4py = importlib.import_module("charm4py")
     chare = globals()["CharmWorker"] = type("CharmWorker", (charm4py.Chare,), {"nothing": Worker.nothing})
 
     def on_start(_: list[str]) -> None:
         worker = charm4py.Chare(chare, onPE=1)
-        contender = Contender(functools.partial(worker.nothing, ret=True), operator.methodcaller("get"), 20_000)
+        contender = Contender(
+            functools.partial(worker.nothing, ret=True), operator.methodcaller("get"), 20_000
+        )
         print(json.dumps(measure(contender, workers)), flush=True)
         charm4py.charm.exit()
 
@@ -182,7 +189,9 @@ def flood(contender: Contender, count: int) -> None:
             get(call)
 
 
-def share_in_function(run: Map, function: Callable[[int], int], items: int, chunksize: int | None, workers: int) -> int:
+def share_in_function(
+    run: Map, function: Callable[[int], int], items: int, chunksize: int | None, workers: int
+) -> int:
     """In millionths of the workers' time."""
     started = time.perf_counter_ns()
     in_function = sum(run(function, range(items), chunksize))

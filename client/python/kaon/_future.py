@@ -41,7 +41,7 @@ class Future(FutureBase, futures.Future[T]):
         if self._state == PENDING:
             self._pool.wait(self, timeout)
         if self._state == FINISHED and self._exception is None:
-            return self._result  # type: ignore[no-any-return]
+            return self._result  # type: ignore[return-value]
         try:
             if self._state == FINISHED and self._exception is not None:
                 # The base class returns None for an exception that is false, such as an empty collection.

@@ -4,7 +4,7 @@ import itertools
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from typing import Any, Generic, TypeVar
 
@@ -16,7 +16,13 @@ from kaon._pool import Pool
 T = TypeVar("T")
 
 # Takes the function as pickled, the callable, its arguments and the manifests so far. Gives a call's input.
-Encode = Callable[[Function, object, tuple[Any, ...], dict[str, Any], dict[Needs, Prepared]], tuple[bytes, Prepared]]
+Encode = Callable[
+    [Function, object, tuple[Any, ...], dict[str, Any], dict[Needs, Prepared]], tuple[bytes, Prepared]
+]
+
+
+class _Results(itertools.chain):  # type: ignore[type-arg]
+    """It gets a generator's `close`. A real generator would take a tenth of a short item's time."""
 
 
 class Map(Generic[T]):
@@ -50,12 +56,14 @@ class Map(Generic[T]):
                 self._items.cancel()
             self._items.end_input()
             raise
-        results = self._results(deadline, is_lazy=buffersize is not None)
+        batches = self._batches(deadline, is_lazy=buffersize is not None)
         if buffersize is None:
             self._items.end_input()
             self._arguments = zip(strict=False)
         else:
-            weakref.finalize(results, self._items.end_input).atexit = False
+            weakref.finalize(batches, self._items.end_input).atexit = False
+        results = _Results.from_iterable(batches)
+        vars(results)["close"] = batches.close
         return results
 
     def _add(self, most: int | None) -> None:
@@ -74,30 +82,36 @@ class Map(Generic[T]):
                 self._check_pool(error)
                 self._error = error if self._error is None else self._error
                 self._items.add_unsent()
+            # `zip` uses its tuple again if nothing else holds that.
+            del args
 
-    def _add_while_plain(self, arguments: Iterator[tuple[Any, ...]], plain: Prepared) -> tuple[Any, ...] | None:
+    def _add_while_plain(
+        self, arguments: Iterator[tuple[Any, ...]], plain: Prepared
+    ) -> tuple[Any, ...] | None:
         try:
             return self._items.add_while_plain(arguments, plain.trailer, self._may_block)
         except ClusterError as error:
             self._check_pool(error)
             raise
 
-    def _results(self, deadline: float | None, is_lazy: bool) -> Iterator[T]:
+    def _batches(self, deadline: float | None, is_lazy: bool) -> Generator[Iterable[T], None, None]:
         items, most = self._items, 1 if is_lazy else sys.maxsize
+        values: list[T] = []
         try:
             while items.has_untaken():
                 # A list of values, or the kind and the data of one answer.
-                taken = items.take(most) or self._wait_and_take(deadline, most)
+                taken: Any = items.take(most) or self._wait_and_take(deadline, most)
+                if type(taken) is tuple and taken[0] == EventKind.MARK:
+                    self._pool.wait_for_output(taken[1])
+                    continue
                 values = taken if type(taken) is list else [self._value(*taken)]
                 del taken
                 if is_lazy:
                     self._add(1)
-                if len(values) == 1:
-                    # No variable holds the value, so it is freed as soon as the caller drops it.
-                    yield values.pop()
-                else:
-                    yield from values
+                # A lone value may be large. Nothing here holds it, so it is freed once the caller drops it.
+                yield map(list.pop, [values]) if len(values) == 1 else values
         finally:
+            values.clear()
             items.cancel()
             items.end_input()
 

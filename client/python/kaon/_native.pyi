@@ -37,6 +37,7 @@ class EventKind:
     RAISED: ClassVar[EventKind]
     WITHDRAWN: ClassVar[EventKind]
     UNSENT: ClassVar[EventKind]
+    MARK: ClassVar[EventKind]
     TIMED_OUT: ClassVar[EventKind]
     BROKE: ClassVar[EventKind]
     STDOUT: ClassVar[EventKind]
@@ -72,7 +73,13 @@ class Calls:
         """The number has its highest bit set."""
 
     def submit_if_plain(
-        self, future: Future[Any], keep: object, trailer: bytes, watch: Watch | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        future: Future[Any],
+        keep: object,
+        trailer: bytes,
+        watch: Watch | None,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> bool:
         """Makes the call if its arguments are plain and the watch holds. `keep` lives as long as it may
         run."""
@@ -84,8 +91,9 @@ class Calls:
     def wait(self, future: Future[Any], seconds: float | None, until_events: bool = False) -> None:
         """Drives the pool until the future is done, or the time is up."""
 
-    def wait_until(self, holds: Callable[[], bool], seconds: float | None, until_events: bool = False) -> None: ...
-
+    def wait_until(
+        self, holds: Callable[[], bool], seconds: float | None, until_events: bool = False
+    ) -> None: ...
     def wait_for_events(self, seconds: int | None) -> None:
         """For the pool's own thread: sleeps until there may be events."""
 
@@ -117,7 +125,9 @@ class MapItems:
     """The items of one `map`, in order."""
 
     def __new__(cls, calls: Calls) -> MapItems: ...
-    def add_while_plain(self, arguments: Iterator[tuple[Any, ...]], trailer: bytes, may_block: bool) -> tuple[Any, ...] | None:
+    def add_while_plain(
+        self, arguments: Iterator[tuple[Any, ...]], trailer: bytes, may_block: bool
+    ) -> tuple[Any, ...] | None:
         """Returns the first arguments that are not plain, which it has not added."""
 
     def add(self, input: bytes) -> None: ...
@@ -135,7 +145,10 @@ class MapItems:
     def has_untaken(self) -> bool: ...
     def can_take(self) -> bool: ...
     def take(self, most: int) -> list[Any] | tuple[EventKind, Any] | None:
-        """The next values if they are plain, or else the kind and the data of the next answer, if it has come."""
+        """The next values if they are plain, or else the next answer's kind and data, if it has come.
+
+        A `MARK` is no answer. It names the output that the next answers have to wait for.
+        """
 
 @final
 class Attention:

@@ -73,11 +73,15 @@ class Pool:
             self.calls.wait_until(holds, 1 if deadline is None else min(1, deadline - time.monotonic()), True)
             self._handle_events()
 
-    def value_of_item(self, kind: EventKind, function: Any, data: Any) -> Any:
-        """Returns or raises an item's answer, once what it printed has arrived."""
-        if (mark := _take_mark(data)) is not None and not self.output.has_mark(*mark):
+    def wait_for_output(self, body: object) -> None:
+        """Strips an answer's mark, if it has one, and waits for what was printed before that."""
+        if (mark := _take_mark(body)) is not None and not self.output.has_mark(*mark):
             self._last_output_at = time.monotonic()
             self.wait_until(lambda: self._may_settle(mark), None)
+
+    def value_of_item(self, kind: EventKind, function: Any, data: Any) -> Any:
+        """Returns or raises an item's answer."""
+        self.wait_for_output(data)
         if kind == _PICKLED:
             return _unpickle(data)
         if kind == EventKind.VALUE:

@@ -72,7 +72,7 @@ class _Server:
         self._agent.serve(self, self._channel.attention)
 
     def run_call(self, number: int, arguments: Any) -> object:
-        """Runs and answers a call. Returns its function, if later calls with this manifest need nothing else."""
+        """Runs and answers a call. Returns its function, if later calls with this manifest need no more."""
         if self._calls_left is not None:
             self._count_call()
         try:

@@ -109,6 +109,7 @@ pub enum EventKind {
     Raised,
     Withdrawn,
     Unsent,
+    Mark,
     TimedOut,
     Broke,
     Stdout,

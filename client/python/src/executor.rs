@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use kaon_client::executor::{self, ExecutorError};
+use kaon_client::executor::{self, ExecutorError, TakenItem};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyDict};
@@ -42,8 +42,10 @@ pub struct Executor {
     writes: Writes,
     /// Whether a write has been noticed that the server has not asked about.
     has_written: bool,
-    /// Whether `buffer` holds the input of a call that has been taken already.
-    has_next_item: bool,
+    /// Present if `buffer` holds the input of an item that has been taken already.
+    next_item: Option<TakenItem>,
+    /// Whether the running call is an item whose answer waits for those of later ones.
+    is_amid_chunk: bool,
     /// For one input or value after another.
     buffer: Vec<u8>,
 }
@@ -60,7 +62,8 @@ impl Executor {
             agent,
             writes: Writes::new(),
             has_written: false,
-            has_next_item: false,
+            next_item: None,
+            is_amid_chunk: false,
             buffer: Vec::new(),
         })
     }
@@ -122,7 +125,7 @@ impl Executor {
         if !plain::dump_value(value, &mut self.buffer)? {
             return Ok(false);
         }
-        self.has_next_item = self.agent.answer_and_take_item(&mut self.buffer).map_err(to_exception)?;
+        self.next_item = self.agent.answer_and_take_item(&mut self.buffer).map_err(to_exception)?;
         Ok(true)
     }
 
@@ -148,7 +151,9 @@ impl Executor {
 
 impl Executor {
     fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<NextCall<'py>>> {
-        if !std::mem::take(&mut self.has_next_item) {
+        let item = self.next_item.take();
+        self.is_amid_chunk = item.is_some_and(|item| !item.is_last);
+        if item.is_none() {
             if !py.detach(|| self.agent.next_call_into(&mut self.buffer)).map_err(to_exception)? {
                 return Ok(None);
             }
@@ -170,7 +175,9 @@ impl Executor {
 
     /// Returns whether it did, which takes a plain value from a call that has written nothing.
     fn answer_if_silent(&mut self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
-        self.has_written = self.look_for_writes();
+        // The caller takes no answer of a chunk before what the last one waits for has arrived.
+        let may_skip = self.is_amid_chunk && !self.writes.has_clock_ticked();
+        self.has_written = !may_skip && self.look_for_writes();
         Ok(!self.has_written && self.answer_if_plain(value)?)
     }
 

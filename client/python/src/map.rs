@@ -15,10 +15,15 @@ use crate::{locked, plain};
 
 /// How many items are handed over at once, if the iterator can't block.
 const BATCH_ITEMS: u64 = 1024;
+/// The end of an answer that waits for output, as `kaon/_frames.py` has it.
+const MARK_BYTES: usize = 17;
+const AFTER_MARK: u8 = 0xfd;
 
 enum StoredAnswers {
     /// An `Item` for each, from this offset on.
     Packed(Vec<u8>, usize),
+    /// The same, where the last one waits for output that any of them may have written.
+    AfterOutput(Vec<u8>),
     One(Result<Vec<u8>, kaon_client::CallError>),
     /// Its arguments couldn't be pickled.
     Unsent,
@@ -42,6 +47,9 @@ impl MapProgress {
         self.unfinished -= count;
         // Several items end alike only with an error, and the iterator ends at the first of them.
         let stored = match content {
+            ItemContent::Packed(bytes) if bytes.len() > MARK_BYTES && bytes.ends_with(&[AFTER_MARK]) => {
+                StoredAnswers::AfterOutput(bytes)
+            }
             ItemContent::Packed(bytes) => StoredAnswers::Packed(bytes, 0),
             ItemContent::Alike(answer) => StoredAnswers::One(answer),
         };
@@ -166,6 +174,13 @@ impl MapItems {
         let event = match stored {
             Some(StoredAnswers::Packed(bytes, offset)) => {
                 return self.take_packed(py, first, bytes, offset, most).map(Some);
+            }
+            Some(StoredAnswers::AfterOutput(bytes)) => {
+                let mark = PyByteArray::new(py, &bytes[bytes.len() - MARK_BYTES..]);
+                let mut progress = locked(&self.progress);
+                progress.taken = first;
+                progress.answers.insert(first, StoredAnswers::Packed(bytes, 0));
+                (EventKind::Mark, mark.into_any().unbind())
             }
             Some(StoredAnswers::One(answer)) => describe_answer(py, answer)?,
             Some(StoredAnswers::Unsent) => (EventKind::Unsent, py.None()),

@@ -7,6 +7,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
+use rustix::time::{ClockId, Timespec, clock_gettime};
+
 /// No call that is shorter than this has woken the reader of a pipe.
 const SHORTEST_WRITE: Duration = Duration::from_micros(8);
 /// Within a batch, the count is read no more often than this.
@@ -18,6 +20,7 @@ pub struct Writes {
     count: Option<u64>,
     counted_at: Instant,
     call_started_at: Instant,
+    last_tick: Timespec,
 }
 
 impl Writes {
@@ -28,6 +31,7 @@ impl Writes {
             count: None,
             counted_at: now,
             call_started_at: now,
+            last_tick: Timespec::default(),
         }
     }
 
@@ -46,6 +50,13 @@ impl Writes {
         let before = self.count;
         self.forget();
         if self.count.is_some() { self.count != before } else { run_time >= PERIOD }
+    }
+
+    /// Whether the kernel's coarse clock has moved since the last time, as it does every few milliseconds. It is several
+    /// times as fast to read as the exact one.
+    pub fn has_clock_ticked(&mut self) -> bool {
+        let now = clock_gettime(ClockId::MonotonicCoarse);
+        std::mem::replace(&mut self.last_tick, now) != now
     }
 
     /// Disregards all writes so far.

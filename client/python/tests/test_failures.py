@@ -118,7 +118,7 @@ def test_what_calls_print_reaches_the_caller(capsys):
 def interrupt_when_asleep(process):
     """CPython misses a signal that comes after a wait has released the GIL, and before it sleeps.
 
-    That is just when the pool's thread gets to print, so the signal must wait until the main thread has slept a while.
+    That is just when the pool's thread gets to print. So the signal waits until the main thread has slept.
     """
 
     def main_thread():

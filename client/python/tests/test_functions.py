@@ -84,7 +84,7 @@ def test_a_plain_call_runs_next_to_no_python_at_submit(single):
         single.submit(abs, 1)
     finally:
         sys.setprofile(None)
-    assert called == ["submit", "__init__", "function"]
+    assert called == ["submit", "function"]
 
 
 def test_a_closure_is_a_value_of_one_call(single):

@@ -23,12 +23,40 @@ def note(path, text):
 
 
 def test_every_kind_of_value_comes_back_as_it_went(new_pool):
-    values = [0, -1, 2**63 - 1, 2**63, -(2**63) - 1, 1.5, -0.0, float("inf"), True, False, None, "", "é" * 200]
-    values += ["\ud800", "x" * 256, b"", b"\0" * 255, b"y" * 40_000, (), [1, [2]], {"a": 1}, {1}, 1j, range(3)]
+    values = [
+        0,
+        -1,
+        2**63 - 1,
+        2**63,
+        -(2**63) - 1,
+        1.5,
+        -0.0,
+        float("inf"),
+        True,
+        False,
+        None,
+        "",
+        "é" * 200,
+    ]
+    values += [
+        "\ud800",
+        "x" * 256,
+        b"",
+        b"\0" * 255,
+        b"y" * 40_000,
+        (),
+        [1, [2]],
+        {"a": 1},
+        {1},
+        1j,
+        range(3),
+    ]
     with new_pool(2) as pool:
         found = list(pool.map(lambda value: value, values * 300))
         assert list(map(repr, found)) == list(map(repr, values * 300))
-        assert list(pool.map(lambda a, b: (b, a), values, reversed(values))) == list(zip(reversed(values), values, strict=True))
+        assert list(pool.map(lambda a, b: (b, a), values, reversed(values))) == list(
+            zip(reversed(values), values, strict=True)
+        )
         sizes = [1] * 3000 + [1_000_000, 1, 40_000] * 3
         assert list(map(len, pool.map(bytes, sizes))) == sizes
 
@@ -45,10 +73,18 @@ def test_a_fault_is_raised_at_its_own_item_which_runs_once(new_pool, tmp_path, f
             time.sleep(600)
         return (it for it in ()) if fault == "unpicklable" else 1 // 0
 
-    error = {"raise": ZeroDivisionError, "crash": kaon.CallError, "hang": kaon.CallTimeoutError, "unpicklable": TypeError}
+    error = {
+        "raise": ZeroDivisionError,
+        "crash": kaon.CallError,
+        "hang": kaon.CallTimeoutError,
+        "unpicklable": TypeError,
+    }
     found = []
     # The initializer imports this module, which can take a busy host longer than the timeout.
-    with new_pool(2, timeout=2, initializer=note, initargs=(os.devnull, "")) as pool, pytest.raises(error[fault]):
+    with (
+        new_pool(2, timeout=2, initializer=note, initargs=(os.devnull, "")) as pool,
+        pytest.raises(error[fault]),
+    ):
         found += pool.map(item, range(30_000))
     assert found == list(range(20_000))
     assert (tmp_path / "runs").read_text() == "20000\n"
@@ -104,6 +140,7 @@ def test_closing_the_iterator_stops_a_chunk_whose_items_turned_slow(single):
     results = single.map(lambda number: number < 20_000 or time.sleep(0.2), range(1_000_000))
     assert all(next(results) for _ in range(20_000))
     results.close()
+    assert list(results) == []
     # With a chunk's items still to run, this would pass the test's time limit.
     assert single.submit(abs, -1).result() == 1
 
@@ -136,3 +173,18 @@ def test_what_an_item_prints_arrives_ahead_of_its_value(run_script):
             print(sum(results))
     """)
     assert stdout == "4999 12497500\n"
+
+
+def test_a_raw_write_by_a_short_item_arrives_ahead_of_its_value(run_script):
+    stdout, _ = run_script("""
+        import os, kaon
+        def item(number):
+            if number == 30_000:
+                os.write(1, b"written ")
+            return number
+        with kaon.Executor(1) as pool:
+            for number in pool.map(item, range(60_000)):
+                if number == 30_000:
+                    print("taken")
+    """)
+    assert stdout == "written taken\n"

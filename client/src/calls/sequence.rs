@@ -152,7 +152,7 @@ impl ItemRun {
 
     /// Drops its first items.
     pub fn skip(&mut self, count: u64) {
-        let mut rest = self.items();
+        let mut rest = if count == self.count { &[] } else { self.items() };
         Item::skip(&mut rest, count as usize);
         let left = rest.len();
         if let RunInputs::Packed(bytes, offset) = &mut self.inputs {

@@ -55,6 +55,13 @@ pub fn serve<V: AsRef<[u8]>, E: Display>(
     Ok(())
 }
 
+/// An item that came together with the one before it.
+#[derive(Clone, Copy, Debug)]
+pub struct TakenItem {
+    /// Whether the answers of them all are sent once this one has its own.
+    pub is_last: bool,
+}
+
 /// An executor's connection to its agent, for a program that needs more than [`serve`].
 pub struct Executor(Arc<(Mutex<ExecutorSession>, Condvar)>);
 
@@ -101,14 +108,16 @@ impl Executor {
     }
 
     /// As [`answer`](Self::answer), with the value in `buffer`. If another item of the same
-    /// [sequence](crate::calls::Sequence) came with this one, it also takes that into `buffer`, and returns true.
-    pub fn answer_and_take_item(&mut self, buffer: &mut Vec<u8>) -> Result<bool, ExecutorError> {
+    /// [sequence](crate::calls::Sequence) came with this one, it also takes that into `buffer`.
+    #[inline]
+    pub fn answer_and_take_item(&mut self, buffer: &mut Vec<u8>) -> Result<Option<TakenItem>, ExecutorError> {
         let mut session = locked(&self.0.0);
         session.answer(Ok(buffer))?;
         if !session.is_in_chunk() {
-            return Ok(false);
+            return Ok(None);
         }
-        session.next_call(buffer).map(|()| true)
+        session.next_call(buffer)?;
+        Ok(Some(TakenItem { is_last: !session.has_next_item() }))
     }
 
     /// Says that this agent lacks something that the call needs. The call goes to another agent, at no cost of a

@@ -51,9 +51,12 @@ impl ExecutorSession {
         self.chunk().is_some()
     }
 
-    pub fn has_next_call(&mut self) -> bool {
+    pub fn has_next_item(&self) -> bool {
         self.chunk().is_some_and(RunningChunk::has_next)
-            || self.source.as_mut().is_some_and(|source| source.end.can_claim())
+    }
+
+    pub fn has_next_call(&mut self) -> bool {
+        self.has_next_item() || self.source.as_mut().is_some_and(|source| source.end.can_claim())
     }
 
     /// How long a call with several items has run, unless it has been cut short.

@@ -102,7 +102,7 @@ proptest! {
         let mut harness = QueueHarness::warm(2);
         let mut living = [0, 1];
         harness.call(0..60);
-        for (slot, calls, pause_ms) in steps.into_iter().chain([(0, 60, 30), (1, 60, 30)].repeat(20)) {
+        for (slot, calls, pause_ms) in steps.into_iter().chain([(0, 60, 0), (1, 60, 0)].repeat(60)) {
             for _ in 0..calls {
                 match harness.start(living[slot]) {
                     Some(index) if crashing.contains(&index) => {
