@@ -18,7 +18,7 @@ wraps_connection!(Users);
 /// What an update changes of a user.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct UserChanges {
+pub struct Changes {
     /// The other terms stay, even with one that runs no tasks.
     pub role: Option<Role>,
     /// An empty one names none.
@@ -31,7 +31,7 @@ pub struct UserChanges {
     pub default_mem_bytes: Option<u64>,
 }
 
-impl UserChanges {
+impl Changes {
     /// The user with these changes.
     pub fn apply(self, old: UserInfo) -> UserInfo {
         UserInfo {
@@ -57,7 +57,7 @@ impl Users {
     }
 
     /// Changes a user, and returns their new settings.
-    pub fn update(&mut self, name: &str, changes: UserChanges) -> Result<UserInfo, Error> {
+    pub fn update(&mut self, name: &str, changes: Changes) -> Result<UserInfo, Error> {
         let user = changes.apply(self.get(name)?);
         ask!(self, PutUser { user: user.clone(), ..PutUser::default() }, Done).map(|_| user)
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use kaon_client::detached::{JobResults, Jobs};
+use kaon_client::detached::{Jobs, Results};
 use kaon_client::trace::Trace;
 use kaon_client::{Error, JobId, JobInfo, TaskResult, TaskState, json};
 use serde_json::{Value, json};
@@ -59,7 +59,7 @@ impl SummaryCache {
 
 pub struct JobSummary {
     job: JobId,
-    results: JobResults,
+    results: Results,
     read: u64,
     is_caught_up: bool,
     trace: Trace,
@@ -73,7 +73,7 @@ impl JobSummary {
     fn new(job: JobId) -> Self {
         Self {
             job,
-            results: JobResults::of(job, None).with_most_unrun(0),
+            results: Results::of(job, None).with_most_unrun(0),
             read: 0,
             is_caught_up: false,
             trace: Trace::default(),

@@ -2,7 +2,7 @@
 
 use bpaf::Bpaf;
 use bytesize::ByteSize;
-use kaon_client::users::{Amount, Quota, Role, UserChanges, UserInfo, Users, parse_quota};
+use kaon_client::users::{Amount, Changes, Quota, Role, UserInfo, Users, parse_quota};
 use kaon_client::{Stream, json};
 
 use crate::cluster::connect::{ClusterFlags, cluster_flags};
@@ -73,8 +73,8 @@ fn quota(text: String) -> Result<Vec<Amount>, &'static str> {
 }
 
 impl TokenSettings {
-    fn into_changes(self, role: Option<Role>) -> UserChanges {
-        let mut changes = UserChanges::default();
+    fn into_changes(self, role: Option<Role>) -> Changes {
+        let mut changes = Changes::default();
         changes.role = role;
         changes.unix_user = self.unix_user;
         changes.weight = self.weight;

@@ -20,14 +20,14 @@ use crate::connection::ClusterKeywords;
 use crate::future::FutureBase;
 use crate::job::JobKeywords;
 use crate::map::MapProgress;
-use crate::watch::Watch;
+use crate::watch::ReferenceWatch;
 use crate::{CallError, ClusterError, SLICE, interruptibly, locked, plain, to_exception};
 
-#[pyclass(frozen, module = "kaon._native")]
-pub struct Blob(kaon_client::Blob);
+#[pyclass(frozen, module = "kaon._native", name = "Blob")]
+pub struct SharedBlob(kaon_client::Blob);
 
 #[pymethods]
-impl Blob {
+impl SharedBlob {
     #[getter]
     fn number(&self) -> u64 {
         self.0.number()
@@ -124,8 +124,8 @@ type Pending = (Py<FutureBase>, Py<PyAny>);
 type PythonEvent = (EventKind, Option<Pending>, Py<PyAny>);
 
 /// Its locks are taken under the interpreter's, and never held while Python code could run.
-#[pyclass(frozen, module = "kaon._native")]
-pub struct Calls {
+#[pyclass(frozen, module = "kaon._native", name = "Calls")]
+pub struct PythonPool {
     pub calls: calls::Calls,
     inbox: Arc<EventInbox>,
     pending: Mutex<ByIndex<Pending>>,
@@ -138,7 +138,7 @@ pub struct Calls {
 }
 
 #[pymethods]
-impl Calls {
+impl PythonPool {
     #[new]
     fn new(py: Python<'_>, cluster: ClusterKeywords, flags: JobKeywords) -> PyResult<Self> {
         let job = flags.into_job()?;
@@ -152,12 +152,12 @@ impl Calls {
         })?
     }
 
-    fn share(&self, body: PyBackedBytes) -> PyResult<Blob> {
-        self.calls.share(body).map(Blob).map_err(refusal)
+    fn share(&self, body: PyBackedBytes) -> PyResult<SharedBlob> {
+        self.calls.share(body).map(SharedBlob).map_err(refusal)
     }
 
-    fn share_as(&self, number: u64, body: PyBackedBytes) -> PyResult<Blob> {
-        self.calls.share_as(number, body).map(Blob).map_err(refusal)
+    fn share_as(&self, number: u64, body: PyBackedBytes) -> PyResult<SharedBlob> {
+        self.calls.share_as(number, body).map(SharedBlob).map_err(refusal)
     }
 
     fn submit_if_plain(
@@ -165,7 +165,7 @@ impl Calls {
         future: Bound<'_, FutureBase>,
         keep: Py<PyAny>,
         trailer: &[u8],
-        watch: Option<&Watch>,
+        watch: Option<&ReferenceWatch>,
         positional: &Bound<'_, PyTuple>,
         keywords: &Bound<'_, PyDict>,
     ) -> PyResult<bool> {
@@ -279,7 +279,7 @@ impl Calls {
     }
 }
 
-impl Calls {
+impl PythonPool {
     pub fn new_map(&self) -> PyResult<(Sequence, Arc<Mutex<MapProgress>>)> {
         self.check_owner()?;
         let (sequence, progress) = (self.calls.new_sequence(), Arc::<Mutex<MapProgress>>::default());
@@ -410,7 +410,7 @@ impl Calls {
 }
 
 /// A pool that was abandoned as it started.
-impl Drop for Calls {
+impl Drop for PythonPool {
     fn drop(&mut self) {
         if !self.is_disowned.load(Ordering::Relaxed) {
             self.calls.close();

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
-use kaon_client::detached::{Files, Graph, JobLogs, JobRef, JobResults, Jobs, RetryChanges};
+use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
-use kaon_client::services::{ServiceLogs, Services, has_settled, obstacle};
+use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
 use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Options, RetryingConnection, values};
 use pyo3::prelude::*;
 
@@ -204,7 +204,7 @@ impl Connection {
         send: bool,
         as_sent: bool,
     ) -> PyResult<()> {
-        let mut changes = RetryChanges::default();
+        let mut changes = Changes::default();
         changes.mem_bytes = mem.map(|text| parse("mem", text, values::size)).transpose()?;
         changes.timeout = timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
         changes.max_failures = max_failures;
@@ -249,8 +249,8 @@ impl Connection {
     }
 
     fn results(this: Py<Self>, job: u64, has_all: bool) -> ResultReader {
-        let most = if has_all { u64::MAX } else { JobResults::MOST_UNRUN_LISTED };
-        ResultReader { connection: this, results: JobResults::of(JobId(job), None).with_most_unrun(most) }
+        let most = if has_all { u64::MAX } else { Results::MOST_UNRUN_LISTED };
+        ResultReader { connection: this, results: Results::of(JobId(job), None).with_most_unrun(most) }
     }
 
     fn logs(
@@ -260,7 +260,7 @@ impl Connection {
         index: Option<u64>,
         follows: bool,
     ) -> PyResult<LogReader> {
-        let logs = this.get().with(py, |jobs| JobLogs::open(jobs, JobId(job), index, follows))?;
+        let logs = this.get().with(py, |jobs| Logs::open(jobs, JobId(job), index, follows))?;
         Ok(LogReader { connection: this, logs: AnyLogs::Job(logs) })
     }
 

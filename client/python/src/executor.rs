@@ -36,8 +36,8 @@ impl Attention {
     }
 }
 
-#[pyclass(module = "kaon._native")]
-pub struct Executor {
+#[pyclass(module = "kaon._native", name = "Executor")]
+pub struct PythonExecutor {
     agent: executor::Executor,
     writes: Writes,
     /// Whether a write has been noticed that the server has not asked about.
@@ -54,7 +54,7 @@ pub struct Executor {
 type NextCall<'py> = (u64, Result<Arguments<'py>, Bound<'py, PyByteArray>>);
 
 #[pymethods]
-impl Executor {
+impl PythonExecutor {
     #[new]
     fn new() -> PyResult<Self> {
         let agent = executor::Executor::connect().map_err(to_exception)?;
@@ -149,7 +149,7 @@ impl Executor {
     }
 }
 
-impl Executor {
+impl PythonExecutor {
     fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<NextCall<'py>>> {
         let item = self.next_item.take();
         self.is_amid_chunk = item.is_some_and(|item| !item.is_last);

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyByteArray, PyIterator, PyList, PyTuple};
 
-use crate::calls::{Calls, EventKind, describe_answer, refusal};
+use crate::calls::{EventKind, PythonPool, describe_answer, refusal};
 use crate::{locked, plain};
 
 /// How many items are handed over at once, if the iterator can't block.
@@ -68,7 +68,7 @@ impl MapProgress {
 
 #[pyclass(frozen, module = "kaon._native")]
 pub struct MapItems {
-    calls: Py<Calls>,
+    calls: Py<PythonPool>,
     sequence: Sequence,
     progress: Arc<Mutex<MapProgress>>,
 }
@@ -76,7 +76,7 @@ pub struct MapItems {
 #[pymethods]
 impl MapItems {
     #[new]
-    fn new(calls: Py<Calls>) -> PyResult<Self> {
+    fn new(calls: Py<PythonPool>) -> PyResult<Self> {
         let (sequence, progress) = calls.get().new_map()?;
         Ok(Self { calls, sequence, progress })
     }

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
-use kaon_client::detached::{JobLogs, JobResults, Jobs, Log};
+use kaon_client::detached::{Jobs, Log, Logs, Results};
 use kaon_client::limits::CAPTURED_BYTES;
 use kaon_client::services;
 use kaon_client::{Stream, TaskResult};
@@ -17,7 +17,7 @@ use crate::connection::Connection;
 #[pyclass(module = "kaon._native")]
 pub struct ResultReader {
     pub connection: Py<Connection>,
-    pub results: JobResults,
+    pub results: Results,
 }
 
 #[pymethods]
@@ -53,8 +53,8 @@ pub struct LogReader {
 }
 
 pub enum AnyLogs {
-    Job(JobLogs),
-    Service(services::ServiceLogs),
+    Job(Logs),
+    Service(services::Logs),
 }
 
 #[pymethods]

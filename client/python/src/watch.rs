@@ -10,26 +10,26 @@ use pyo3::types::PyDict;
 type WatchedItem = (Py<PyDict>, Py<PyAny>, Option<Py<PyAny>>);
 
 /// It keeps all that it has seen alive, so no address is used again.
-#[pyclass(frozen, module = "kaon._native")]
-pub struct Watch {
+#[pyclass(frozen, module = "kaon._native", name = "Watch")]
+pub struct ReferenceWatch {
     /// Each object, and where its referents end.
     objects: Vec<(Py<PyAny>, usize)>,
     referents: Vec<Py<PyAny>>,
     items: Vec<WatchedItem>,
     /// Functions that return whether something else still holds.
     checks: Vec<Py<PyAny>>,
-    parts: Vec<Py<Watch>>,
+    parts: Vec<Py<ReferenceWatch>>,
 }
 
 #[pymethods]
-impl Watch {
+impl ReferenceWatch {
     #[new]
     #[pyo3(signature = (objects = Vec::new(), items = Vec::new(), checks = Vec::new(), parts = Vec::new()))]
     fn new(
         objects: Vec<Bound<'_, PyAny>>,
         items: Vec<(Bound<'_, PyDict>, Bound<'_, PyAny>)>,
         checks: Vec<Py<PyAny>>,
-        mut parts: Vec<Py<Watch>>,
+        mut parts: Vec<Py<ReferenceWatch>>,
     ) -> PyResult<Self> {
         let mut referents = Vec::new();
         let objects = Vec::from_iter(objects.into_iter().map(|object| {
@@ -77,7 +77,7 @@ impl Watch {
     }
 }
 
-impl Watch {
+impl ReferenceWatch {
     fn is_empty(&self) -> bool {
         self.objects.is_empty() && self.items.is_empty() && self.checks.is_empty() && self.parts.is_empty()
     }

@@ -8,7 +8,7 @@ use kaon_schema::message::ReadOutput;
 use kaon_schema::{JobId, Stream, TaskState};
 
 use super::results::read_output;
-use super::{JobResults, Jobs};
+use super::{Jobs, Results};
 use crate::{Error, TaskResult};
 
 pub(crate) const STREAMS: [Stream; 2] = [Stream::Stdout, Stream::Stderr];
@@ -26,13 +26,13 @@ pub enum Log {
 }
 
 /// The output of one task as far as it has got, or of each task of a job whole, as they end.
-pub struct JobLogs {
+pub struct Logs {
     /// In a graph, the step that is being read.
     job: JobId,
     step: Option<Arc<str>>,
     index: Option<u64>,
     follows: bool,
-    results: JobResults,
+    results: Results,
     place: AttemptCursor,
     ready: VecDeque<Log>,
     is_done: bool,
@@ -47,7 +47,7 @@ struct AttemptCursor {
     offsets: [u64; 2],
 }
 
-impl JobLogs {
+impl Logs {
     /// With `follows`, it goes on until the task or the job has ended. A job of one task is read as that task.
     pub fn open(jobs: &mut Jobs, job: JobId, mut index: Option<u64>, follows: bool) -> Result<Self, Error> {
         if index.is_none() {
@@ -58,7 +58,7 @@ impl JobLogs {
             step: None,
             index,
             follows,
-            results: JobResults::of(job, index).with_most_unrun(0),
+            results: Results::of(job, index).with_most_unrun(0),
             place: AttemptCursor::default(),
             ready: VecDeque::new(),
             is_done: false,

@@ -19,9 +19,9 @@ use kaon_schema::message::{
 use kaon_schema::{JobId, TaskState, limits};
 
 pub(crate) use self::logs::STREAMS;
-pub use self::logs::{JobLogs, Log};
+pub use self::logs::{Log, Logs};
 use self::manifest::SentFilesManifest;
-pub use self::results::JobResults;
+pub use self::results::Results;
 use self::submit::Submission;
 use crate::connection::Bundle;
 use crate::connection::{ask, wraps_connection};
@@ -70,7 +70,7 @@ impl From<JobId> for JobRef {
 #[derive(Clone, Debug, Default)]
 #[allow(missing_docs)]
 #[non_exhaustive]
-pub struct RetryChanges {
+pub struct Changes {
     pub mem_bytes: Option<u64>,
     pub timeout: Option<Duration>,
     pub max_failures: Option<u64>,
@@ -232,9 +232,9 @@ impl Jobs {
     }
 
     /// Runs again every task that did not succeed, of a job that has ended.
-    pub fn retry(&mut self, job: JobId, changes: &RetryChanges) -> Result<JobInfo, Error> {
+    pub fn retry(&mut self, job: JobId, changes: &Changes) -> Result<JobInfo, Error> {
         let JobInfo { round, state, .. } = self.status(job)?;
-        let RetryChanges { mem_bytes, timeout, max_failures, on, files } = changes.clone();
+        let Changes { mem_bytes, timeout, max_failures, on, files } = changes.clone();
         let sent = match files {
             _ if !matches!(state, JobState::Failed | JobState::Canceled) => Vec::new(),
             Files::Compare => self.compare_files(job).map(|()| Vec::new())?,

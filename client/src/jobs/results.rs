@@ -15,7 +15,7 @@ use crate::{Error, TaskResult};
 const UNKNOWN: u64 = u64::MAX;
 
 /// A place in a job's results, which come in the order that they were stored. Those of a graph come step by step.
-pub struct JobResults {
+pub struct Results {
     own: ResultCursor,
     steps: Option<StepCursors>,
     queue: VecDeque<TaskResult>,
@@ -37,7 +37,7 @@ struct StepCursors {
     as_of: Option<(u64, bool)>,
 }
 
-impl JobResults {
+impl Results {
     /// A limit for [`with_most_unrun`](Self::with_most_unrun) under which a listing takes seconds.
     pub const MOST_UNRUN_LISTED: u64 = 1_000_000;
 

@@ -36,7 +36,7 @@ struct LogCursor {
 }
 
 /// The logs of one index of a service, or of all. With several, each piece is whole lines.
-pub struct ServiceLogs {
+pub struct Logs {
     name: String,
     service: JobId,
     index: Option<u64>,
@@ -52,7 +52,7 @@ pub struct ServiceLogs {
     ready: VecDeque<Log>,
 }
 
-impl ServiceLogs {
+impl Logs {
     /// With `follows`, it goes on until the service has stopped or is removed.
     pub fn open(
         services: &mut Services,

@@ -13,7 +13,7 @@ pub use kaon_schema::message::{Health, Instance, InstanceState, ServiceInfo, Ser
 use kaon_schema::{InvalidJob, limits};
 
 pub use self::check::{Check, CheckFlags, HEALTH_KEYS, Probe};
-pub use self::logs::ServiceLogs;
+pub use self::logs::Logs;
 pub use self::service::{ImportedSettings, SERVICE_KEYS, Service};
 use crate::connection::Bundle;
 use crate::connection::{ask, wraps_connection};

@@ -108,6 +108,11 @@ impl Service {
         Self::from_spec(name.into(), TaskSpec { command, ..Self::default_spec() })
     }
 
+    /// A service whose instances are launched as this job's tasks are. The job's tasks are left out.
+    pub fn like(name: impl Into<String>, job: crate::Job) -> Self {
+        Self::from_spec(name.into(), job.spec)
+    }
+
     pub(super) fn default_spec() -> TaskSpec {
         TaskSpec {
             needs: Self::DEFAULT_NEEDS,

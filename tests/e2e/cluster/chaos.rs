@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use kaon_client::detached::{JobResults, Jobs};
+use kaon_client::detached::{Jobs, Results};
 use kaon_client::{JobId, Options, TaskState};
 use kaon_testbed::{Etcd, Process};
 use rustix::process::Signal;
@@ -113,7 +113,7 @@ fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
     options.access = Some(access.clone().into());
     let mut reader = hosts[0].within(|| Jobs::connect(&options).unwrap());
     for ((job, count), is_at_most_once) in jobs.into_iter().zip([false, true]) {
-        let (mut results, mut indexes) = (JobResults::of(JobId(job), None), Vec::new());
+        let (mut results, mut indexes) = (Results::of(JobId(job), None), Vec::new());
         while let Some(result) = results.next(&mut reader).unwrap() {
             let (report, mut ran) =
                 (&result.report, marks.remove(&(job, result.report.index)).unwrap_or_default());

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU64;
 
-use kaon_client::detached::{Jobs, RetryChanges};
+use kaon_client::detached::{Changes, Jobs};
 use kaon_client::{JobId, json, values};
 use serde::Deserialize;
 
@@ -32,7 +32,7 @@ pub fn retry(jobs: &mut Jobs, job: JobId, body: &[u8]) -> ApiResult {
         ApiError::invalid(format!(r#"{error}; send no body, or one like {{"mem":"1GiB","timeout":"5m"}}"#))
     })?;
     let bad = |name: &'static str| move |hint| ApiError::invalid(format!("`{name}`: {hint}"));
-    let mut changes = RetryChanges::default();
+    let mut changes = Changes::default();
     changes.mem_bytes = mem.map(values::size).transpose().map_err(bad("mem"))?;
     changes.timeout = timeout.map(values::duration).transpose().map_err(bad("timeout"))?;
     changes.max_failures = max_failures.map(NonZeroU64::get);

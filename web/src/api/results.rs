@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use kaon_client::detached::{JobResults, Jobs};
+use kaon_client::detached::{Jobs, Results};
 use kaon_client::{JobId, json};
 use kaon_schema::message::Cursor;
 
@@ -37,7 +37,7 @@ impl fmt::Display for ResultsPosition {
 
 pub fn page(jobs: &mut Jobs, job: JobId, query: Query) -> ApiResult {
     let (start, limit) = (query.start::<ResultsPosition>()?.unwrap_or_default(), query.limit()?);
-    let (mut results, mut items) = (JobResults::from_cursor(job, start.slice), Vec::new());
+    let (mut results, mut items) = (Results::from_cursor(job, start.slice), Vec::new());
     let (mut position, mut left_to_skip) = (ResultsPosition { skip: 0, ..start }, start.skip);
     while let Some(result) = results.next_without_output(jobs)? {
         if items.len() == limit {

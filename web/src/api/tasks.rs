@@ -1,6 +1,6 @@
 //! The routes for one task's status and output.
 
-use kaon_client::detached::{JobLogs, JobResults, Jobs, Log};
+use kaon_client::detached::{Jobs, Log, Logs, Results};
 use kaon_client::{JobId, json, values};
 use serde_json::json;
 
@@ -17,11 +17,8 @@ pub fn status(jobs: &mut Jobs, job: JobId, index: &str) -> ApiResult {
     let index = parse(index)?;
     let task = jobs.tasks(job, &[index])?.pop();
     let task = task.ok_or_else(|| ApiError::not_found(format!("job {} has no task {index}", job.0)))?;
-    let result = if task.state.is_final() {
-        JobResults::of(job, Some(index)).next_without_output(jobs)?
-    } else {
-        None
-    };
+    let result =
+        if task.state.is_final() { Results::of(job, Some(index)).next_without_output(jobs)? } else { None };
     let mut status = json::task(&task);
     status["times_us"] = json!(result.as_ref().and_then(|result| result.report.stages_us()));
     status["result"] = json!(result.map(|result| json::preview(&result, PREVIEW_BYTES)));
@@ -29,7 +26,7 @@ pub fn status(jobs: &mut Jobs, job: JobId, index: &str) -> ApiResult {
 }
 
 pub fn logs(jobs: &mut Jobs, job: JobId, index: &str) -> ApiResult {
-    let mut logs = JobLogs::open(jobs, job, Some(parse(index)?), false)?;
+    let mut logs = Logs::open(jobs, job, Some(parse(index)?), false)?;
     let (mut streams, mut read_bytes, mut lacks) = ([Vec::new(), Vec::new()], [0, 0], None);
     let is_cut_short = loop {
         match logs.next(jobs)? {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kaon_client::detached::{Files, JobResults, Jobs, RetryChanges};
+use kaon_client::detached::{Changes, Files, Jobs, Results};
 use kaon_client::{Denial, Error, JobId, JobInfo, JobState, Outcome, TaskState};
 
 use crate::failure::Failure;
@@ -115,7 +115,7 @@ fn first_failure(jobs: &mut Jobs, part: &JobInfo, graph: Option<JobId>) -> Resul
         Some(JobId(graph)) => (format!(" of step {}", part.name), format!("{graph}/{}", part.name)),
         None => (String::new(), part.job.0.to_string()),
     };
-    let mut results = JobResults::of(part.job, None).with_most_unrun(0);
+    let mut results = Results::of(part.job, None).with_most_unrun(0);
     for _ in 0..MAX_SEARCHED {
         let Some(result) = results.next_without_output(jobs)? else { break };
         let Some(message) = result.message().filter(|_| result.report.attempt > 0) else { continue };
@@ -134,12 +134,7 @@ fn first_failure(jobs: &mut Jobs, part: &JobInfo, graph: Option<JobId>) -> Resul
 }
 
 /// Retries a job. If it stays skipped, the changes are still stored, and apply once it runs.
-pub fn retry(
-    jobs: &mut Jobs,
-    id: JobId,
-    changes: &RetryChanges,
-    sink: &mut Sink,
-) -> Result<JobInfo, Failure> {
+pub fn retry(jobs: &mut Jobs, id: JobId, changes: &Changes, sink: &mut Sink) -> Result<JobInfo, Failure> {
     let before = jobs.status(id)?;
     let missing = if changes.files == Files::Compare { jobs.missing_files(id)? } else { None };
     let (Blockers { failed, forgotten }, info) = (Blockers::of(jobs, &before)?, jobs.retry(id, changes)?);

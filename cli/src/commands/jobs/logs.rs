@@ -1,7 +1,7 @@
 //! `kaon logs`: prints the stored output of a job, or of one task.
 
 use kaon_client::JobId;
-use kaon_client::detached::{JobLogs, Jobs, Log};
+use kaon_client::detached::{Jobs, Log, Logs};
 
 use crate::failure::Failure;
 use crate::output::logs::LogPrinter;
@@ -17,7 +17,7 @@ pub struct LogsRequest {
 }
 
 pub fn print(jobs: &mut Jobs, job: JobId, request: LogsRequest, sink: &mut Sink) -> Result<u8, Failure> {
-    let mut logs = JobLogs::open(jobs, job, request.index, request.follows)?;
+    let mut logs = Logs::open(jobs, job, request.index, request.follows)?;
     let mut printer = LogPrinter::of_job(job, request.is_json);
     let mut tagger = Tagger::new(None, 0, None);
     let mut tagged_task = None;

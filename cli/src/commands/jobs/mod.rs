@@ -13,7 +13,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::detached::{Files, JobRef, JobResults, Jobs, RetryChanges};
+use kaon_client::detached::{Changes, Files, JobRef, Jobs, Results};
 use kaon_client::{Constraint, JobId, JobState, Range, Stream};
 
 use self::logs::LogsRequest;
@@ -205,7 +205,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
         JobCommand::Trace { out, target } => {
             let (mut jobs, id, is_json) = target.open()?;
             let (mut results, mut tracer) =
-                (JobResults::of(id, None).with_most_unrun(0), crate::output::trace::Tracer::new(out)?);
+                (Results::of(id, None).with_most_unrun(0), crate::output::trace::Tracer::new(out)?);
             while let Some(result) = results.next_without_output(&mut jobs)? {
                 tracer.add(&result)?;
             }
@@ -222,7 +222,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
         }
         JobCommand::Retry { mem, timeout, max_failures, on, send, as_sent, target } => {
             let (mut jobs, id, is_json) = target.open()?;
-            let mut changes = RetryChanges::default();
+            let mut changes = Changes::default();
             changes.mem_bytes = mem;
             changes.timeout = timeout;
             changes.max_failures = max_failures;

@@ -1,6 +1,6 @@
 //! `kaon results`, as a table or as JSON.
 
-use kaon_client::detached::{JobResults, Jobs};
+use kaon_client::detached::{Jobs, Results};
 use kaon_client::{JobId, Stream, json};
 
 use crate::failure::{Failure, status};
@@ -18,14 +18,14 @@ pub struct ResultsFilter {
 }
 
 impl ResultsFilter {
-    pub fn results(self) -> JobResults {
-        let results = JobResults::of(self.job, None);
-        if self.includes_all { results } else { results.with_most_unrun(JobResults::MOST_UNRUN_LISTED) }
+    pub fn results(self) -> Results {
+        let results = Results::of(self.job, None);
+        if self.includes_all { results } else { results.with_most_unrun(Results::MOST_UNRUN_LISTED) }
     }
 }
 
 /// Says how many tasks were left out. Call it after reading all the results.
-pub fn report_omitted(results: &JobResults, sink: &mut Sink) -> Result<(), Failure> {
+pub fn report_omitted(results: &Results, sink: &mut Sink) -> Result<(), Failure> {
     match results.omitted().map(|(_, count)| count).sum::<u64>() {
         0 => Ok(()),
         count => sink

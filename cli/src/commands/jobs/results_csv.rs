@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use kaon_client::detached::{JobResults, Jobs};
+use kaon_client::detached::{Jobs, Results};
 use kaon_client::{Stream, TaskResult, limits};
 
 use super::results::{ResultsFilter, report_omitted};
@@ -62,7 +62,7 @@ pub fn print(jobs: &mut Jobs, filter: ResultsFilter, sink: &mut Sink) -> Result<
 }
 
 impl InputColumns {
-    fn of(jobs: &mut Jobs, results: &mut JobResults) -> Result<Self, Failure> {
+    fn of(jobs: &mut Jobs, results: &mut Results) -> Result<Self, Failure> {
         let (mut layout, mut seen) = (Self::default(), BTreeSet::new());
         while let Some(result) = results.next_without_output(jobs)? {
             layout.results += 1;

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_client::services::{
-    Instance, InstanceState, Service, ServiceInfo, ServiceLogs, ServiceState, Services, has_settled, obstacle,
+    Instance, InstanceState, Logs, Service, ServiceInfo, ServiceState, Services, has_settled, obstacle,
 };
 use kaon_client::{Error, Stream};
 
@@ -270,7 +270,7 @@ fn logs(
     if follows {
         services.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     }
-    let mut logs = ServiceLogs::open(&mut services, name, index, follows)?;
+    let mut logs = Logs::open(&mut services, name, index, follows)?;
     while let Some(log) = logs.next(&mut services)? {
         printer.print(log, logs.is_ready(), sink)?;
     }

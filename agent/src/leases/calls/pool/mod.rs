@@ -233,8 +233,7 @@ impl ExecutorPool {
         self.count_answers(now);
         self.remove_ended(now);
         self.dismiss_unwanted(now);
-        let queue_deadlines =
-            self.queue.as_mut().map_or([None; 2], |queue| [queue.feed(now), queue.arm(now)]);
+        let queue_deadlines = self.queue.as_mut().map_or([None; 2], |queue| exchange(queue, now));
         self.pause_or_resume();
         self.give_back_if_recalled();
         self.take_queues_effects(now);
@@ -423,6 +422,17 @@ impl ExecutorPool {
         self.effects.push(LeaseEffect::DropHolder);
         None
     }
+}
+
+/// Feeds the executors, and takes any answers that come at once. Returns when the queue next needs a step.
+fn exchange(queue: &mut CallQueue, now: Instant) -> [Option<Instant>; 2] {
+    queue.disarm();
+    let mut due = queue.feed(now);
+    if queue.answers.is_empty() && queue.poll_briefly() {
+        queue.collect(now);
+        due = queue.feed(now);
+    }
+    [due, queue.arm(now)]
 }
 
 fn kill(lease: LeaseId, executor: u64) -> LeaseEffect {
