@@ -11,10 +11,12 @@ import json
 import logging
 import operator
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
+from pathlib import Path
 from typing import Any, NamedTuple
 
 SILENCE_SECONDS = 0.01
@@ -146,11 +148,13 @@ def dask(workers: int) -> Iterator[Contender]:
 
 def run_charm(workers: int) -> None:
     """Charm4py runs this script on each core, and spins there. So it has one worker, on the other core."""
+    # Its launcher breaks long lines of output.
+    figures = Path(__file__).with_suffix(".json")
     if len(sys.argv) == 3:
-        os.execv(
-            sys.executable,
-            [sys.executable, "-m", "charmrun.start", "+p2", *sys.argv, "started", "++local", "++quiet"],
-        )
+        launch = [sys.executable, "-m", "charmrun.start", "+p2", *sys.argv, "started", "++local", "++quiet"]
+        subprocess.run(launch, check=True)
+        print(figures.read_text())
+        return
     charm4py = importlib.import_module("charm4py")
     chare = globals()["CharmWorker"] = type("CharmWorker", (charm4py.Chare,), {"nothing": Worker.nothing})
 
@@ -159,7 +163,7 @@ def run_charm(workers: int) -> None:
         contender = Contender(
             functools.partial(worker.nothing, ret=True), operator.methodcaller("get"), 20_000
         )
-        print(json.dumps(measure(contender, workers)), flush=True)
+        figures.write_text(json.dumps(measure(contender, workers)))
         charm4py.charm.exit()
 
     charm4py.charm.start(on_start)
