@@ -77,7 +77,6 @@ mod result;
 mod run;
 pub mod services;
 pub mod spec;
-mod spin_wait;
 pub mod trace;
 pub mod users;
 

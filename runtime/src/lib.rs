@@ -30,6 +30,7 @@ pub use net::{handover, tls};
 pub use process::adaptive_yield::AdaptiveYield;
 pub use process::blocking::{BlockingPool, PoolFull};
 pub use process::busy_poll::BusyPoll;
+pub use process::spin_wait::{PollCost, SPIN_TIME, SpinWait};
 pub use process::threads::spawn_pinned;
 pub use process::{attributes, cores};
 pub use shard::mailbox::{Mailbox, Sender, ShardSenders};

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kaon_calls::CallQueue;
+use kaon_runtime::SPIN_TIME;
 use kaon_schema::message::{AgentInfo, Credit, Obstacle, Piece, PieceTaken, Unfit};
 use kaon_schema::{Chunk, Envelope, Message, Outcome, Report, Stream, limits};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -12,7 +13,6 @@ use super::blobs::{Blob, Blobs};
 use super::{CallError, PoolEvent};
 use crate::direct::{DirectHolder, ReadySockets};
 use crate::executor::OVERDUE;
-use crate::spin_wait::SPIN_TIME;
 use crate::{Client, Error, Job};
 
 /// How much of what an executor wrote to stderr may explain why it couldn't start.

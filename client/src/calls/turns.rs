@@ -10,11 +10,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
+use kaon_runtime::{PollCost, SpinWait};
+
 use super::driver::{PoolDriver, StagedWork};
 use super::{Listener, PoolEvent, Round};
 use crate::direct::{ReadySockets, SocketPoller};
 use crate::locked;
-use crate::spin_wait::{PollCost, SpinWait};
 
 /// How often the background thread looks in on a pool that is attended to.
 const TICK: Duration = Duration::from_millis(1);

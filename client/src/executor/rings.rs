@@ -4,12 +4,11 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use kaon_calls::AnswerKind;
-use kaon_runtime::LinkError;
 use kaon_runtime::shm::{CalleeEnd, monotonic_ns, wake_socket};
+use kaon_runtime::{LinkError, PollCost, SpinWait};
 use kaon_schema::message::Wake;
 
 use super::agent_link::{AgentLink, GivenRings};
-use crate::spin_wait::{PollCost, SpinWait};
 
 /// How often a busy executor reads its socket between two calls, to hear of a recall.
 const CHECK_INTERVAL_NS: u64 = 1_000_000;

@@ -26,9 +26,6 @@ const REBALANCE_TIME: Duration = Duration::from_millis(1);
 const STALL_TIME: Duration = Duration::from_millis(25);
 /// A caller that sleeps is woken for about this much work at once, as long as more waits in the ring.
 const WAKE_INTERVAL: Duration = Duration::from_millis(1);
-/// Answers that are due within this time are polled for, about that many times.
-const IMMINENT: Duration = Duration::from_micros(4);
-const BRIEF_POLLS: u32 = 200;
 
 const MAX_SUSPECTS: usize = 1 << 16;
 
@@ -256,6 +253,12 @@ impl CallQueue {
         Some(self.call_time?.saturating_mul(self.unanswered() as u32))
     }
 
+    /// Whether all its calls should be answered within this time, through rings, by executors that are awake.
+    pub fn expects_answers_within(&self, time: Duration) -> bool {
+        let is_short = self.work_left().is_some_and(|left| left < time);
+        is_short && self.effects.is_empty() && self.rings.iter().any(|ring| ring.owed() > 0)
+    }
+
     /// Whether this executor has a call.
     pub fn is_busy(&self, number: u64) -> bool {
         self.rings.iter().any(|ring| ring.number == number && ring.owed() > 0)
@@ -318,19 +321,6 @@ impl CallQueue {
         }
         let longest_wait = self.longest_wait();
         self.rings.iter().filter(|ring| ring.owed() > 1).map(|ring| ring.progress_at + longest_wait).min()
-    }
-
-    /// Polls for a few microseconds, if all the calls should end by then and no executor has to wake up first. That is far
-    /// less than sleeping and being woken takes. Returns whether there are answers.
-    pub fn poll_briefly(&self) -> bool {
-        let is_imminent = !self.rings.is_empty()
-            && self.effects.is_empty()
-            && self.work_left().is_some_and(|time| !time.is_zero() && time < IMMINENT);
-        is_imminent
-            && (0..BRIEF_POLLS).any(|_| {
-                std::hint::spin_loop();
-                self.has_answers()
-            })
     }
 
     /// Call before sleeping, to be woken by answers. Says when to look even without that, which may be now.

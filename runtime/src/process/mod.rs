@@ -7,4 +7,5 @@ pub(crate) mod busy_poll;
 pub mod cores;
 #[cfg(feature = "shards")]
 pub(crate) mod descriptors;
+pub(crate) mod spin_wait;
 pub(crate) mod threads;

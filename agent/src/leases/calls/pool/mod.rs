@@ -13,6 +13,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use kaon_calls::{CallQueue, OutOfOrder, QueueEffect};
+use kaon_runtime::{PollCost, SpinWait};
 use kaon_schema::message::{
     AgentToHolder, ExecutorEnd, Kill, Pause, Ready, Reports, Returned, Rings, Task, Wake,
 };
@@ -25,6 +26,8 @@ use crate::leases::effect::LeaseEffect;
 
 /// How often the answers that bypass the agent are counted, for its metrics.
 const COUNT_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest that the shard polls for an answer that is about to come. Sleeping, and being woken for it, takes longer.
+const POLL_TIME: Duration = Duration::from_micros(10);
 
 pub(in crate::leases) struct ExecutorPool {
     lease: LeaseId,
@@ -39,6 +42,7 @@ pub(in crate::leases) struct ExecutorPool {
     executors: BTreeMap<u64, PooledExecutor>,
     next_executor: u64,
     next_count: Option<Instant>,
+    spin_wait: SpinWait,
     /// Calls that were answered, for the lease table to add to its metrics.
     pub answered: u64,
     pub effects: Vec<LeaseEffect>,
@@ -59,6 +63,7 @@ impl ExecutorPool {
             executors: BTreeMap::new(),
             next_executor: 0,
             next_count: None,
+            spin_wait: SpinWait::default(),
             answered: 0,
             effects: Vec::new(),
         }
@@ -233,7 +238,8 @@ impl ExecutorPool {
         self.count_answers(now);
         self.remove_ended(now);
         self.dismiss_unwanted(now);
-        let queue_deadlines = self.queue.as_mut().map_or([None; 2], |queue| exchange(queue, now));
+        let queue_deadlines =
+            self.queue.as_mut().map_or([None; 2], |queue| exchange(queue, &mut self.spin_wait, now));
         self.pause_or_resume();
         self.give_back_if_recalled();
         self.take_queues_effects(now);
@@ -425,10 +431,13 @@ impl ExecutorPool {
 }
 
 /// Feeds the executors, and takes any answers that come at once. Returns when the queue next needs a step.
-fn exchange(queue: &mut CallQueue, now: Instant) -> [Option<Instant>; 2] {
+fn exchange(queue: &mut CallQueue, spin_wait: &mut SpinWait, now: Instant) -> [Option<Instant>; 2] {
     queue.disarm();
     let mut due = queue.feed(now);
-    if queue.answers.is_empty() && queue.poll_briefly() {
+    if queue.answers.is_empty()
+        && queue.expects_answers_within(POLL_TIME / 2)
+        && spin_wait.spin(POLL_TIME, PollCost::Memory, || queue.has_answers())
+    {
         queue.collect(now);
         due = queue.feed(now);
     }

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_runtime::AdaptiveYield;
+use super::adaptive_yield::AdaptiveYield;
 
 /// The longest that a waiting thread polls before it sleeps.
-pub(crate) const SPIN_TIME: Duration = Duration::from_micros(150);
+pub const SPIN_TIME: Duration = Duration::from_micros(150);
 /// About a microsecond.
 const POLLS_BETWEEN_YIELDS: u32 = 40;
 /// A yield that takes longer than this has let another thread run.
@@ -13,7 +13,7 @@ const EMPTY_YIELD_TIME: Duration = Duration::from_nanos(1500);
 
 /// Polls only while its waits are that short, and gives the cpu to whatever else wants it meanwhile.
 #[derive(Default)]
-pub(crate) struct SpinWait {
+pub struct SpinWait {
     /// How many waits in a row were long.
     long_waits: u32,
     /// The start of a wait that polling didn't end.
@@ -25,8 +25,10 @@ pub(crate) struct SpinWait {
 
 /// How much a look for what is awaited costs.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum PollCost {
+pub enum PollCost {
+    /// A few loads.
     Memory,
+    /// About as much as a yield.
     SystemCall,
 }
 
@@ -56,6 +58,7 @@ impl SpinWait {
         false
     }
 
+    /// Learns from the length of the wait that has just ended.
     pub fn on_woken(&mut self) {
         if let Some(since) = self.sleeping_since.take() {
             // A wait that sleeps includes the wake-ups that polling would have saved.
