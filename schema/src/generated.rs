@@ -1745,10 +1745,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 108;
+pub const ENUM_MAX_BODY: u8 = 110;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 109] = [
+pub const ENUM_VALUES_BODY: [Body; 111] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1858,6 +1858,8 @@ pub const ENUM_VALUES_BODY: [Body; 109] = [
   Body::WantExecutors,
   Body::ExecutorEnd,
   Body::Partial,
+  Body::Paused,
+  Body::Resume,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1974,9 +1976,11 @@ impl Body {
   pub const WantExecutors: Self = Self(106);
   pub const ExecutorEnd: Self = Self(107);
   pub const Partial: Self = Self(108);
+  pub const Paused: Self = Self(109);
+  pub const Resume: Self = Self(110);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 108;
+  pub const ENUM_MAX: u8 = 110;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2087,6 +2091,8 @@ impl Body {
     Self::WantExecutors,
     Self::ExecutorEnd,
     Self::Partial,
+    Self::Paused,
+    Self::Resume,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2200,6 +2206,8 @@ impl Body {
       Self::WantExecutors => Some("WantExecutors"),
       Self::ExecutorEnd => Some("ExecutorEnd"),
       Self::Partial => Some("Partial"),
+      Self::Paused => Some("Paused"),
+      Self::Resume => Some("Resume"),
       _ => None,
     }
   }
@@ -17859,7 +17867,7 @@ impl ::core::fmt::Debug for LeaseEnd<'_> {
 pub enum ReadyOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// An executor takes calls from now on. It also answers Pause with this, and goes on when the agent echoes it.
+/// An executor takes calls from now on.
 pub struct Ready<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -17973,7 +17981,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Rings<'a> {
 impl<'a> Rings<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
-  pub const VT_IS_DIRECT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CLIENT_HAS_RINGS: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_TIMED: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
@@ -17989,7 +17997,7 @@ impl<'a> Rings<'a> {
     builder.add_executor(args.executor);
     builder.add_lease(args.lease);
     builder.add_is_timed(args.is_timed);
-    builder.add_is_direct(args.is_direct);
+    builder.add_client_has_rings(args.client_has_rings);
     builder.finish()
   }
 
@@ -18010,11 +18018,11 @@ impl<'a> Rings<'a> {
   }
   /// The client writes the calls, and a second descriptor is the socket on which it and the executor wake each other.
   #[inline]
-  pub fn is_direct(&self) -> bool {
+  pub fn client_has_rings(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(Rings::VT_IS_DIRECT, Some(false)).unwrap()}
+    unsafe { self._tab.get::<bool>(Rings::VT_CLIENT_HAS_RINGS, Some(false)).unwrap()}
   }
   /// Calls have a timeout, so the executor must say when each item of a call begins.
   #[inline]
@@ -18034,7 +18042,7 @@ impl ::flatbuffers::Verifiable for Rings<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
-     .visit_field::<bool>("is_direct", Self::VT_IS_DIRECT, false)?
+     .visit_field::<bool>("client_has_rings", Self::VT_CLIENT_HAS_RINGS, false)?
      .visit_field::<bool>("is_timed", Self::VT_IS_TIMED, false)?
      .finish();
     Ok(())
@@ -18043,7 +18051,7 @@ impl ::flatbuffers::Verifiable for Rings<'_> {
 pub struct RingsArgs {
     pub lease: u64,
     pub executor: u64,
-    pub is_direct: bool,
+    pub client_has_rings: bool,
     pub is_timed: bool,
 }
 impl<'a> Default for RingsArgs {
@@ -18052,7 +18060,7 @@ impl<'a> Default for RingsArgs {
     RingsArgs {
       lease: 0,
       executor: 0,
-      is_direct: false,
+      client_has_rings: false,
       is_timed: false,
     }
   }
@@ -18072,8 +18080,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RingsBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Rings::VT_EXECUTOR, executor, 0);
   }
   #[inline]
-  pub fn add_is_direct(&mut self, is_direct: bool) {
-    self.fbb_.push_slot::<bool>(Rings::VT_IS_DIRECT, is_direct, false);
+  pub fn add_client_has_rings(&mut self, client_has_rings: bool) {
+    self.fbb_.push_slot::<bool>(Rings::VT_CLIENT_HAS_RINGS, client_has_rings, false);
   }
   #[inline]
   pub fn add_is_timed(&mut self, is_timed: bool) {
@@ -18099,7 +18107,7 @@ impl ::core::fmt::Debug for Rings<'_> {
     let mut ds = f.debug_struct("Rings");
       ds.field("lease", &self.lease());
       ds.field("executor", &self.executor());
-      ds.field("is_direct", &self.is_direct());
+      ds.field("client_has_rings", &self.client_has_rings());
       ds.field("is_timed", &self.is_timed());
       ds.finish()
   }
@@ -18186,7 +18194,7 @@ impl ::core::fmt::Debug for Wake<'_> {
 pub enum PauseOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Asks an executor with rings to start no more calls, and to send Ready once it runs none.
+/// Asks an executor with rings to start no more calls, and to send Paused once it runs none.
 pub struct Pause<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -18259,6 +18267,164 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PauseBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Pause<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Pause");
+      ds.finish()
+  }
+}
+pub enum PausedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An executor with rings runs no call, and starts none until Resume.
+pub struct Paused<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Paused<'a> {
+  type Inner = Paused<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Paused<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Paused { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args PausedArgs
+  ) -> ::flatbuffers::WIPOffset<Paused<'bldr>> {
+    let mut builder = PausedBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Paused<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PausedArgs {
+}
+impl<'a> Default for PausedArgs {
+  #[inline]
+  fn default() -> Self {
+    PausedArgs {
+    }
+  }
+}
+
+pub struct PausedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PausedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PausedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PausedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Paused<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Paused<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Paused");
+      ds.finish()
+  }
+}
+pub enum ResumeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Lets an executor go on after Paused.
+pub struct Resume<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Resume<'a> {
+  type Inner = Resume<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Resume<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Resume { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ResumeArgs
+  ) -> ::flatbuffers::WIPOffset<Resume<'bldr>> {
+    let mut builder = ResumeBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for Resume<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResumeArgs {
+}
+impl<'a> Default for ResumeArgs {
+  #[inline]
+  fn default() -> Self {
+    ResumeArgs {
+    }
+  }
+}
+
+pub struct ResumeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResumeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResumeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResumeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Resume<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Resume<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Resume");
       ds.finish()
   }
 }
@@ -25788,6 +25954,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_paused(&self) -> Option<Paused<'a>> {
+    if self.body_type() == Body::Paused {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Paused::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_resume(&self) -> Option<Resume<'a>> {
+    if self.body_type() == Body::Resume {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Resume::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -25906,6 +26102,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::WantExecutors => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WantExecutors>>("Body::WantExecutors", pos),
           Body::ExecutorEnd => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ExecutorEnd>>("Body::ExecutorEnd", pos),
           Body::Partial => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Partial>>("Body::Partial", pos),
+          Body::Paused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Paused>>("Body::Paused", pos),
+          Body::Resume => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Resume>>("Body::Resume", pos),
           _ => Ok(()),
         }
      })?
@@ -26711,6 +26909,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Partial => {
           if let Some(x) = self.body_as_partial() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Paused => {
+          if let Some(x) = self.body_as_paused() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Resume => {
+          if let Some(x) = self.body_as_resume() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -1,8 +1,8 @@
 //! The connections and threads that a shard's leases talk to, and how a lease's messages and effects get to them.
 
 use kaon_runtime::{ConnId, Io, LinkError};
-use kaon_schema::STORE_SHARD;
 use kaon_schema::message::{AgentToLauncher, AgentToMaster, WantImage, WantTaskEnvironment, Window};
+use kaon_schema::{STORE_SHARD, limits};
 use rustc_hash::FxHashMap;
 
 use super::calls::{ExecutorConnections, ExecutorId};
@@ -12,6 +12,9 @@ use super::lease::AgentLease;
 use super::services::logs::LogRequest;
 use super::services::prober::HealthProbe;
 use crate::usage::UsageEvent;
+
+/// Twice what an executor may ask for at once. Its socket's backlog is the agent's memory, and not its own.
+const EXECUTOR_BACKLOG_BYTES: usize = 2 * limits::PIECE_WINDOW * limits::PIECE_BYTES;
 
 /// Work that would block a shard, for one of the agent's other threads.
 pub(crate) enum WorkerRequest {
@@ -131,9 +134,11 @@ impl LeasePeers {
                 self.executors.conn_of(ExecutorId { lease: lease.order.lease, number })
             }
         };
-        if let Some(conn) = conn {
-            io.forward(conn, frame);
+        let Some(conn) = conn else { return };
+        if matches!(to, Forward::ToExecutor(_)) && io.backlog(conn) > EXECUTOR_BACKLOG_BYTES {
+            return io.close(conn, dropped("it asked for more pieces than it has read"));
         }
+        io.forward(conn, frame);
     }
 
     /// Sends the spooled output that the holder has given credit for. Once that is all of it, the launcher gets a full

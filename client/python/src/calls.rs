@@ -38,7 +38,7 @@ impl SharedBlob {
 struct EventInbox {
     /// What has come, and whether the pool's thread should look.
     events: Mutex<(Vec<PoolEvent>, bool)>,
-    rung: Condvar,
+    woken: Condvar,
     /// Output that the pool's thread has not taken.
     output_bytes: AtomicUsize,
     /// The maps that may yet get answers, by their sequences' numbers.
@@ -60,16 +60,16 @@ impl EventInbox {
         is_over || (is_finished && self.is_shut.load(Ordering::SeqCst))
     }
 
-    fn ring(&self) {
+    fn wake(&self) {
         if !std::mem::replace(&mut locked(&self.events).1, true) {
-            self.rung.notify_one();
+            self.woken.notify_one();
         }
     }
 }
 
 impl Listener for EventInbox {
     fn on_events(&self, events: &mut Vec<PoolEvent>, is_awaited: bool) {
-        let (mut must_ring, mut kept) = (false, locked(&self.events));
+        let (mut must_wake, mut kept) = (false, locked(&self.events));
         for event in events.drain(..) {
             match &event {
                 PoolEvent::Output(chunk) => {
@@ -83,15 +83,15 @@ impl Listener for EventInbox {
                 _ => {}
             }
             if let PoolEvent::Items(answers) = event {
-                must_ring |= self.on_items(answers);
+                must_wake |= self.on_items(answers);
             } else {
-                must_ring |= !is_awaited;
+                must_wake |= !is_awaited;
                 kept.0.push(event);
             }
         }
         drop(kept);
-        if must_ring {
-            self.ring();
+        if must_wake {
+            self.wake();
         }
     }
 
@@ -206,8 +206,8 @@ impl PythonPool {
         py.detach(|| {
             let (events, time) =
                 (locked(&self.inbox.events), seconds.map_or(Duration::MAX, Duration::from_secs));
-            let rung = self.inbox.rung.wait_timeout_while(events, time, |(_, is_rung)| !*is_rung);
-            rung.unwrap_or_else(PoisonError::into_inner).0.1 = false;
+            let woken = self.inbox.woken.wait_timeout_while(events, time, |(_, is_woken)| !*is_woken);
+            woken.unwrap_or_else(PoisonError::into_inner).0.1 = false;
         });
     }
 
@@ -241,7 +241,7 @@ impl PythonPool {
             .map(|(future, _)| (EventKind::Withdrawn, Some((future.clone_ref(py), py.None())), py.None()))
             .collect();
         locked(&self.events).extend(events);
-        self.inbox.ring();
+        self.inbox.wake();
         Ok(calls.into_iter().map(|(future, _)| future).collect())
     }
 
@@ -264,7 +264,7 @@ impl PythonPool {
     fn shut(&self) {
         self.inbox.is_shut.store(true, Ordering::SeqCst);
         if self.check_owner().is_ok() {
-            self.inbox.ring();
+            self.inbox.wake();
         }
     }
 
@@ -289,7 +289,7 @@ impl PythonPool {
 
     pub fn forget_maps_that_are_over(&self) {
         if locked(&self.inbox.maps).extract_if(|_, progress| locked(progress).is_over()).count() > 0 {
-            self.inbox.ring();
+            self.inbox.wake();
         }
     }
 
@@ -378,7 +378,7 @@ impl PythonPool {
             }
         }
         if has_events || (self.is_shut() && self.unfinished() == 0) {
-            self.inbox.ring();
+            self.inbox.wake();
         }
         Ok(())
     }

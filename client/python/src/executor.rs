@@ -5,10 +5,13 @@
 //! goes to the server in `kaon/_serve.py`.
 
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kaon_client::executor::{self, ExecutorError, TakenItem};
+use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::MutexExt;
 use pyo3::types::{PyByteArray, PyDict};
 
 use crate::ClusterError;
@@ -36,8 +39,11 @@ impl Attention {
     }
 }
 
-#[pyclass(module = "kaon._native", name = "Executor")]
-pub struct PythonExecutor {
+/// Its lock is never held while Python code runs, since that may fetch a blob.
+#[pyclass(frozen, module = "kaon._native", name = "Executor")]
+pub struct PythonExecutor(Mutex<ExecutorLoop>);
+
+struct ExecutorLoop {
     agent: executor::Executor,
     writes: Writes,
     /// Whether a write has been noticed that the server has not asked about.
@@ -58,22 +64,21 @@ impl PythonExecutor {
     #[new]
     fn new() -> PyResult<Self> {
         let agent = executor::Executor::connect().map_err(to_exception)?;
-        Ok(Self {
+        Ok(Self(Mutex::new(ExecutorLoop {
             agent,
             writes: Writes::new(),
             has_written: false,
             next_item: None,
             is_amid_chunk: false,
             buffer: Vec::new(),
-        })
+        })))
     }
 
-    /// It holds no borrow while Python code runs, since that may fetch a blob.
-    fn serve(this: &Bound<'_, Self>, server: &Bound<'_, PyAny>, attention: &Attention) -> PyResult<()> {
-        let py = this.py();
+    fn serve(&self, server: &Bound<'_, PyAny>, attention: &Attention) -> PyResult<()> {
+        let py = server.py();
         // The last call's manifest and its function, if later calls may use that as it is.
         let mut installed: Option<(u64, Bound<'_, PyAny>)> = None;
-        let mut next = this.try_borrow_mut()?.next_call(py)?;
+        let mut next = self.lock(py).next_call(py)?;
         while let Some((manifest, arguments)) = next {
             let function =
                 installed.as_ref().filter(|(last, _)| *last == manifest).map(|(_, function)| function);
@@ -88,13 +93,13 @@ impl PythonExecutor {
                     };
                     let function = server.call_method1(intern!(py, "run_call"), (manifest, arguments))?;
                     installed = (!function.is_none()).then_some((manifest, function));
-                    next = this.try_borrow_mut()?.next_call(py)?;
+                    next = self.lock(py).next_call(py)?;
                     continue;
                 }
             };
             let outcome = function.call(positional, keywords.as_ref());
             let needs_attention = attention.0.load(Ordering::Relaxed);
-            let mut executor = this.try_borrow_mut()?;
+            let mut executor = self.lock(py);
             match outcome {
                 Ok(value) if !needs_attention && executor.answer_if_silent(&value)? => {}
                 outcome => {
@@ -104,7 +109,7 @@ impl PythonExecutor {
                         Err(error) => server.call_method1(intern!(py, "fail"), (error.into_value(py),))?,
                     };
                     installed = installed.filter(|_| !needs_attention);
-                    executor = this.try_borrow_mut()?;
+                    executor = self.lock(py);
                 }
             }
             next = executor.next_call(py)?;
@@ -112,15 +117,58 @@ impl PythonExecutor {
         Ok(())
     }
 
-    fn has_written(&mut self) -> bool {
-        std::mem::take(&mut self.has_written) || self.look_for_writes()
+    fn has_written(&self, py: Python<'_>) -> bool {
+        let mut executor = self.lock(py);
+        std::mem::take(&mut executor.has_written) || executor.look_for_writes()
     }
 
-    fn forget_writes(&mut self) {
-        self.has_written = false;
-        self.writes.forget();
+    fn forget_writes(&self, py: Python<'_>) {
+        let mut executor = self.lock(py);
+        executor.has_written = false;
+        executor.writes.forget();
     }
 
+    fn answer_if_plain(&self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
+        self.lock(value.py()).answer_if_plain(value)
+    }
+
+    fn answer(&self, py: Python<'_>, body: &[u8], is_error: bool) -> PyResult<()> {
+        let agent = &mut self.lock(py).agent;
+        py.detach(|| agent.answer(if is_error { Err(body) } else { Ok(body) })).map_err(to_exception)
+    }
+
+    fn refuse(&self, py: Python<'_>, reason: &str, error: &[u8]) -> PyResult<()> {
+        let agent = &mut self.lock(py).agent;
+        py.detach(|| agent.refuse(reason, error)).map_err(to_exception)
+    }
+
+    fn retire(&self, py: Python<'_>) {
+        self.lock(py).agent.retire();
+    }
+
+    /// Any thread may call it. It doesn't wait for the main thread, which may be waiting for a call.
+    fn fetch<'py>(&self, py: Python<'py>, blob: u64) -> PyResult<Option<Bound<'py, PyByteArray>>> {
+        let fetched = {
+            let mut executor =
+                self.0.try_lock().map_err(|_| PyRuntimeError::new_err("no call is running"))?;
+            let agent = &mut executor.agent;
+            py.detach(|| agent.fetch(blob))
+        };
+        match fetched {
+            Err(ExecutorError::NoBlob(_)) => Ok(None),
+            fetched => Ok(Some(PyByteArray::new(py, &fetched.map_err(to_exception)?))),
+        }
+    }
+}
+
+impl PythonExecutor {
+    /// Waits for a thread that a call has left behind, and that is fetching.
+    fn lock(&self, py: Python<'_>) -> MutexGuard<'_, ExecutorLoop> {
+        self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl ExecutorLoop {
     fn answer_if_plain(&mut self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
         if !plain::dump_value(value, &mut self.buffer)? {
             return Ok(false);
@@ -129,27 +177,6 @@ impl PythonExecutor {
         Ok(true)
     }
 
-    fn answer(&mut self, py: Python<'_>, body: &[u8], is_error: bool) -> PyResult<()> {
-        py.detach(|| self.agent.answer(if is_error { Err(body) } else { Ok(body) })).map_err(to_exception)
-    }
-
-    fn refuse(&mut self, py: Python<'_>, reason: &str, error: &[u8]) -> PyResult<()> {
-        py.detach(|| self.agent.refuse(reason, error)).map_err(to_exception)
-    }
-
-    fn retire(&mut self) {
-        self.agent.retire();
-    }
-
-    fn fetch<'py>(&mut self, py: Python<'py>, blob: u64) -> PyResult<Option<Bound<'py, PyByteArray>>> {
-        match py.detach(|| self.agent.fetch(blob)) {
-            Err(ExecutorError::NoBlob(_)) => Ok(None),
-            fetched => Ok(Some(PyByteArray::new(py, &fetched.map_err(to_exception)?))),
-        }
-    }
-}
-
-impl PythonExecutor {
     fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<NextCall<'py>>> {
         let item = self.next_item.take();
         self.is_amid_chunk = item.is_some_and(|item| !item.is_last);

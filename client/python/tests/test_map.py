@@ -188,3 +188,18 @@ def test_a_raw_write_by_a_short_item_arrives_ahead_of_its_value(run_script):
                     print("taken")
     """)
     assert stdout == "written taken\n"
+
+
+def test_an_executors_last_item_holds_up_no_other_if_it_is_slow(tmp_path):
+    def item(number):
+        while number == 2999 and not (tmp_path / "go").exists():
+            time.sleep(0.005)
+        return number
+
+    with kaon.Executor(1, max_tasks_per_child=3000) as pool:
+        results = pool.map(item, range(5000))
+        try:
+            assert [next(results) for _ in range(2999)] == list(range(2999))
+        finally:
+            (tmp_path / "go").touch()
+        assert list(results) == list(range(2999, 5000))

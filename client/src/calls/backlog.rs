@@ -190,9 +190,9 @@ impl PoolBacklog {
                     _ => sequence.observe(chunk.run.first - chunk.start, run_time, bytes),
                 }
             }
-            (Err(error), Some(item)) if chunk.run.count > 0 => {
-                let finished =
-                    (chunk.start + u64::from(item)).saturating_sub(chunk.run.first).min(chunk.run.count - 1);
+            // A chunk that was sent again after a loss also has the items that have since been put back.
+            (Err(error), Some(item)) if chunk.has_item(item) => {
+                let finished = chunk.start + u64::from(item) - chunk.run.first;
                 let before = (finished > 0).then(|| chunk.run.split_front(finished));
                 events.push(PoolEvent::Items(chunk.run.split_front(1).end_with(Err(error))));
                 self.put_back(chunk.run, events);
@@ -221,6 +221,10 @@ impl PoolBacklog {
 }
 
 impl SentChunk {
+    fn has_item(&self, item: u32) -> bool {
+        (self.run.first..self.run.first + self.run.count).contains(&(self.start + u64::from(item)))
+    }
+
     /// Passes on those of its packed answers that are for the items that it still has. Returns how many the executor gave.
     fn take_answers(&mut self, mut answers: Vec<u8>, events: &mut Vec<PoolEvent>) -> u64 {
         let mut rest = &answers[..];

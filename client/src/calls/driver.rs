@@ -231,7 +231,9 @@ impl PoolDriver {
             Message::Fetch(fetch) => self.holder.send(self.blobs.answer(fetch).into(), now),
             Message::Piece(piece) => {
                 self.holder.send(PieceTaken { lease: piece.lease, executor: piece.executor }.into(), now);
-                self.on_piece(piece);
+                if self.holder.dispatcher.has_task(piece.lease, piece.index) {
+                    self.on_piece(piece);
+                }
             }
             Message::Partial(partial) => {
                 self.backlog.on_partial(partial.index, partial.value, OVERDUE, &mut self.events)

@@ -122,6 +122,9 @@ impl Calls {
         count: u64,
         items: &[u8],
     ) -> Result<(), CallError> {
+        if count == 0 {
+            return Ok(());
+        }
         let mut state = self.open_state()?;
         let next_call = state.next_index;
         match state.staged.runs.last_mut() {

@@ -4,7 +4,7 @@
 //! slot is idle, and a thread that waits polls the rings and the sockets itself. Each such piece of work is a *turn*.
 //!
 //! Only one thread at a time sleeps on the sockets, and the others wait for its turn to end. That is a background thread,
-//! unless the program's own threads attend to the pool. Then the background thread only looks in once a millisecond.
+//! unless the program's own threads drive the pool. Then the background thread only looks in once a millisecond.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard};
@@ -17,7 +17,7 @@ use super::{Listener, PoolEvent, Round};
 use crate::direct::{ReadySockets, SocketPoller};
 use crate::locked;
 
-/// How often the background thread looks in on a pool that is attended to.
+/// How often the background thread looks in on a pool that its callers drive.
 const TICK: Duration = Duration::from_millis(1);
 /// With this many calls or items staged, a caller takes a turn at the rings itself.
 const FLUSH_COUNT: u64 = 256;
@@ -45,12 +45,12 @@ pub(super) struct TurnState {
     is_asleep: bool,
     /// Threads that wait for a turn to end.
     followers: u32,
-    is_attended: bool,
+    is_driven_by_callers: bool,
     pub closed: Option<Arc<str>>,
 }
 
 impl TurnState {
-    /// A few more behind many that wait for a slot can go with the next answer.
+    /// Whether the staged calls are worth waking the sleeper for. Behind a long queue, they can wait for the next answer.
     fn has_urgent_calls(&self) -> bool {
         self.staged.count > self.surplus / 4
     }
@@ -85,7 +85,7 @@ impl SharedPool {
             is_sleeper_waiting: false,
             is_asleep: false,
             followers: 0,
-            is_attended: false,
+            is_driven_by_callers: false,
             closed: None,
         };
         Self {
@@ -103,7 +103,7 @@ impl SharedPool {
     /// Sees to it that what was just staged is sent. It never waits.
     #[inline]
     pub fn on_staged(&self, mut state: MutexGuard<'_, TurnState>) {
-        state.is_attended |= state.has_rings;
+        state.is_driven_by_callers |= state.has_rings;
         let is_full = state.has_rings && state.staged.count >= FLUSH_COUNT;
         if (std::mem::take(&mut state.has_idle_slot) || is_full)
             && let Ok(mut slot) = self.driver.try_lock()
@@ -126,7 +126,7 @@ impl SharedPool {
     /// Returns once there may be events since `seen`, when the time is up, and perhaps on a signal.
     pub fn wait(&self, seen: Round, time: Duration) {
         let mut state = locked(&self.state);
-        state.is_attended = true;
+        state.is_driven_by_callers = true;
         if state.round != seen {
             return;
         }
@@ -190,12 +190,13 @@ impl SharedPool {
             if state.has_sleeper && last_round.replace(state.round) == Some(state.round) {
                 // A long wait needs no ticking.
                 drop(self.follow(state, Duration::MAX));
-            } else if std::mem::take(&mut state.is_attended) || state.has_sleeper {
+            } else if std::mem::take(&mut state.is_driven_by_callers) || state.has_sleeper {
                 let (state, _) = self
                     .background
                     .wait_timeout(state, TICK)
                     .unwrap_or_else(|poisoned| poisoned.into_inner());
-                if state.is_attended && !state.has_sleeper && state.sockets_read_at.elapsed() >= TICK {
+                if state.is_driven_by_callers && !state.has_sleeper && state.sockets_read_at.elapsed() >= TICK
+                {
                     self.sleep_and_take_turn(state, Duration::ZERO, false);
                 }
             } else {
@@ -325,7 +326,7 @@ impl SharedPool {
     /// Has the background thread take over at once.
     pub fn hurry(&self) {
         let mut state = locked(&self.state);
-        if std::mem::take(&mut state.is_attended) && !state.has_sleeper {
+        if std::mem::take(&mut state.is_driven_by_callers) && !state.has_sleeper {
             self.background.notify_one();
         }
     }
@@ -334,7 +335,7 @@ impl SharedPool {
     pub fn close(&self, why: Arc<str>) {
         let mut state = locked(&self.state);
         state.closed.get_or_insert(why.clone());
-        // The waker is the driver's, so that must outlast the sleep.
+        // What the sleeper has read is still delivered.
         while state.has_sleeper {
             self.poller.wake();
             state = self.follow(state, TICK);

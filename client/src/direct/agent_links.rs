@@ -63,7 +63,7 @@ impl AgentLinks {
         epoll::add(&*epoll, &mailbox, EventData::new_u64(MAILBOX), EventFlags::IN)?;
 
         Ok(Self {
-            poller: SocketPoller { epoll, waker },
+            poller: SocketPoller { epoll, waker, _mailbox: Arc::new(mailbox.as_fd().try_clone_to_owned()?) },
             mailbox,
             requires_tls,
             agents: FxHashMap::default(),

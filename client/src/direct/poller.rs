@@ -27,6 +27,8 @@ pub(super) enum DialResult {
 pub(crate) struct SocketPoller {
     pub(super) epoll: Arc<OwnedFd>,
     pub(super) waker: Sender<DialResult>,
+    /// A copy of the mailbox's descriptor. Were the last one closed, epoll would forget that it has been woken.
+    pub(super) _mailbox: Arc<OwnedFd>,
 }
 
 /// The sockets that a wait has found ready.

@@ -4,7 +4,9 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 
 use kaon_runtime::shm::SharedMemory;
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{AgentToExecutor, Endpoint, ExecutorToAgent, Fetch, Partial, Piece, Ready};
+use kaon_schema::message::{
+    AgentToExecutor, Endpoint, ExecutorToAgent, Fetch, Partial, Paused, Piece, Ready,
+};
 use kaon_schema::{LeaseId, limits};
 
 use super::ExecutorError;
@@ -61,15 +63,15 @@ impl AgentLink {
         let AgentToExecutor::Rings(rings) = self.receive()? else { return Err(ExecutorError::NoRings) };
         let mut descriptor = || self.link.take_descriptor().ok_or(ExecutorError::NoRings);
         let memory = SharedMemory::map(descriptor()?).map_err(ExecutorError::Exhausted)?;
-        let client = if rings.is_direct { Some(descriptor()?) } else { None };
+        let client = if rings.client_has_rings { Some(descriptor()?) } else { None };
         Ok(GivenRings { memory, client, is_timed: rings.is_timed })
     }
 
     /// Says that no call runs, and waits until it may go on. The agent may close the socket instead.
     pub fn pause(&mut self) -> Result<(), LinkError> {
-        self.send(Ready { takes_rings: true });
+        self.send(Paused {});
         match self.receive()? {
-            AgentToExecutor::Ready(_) => self.must_pause = false,
+            AgentToExecutor::Resume(_) => self.must_pause = false,
             other => return Err(unexpected(other)),
         }
         self.take_notices()

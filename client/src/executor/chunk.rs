@@ -10,11 +10,20 @@ pub(super) struct RunningChunk {
     pub answered: u32,
     limit: u32,
     pub answers: Vec<u8>,
+    /// Whether the client has been sent the answers so far, and has taken back the items after the running one.
+    pub has_sent_partial: bool,
 }
 
 impl RunningChunk {
     pub fn new(inputs: Vec<u8>) -> Self {
-        Self { answers: Vec::with_capacity(inputs.len()), inputs, offset: 0, answered: 0, limit: u32::MAX }
+        Self {
+            answers: Vec::with_capacity(inputs.len()),
+            inputs,
+            offset: 0,
+            answered: 0,
+            limit: u32::MAX,
+            has_sent_partial: false,
+        }
     }
 
     /// Returns whether there was another item.
@@ -44,7 +53,7 @@ impl RunningChunk {
             || self.answers.len() > limits::INLINE_BYTES
     }
 
-    pub fn is_cut_short(&self) -> bool {
+    fn is_cut_short(&self) -> bool {
         self.limit != u32::MAX
     }
 

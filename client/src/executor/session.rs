@@ -59,14 +59,14 @@ impl ExecutorSession {
         self.has_next_item() || self.source.as_mut().is_some_and(|source| source.end.can_claim())
     }
 
-    /// How long a call with several items has run, unless it has been cut short.
+    /// How long a call with several items has run, unless it has been found overdue already.
     pub fn chunk_age(&self) -> Option<Duration> {
         let call = self.call.as_ref().filter(|_| self.needs_watching())?;
         Some(Duration::from_nanos(monotonic_ns() - call.started_ns))
     }
 
     pub fn needs_watching(&self) -> bool {
-        self.chunk().is_some_and(|chunk| !chunk.is_cut_short())
+        self.chunk().is_some_and(|chunk| !chunk.has_sent_partial)
     }
 
     pub fn next_call(&mut self, input: &mut Vec<u8>) -> Result<(), ExecutorError> {
@@ -142,11 +142,12 @@ impl ExecutorSession {
         Ok(())
     }
 
-    /// A chunk ends ahead of an item that is refused, so that the item comes again as the first of a call.
+    /// A chunk ends ahead of an item that is refused, so that the item comes again as the first of a call. A refusal
+    /// has the whole chunk sent elsewhere, which must not happen once the client has taken part of it back.
     pub fn refuse(&mut self, reason: &str, error: &[u8]) -> Result<(), ExecutorError> {
         assert!(std::mem::take(&mut self.is_running), "only a call that was taken is refused");
         match &mut self.call {
-            Some(ClaimedCall { chunk: Some(chunk), .. }) if chunk.answered > 0 => {
+            Some(ClaimedCall { chunk: Some(chunk), .. }) if chunk.answered > 0 || chunk.has_sent_partial => {
                 let answers = std::mem::take(&mut chunk.answers);
                 self.finish(AnswerKind::Value, &answers, "")
             }
@@ -185,6 +186,7 @@ impl ExecutorSession {
     pub fn cut_chunk_short(&mut self) {
         if let Some(ClaimedCall { index, chunk: Some(chunk), .. }) = &mut self.call {
             chunk.cut_short();
+            chunk.has_sent_partial = true;
             self.agent.send_partial(*index, chunk.answers.clone());
         }
     }

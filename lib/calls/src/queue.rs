@@ -84,13 +84,13 @@ impl CallQueue {
         }
     }
 
-    /// Queues the calls that there is room for, and returns the rest.
+    /// Queues the calls that there is room for, and gives the rest back to the dispatcher.
     pub fn on_calls(&mut self, calls: Vec<Task>) {
         self.waiting.extend(calls);
         self.give_back_beyond((self.slots + limits::PREFETCH_TASKS) as usize);
     }
 
-    /// Returns up to `count` calls that have not started, but none that a slot is free for.
+    /// Gives back up to `count` calls that have not started, but none that a slot is free for.
     pub fn take_back(&mut self, count: u32) {
         if count as usize > self.waiting.len() {
             for ring in self.rings.iter_mut().filter(|ring| ring.owed() > 1) {
@@ -108,7 +108,7 @@ impl CallQueue {
         }
     }
 
-    /// Returns every call that has not started, as far as that is known.
+    /// Gives back every call that has not started, as far as that is known.
     pub fn give_back_all(&mut self) {
         for ring in &mut self.rings {
             ring.take_back(&mut self.waiting);
@@ -178,7 +178,7 @@ impl CallQueue {
         Some(self.rings.remove(place).finish(&mut self.waiting, &mut self.answers, now))
     }
 
-    /// For the end of the lease. Takes the last answers, and returns the calls that have not started.
+    /// For the end of the lease. Takes the last answers, and gives back the calls that have not started.
     pub fn close(&mut self, now: Instant) {
         for ring in std::mem::take(&mut self.rings) {
             ring.finish(&mut self.waiting, &mut self.answers, now);
@@ -213,14 +213,14 @@ impl CallQueue {
         }));
     }
 
-    /// Returns up to `count` calls from the back of the queue.
+    /// Gives back up to `count` calls from the back of the queue.
     fn give_back(&mut self, count: usize) {
         let indexes =
             self.waiting.drain(self.waiting.len().saturating_sub(count)..).map(|call| call.index).collect();
         self.effects.push(QueueEffect::Return(Returned { lease: self.lease, claim: self.claim, indexes }));
     }
 
-    /// Returns the waiting calls after the first `kept`.
+    /// Gives back the waiting calls after the first `kept`.
     pub fn give_back_beyond(&mut self, kept: usize) {
         if self.waiting.len() > kept {
             self.give_back(self.waiting.len() - kept);

@@ -219,6 +219,11 @@ impl Dispatcher {
         (self.leases.slots + u64::from(limits::PREFETCH_TASKS)).saturating_sub(self.job.backlog.waiting())
     }
 
+    /// Whether this task is out in that lease.
+    pub fn has_task(&self, lease: LeaseId, index: u64) -> bool {
+        self.leases.get(lease).is_some_and(|lease| lease.tasks.contains_key(&index))
+    }
+
     /// Whether no task waits here for a lease.
     pub fn is_out_of_tasks(&self) -> bool {
         self.job.backlog.waiting() == 0
@@ -419,7 +424,7 @@ impl Dispatcher {
         }
     }
 
-    /// Takes back every task of a lease, once it is known that none of them has started. That is so at the lease's end.
+    /// Requeues every task of a lease that has ended, or whose queue has moved. None of them counts as lost.
     pub fn on_lease_emptied(&mut self, agent: AgentId, lease: LeaseId, now: Instant) {
         if let Some(found) = self.leases.get(lease) {
             let mut indexes = Vec::from_iter(found.tasks.keys().copied());

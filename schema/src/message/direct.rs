@@ -128,7 +128,7 @@ table! {
 }
 
 table! {
-    /// An executor takes calls from now on. It also answers [`Pause`] with this, and goes on when the agent echoes it.
+    /// An executor takes calls from now on.
     Ready, ReadyArgs {
         takes_rings: bool,
     }
@@ -140,7 +140,7 @@ table! {
         lease: LeaseId,
         executor: u64,
         /// The client writes the calls. A second descriptor is the socket on which it and the executor wake each other.
-        is_direct: bool,
+        client_has_rings: bool,
         /// Calls have a timeout, so the executor must say when each item of a call begins.
         is_timed: bool,
     }
@@ -152,8 +152,18 @@ table! {
 }
 
 table! {
-    /// Asks an executor with rings to start no more calls, and to send [`Ready`] once it runs none.
+    /// Asks an executor with rings to start no more calls, and to send [`Paused`] once it runs none.
     Pause, PauseArgs {}
+}
+
+table! {
+    /// An executor with rings runs no call, and starts none until [`Resume`].
+    Paused, PausedArgs {}
+}
+
+table! {
+    /// Lets an executor go on after [`Paused`].
+    Resume, ResumeArgs {}
 }
 
 table! {

@@ -75,8 +75,8 @@ links! {
     }
 
     /// From an agent's shard to an executor.
-    AgentToExecutor { Tasks, Piece, PieceTaken, Rings, Wake, Pause, Ready }
+    AgentToExecutor { Tasks, Piece, PieceTaken, Rings, Wake, Pause, Resume }
 
     /// From an executor to its agent's shard.
-    ExecutorToAgent { Ready, Retire, Reports, Returned, Fetch, Piece, Partial, Wake }
+    ExecutorToAgent { Ready, Retire, Reports, Returned, Fetch, Piece, Partial, Wake, Paused }
 }

@@ -180,4 +180,6 @@ messages! {
     WantExecutors: body_as_want_executors,
     ExecutorEnd: body_as_executor_end,
     Partial: body_as_partial,
+    Paused: body_as_paused,
+    Resume: body_as_resume,
 }

@@ -56,7 +56,9 @@ impl CallLease {
             HolderToAgent::TakeBack(request) => self.pool.take_back(request.count),
             HolderToAgent::WantExecutors(wanted) => self.pool.on_executors_wanted(wanted.count),
             // A client that has the rings names an executor, as the launcher does. Any other names a call.
-            HolderToAgent::Kill(Kill { index: Some(_), .. }) if self.pool.is_direct() => return Ok(forward),
+            HolderToAgent::Kill(Kill { index: Some(_), .. }) if self.pool.client_has_rings() => {
+                return Ok(forward);
+            }
             HolderToAgent::Kill(Kill { index: Some(_), .. }) | HolderToAgent::EndRun(_) => {}
             HolderToAgent::Kill(_) => {
                 self.pool.give_back_all();
@@ -84,6 +86,7 @@ impl CallLease {
                 let readied = self.pool.on_ready(id.number, ready.takes_rings, now);
                 readied.map_err(|error| dropped(format!("it can't be given calls: {error}")))?
             }
+            ExecutorToAgent::Paused(_) => self.pool.on_paused(id.number),
             // The step that follows every message looks at the rings.
             ExecutorToAgent::Wake(_) => {}
             ExecutorToAgent::Partial(partial) if partial.lease == id.lease => return Ok(Forward::ToHolder),

@@ -5,11 +5,11 @@ use std::sync::Once;
 
 use rustix::process::Resource;
 
-use super::ring::Ring;
+use super::uring::Uring;
 
 /// The variable that forces a back end.
 const BACKEND_VARIABLE: &str = "KAON_IO";
-/// glommio refuses to start with less, whatever the kernel counts.
+/// glommio, which serves HTTP, refuses to start with less. Shards keep to the same limit.
 const LOCKED_BYTES: u64 = 512 << 10;
 
 /// A thread can't get a back end.
@@ -67,7 +67,7 @@ impl From<io::Error> for UringError {
 
 /// Sets up a ring as a shard would, and drops it.
 pub fn probe_uring() -> Result<(), UringError> {
-    Ring::new()?;
+    Uring::new()?;
     check_locked_memory()
 }
 

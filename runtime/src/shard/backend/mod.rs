@@ -4,9 +4,9 @@
 pub(crate) mod choice;
 mod epoll;
 mod provided_buffers;
-mod ring;
 #[cfg(test)]
 mod tests;
+mod uring;
 
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -70,7 +70,7 @@ pub(super) trait Backend {
 /// Makes a back end, which only the calling thread may use.
 pub(super) fn open() -> Result<Box<dyn Backend>, BackendError> {
     choice::choose::<Box<dyn Backend>>(
-        || Ok(Box::new(ring::Ring::new()?)),
+        || Ok(Box::new(uring::Uring::new()?)),
         || Ok(Box::new(epoll::Epoll::new()?)),
     )
 }

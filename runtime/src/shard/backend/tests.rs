@@ -12,7 +12,7 @@ use rustix::net::{RecvFlags, SendFlags, sockopt};
 
 use super::epoll::Epoll;
 use super::provided_buffers::{BUFFER_BYTES, BUFFERS};
-use super::ring::Ring;
+use super::uring::Uring;
 use super::*;
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -38,7 +38,7 @@ impl Driver {
     /// There is none where the host forbids io_uring.
     fn ring(submissions: u32, completions: u32) -> Option<Self> {
         choice::probe_uring().inspect_err(|why| eprintln!("skipped: {why}")).ok()?;
-        Some(Self::new(Ring::with_queues(submissions, completions).unwrap()))
+        Some(Self::new(Uring::with_queues(submissions, completions).unwrap()))
     }
 
     fn both() -> impl Iterator<Item = Self> {

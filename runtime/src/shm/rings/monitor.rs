@@ -31,7 +31,8 @@ impl<W: Words> RingMonitor<W> {
         (since_ns != 0).then_some(RunningCall { claimed, item, since_ns })
     }
 
-    /// Lets no further call start, unless one has since `call`. If this succeeds, killing the executor harms no other.
+    /// Lets no further call start, unless one has since `call`. If this succeeds, killing the executor harms no other
+    /// call. A chunk may still start its next item.
     pub fn close_if_running(&self, call: RunningCall) -> bool {
         self.0.compare_exchange(CLAIMED, call.claimed, call.claimed | CLOSED).is_ok()
     }

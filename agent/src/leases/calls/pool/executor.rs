@@ -16,13 +16,13 @@ pub(super) enum ExecutorState {
     #[default]
     Starting,
     Serving,
-    /// It has rings, and has been asked to say when it is between calls. What its rings say doesn't count.
+    /// The agent waits for its `Paused`, because the rings can't be trusted to show that it is idle.
     Pausing,
     /// It has said so, and starts no call until it is told to.
     Paused,
     /// It has closed its socket.
     Disconnected,
-    /// The agent has, and no call is blamed for its exit.
+    /// The agent has closed its socket. No call is blamed for its exit.
     Dismissed,
 }
 

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 use kaon_calls::{CallQueue, OutOfOrder, QueueEffect};
 use kaon_runtime::{PollCost, SpinWait};
 use kaon_schema::message::{
-    AgentToHolder, ExecutorEnd, Kill, Pause, Ready, Reports, Returned, Rings, Task, Wake,
+    AgentToHolder, ExecutorEnd, Kill, Pause, Reports, Resume, Returned, Rings, Task, Wake,
 };
 use kaon_schema::{ClaimId, LeaseId, Outcome, Report};
 
@@ -70,7 +70,7 @@ impl ExecutorPool {
     }
 
     /// Whether the client has the queue and the rings.
-    pub fn is_direct(&self) -> bool {
+    pub fn client_has_rings(&self) -> bool {
         self.queue.is_none()
     }
 
@@ -81,7 +81,7 @@ impl ExecutorPool {
         }
     }
 
-    /// A client that is about to get the queue takes all its calls for returned, so later ones are dropped.
+    /// Once the queue has moved, calls that were still on their way are dropped. The client requeues them.
     pub fn on_calls(&mut self, calls: Vec<Task>) {
         if let Some(queue) = &mut self.queue {
             queue.on_calls(calls);
@@ -106,7 +106,7 @@ impl ExecutorPool {
         self.wanted = count as usize;
     }
 
-    /// An executor has started, or has paused. It fails if there is no descriptor or memory for rings.
+    /// An executor has started. This fails if there is no descriptor or memory for rings.
     pub fn on_ready(&mut self, number: u64, takes_rings: bool, now: Instant) -> io::Result<()> {
         let Some(executor) = self.executors.get_mut(&number) else { return Ok(()) };
         match (executor.state, &mut self.queue) {
@@ -118,9 +118,6 @@ impl ExecutorPool {
             (ExecutorState::Starting, None) => {
                 return Err(io::Error::other("the lease's other executors take rings"));
             }
-            (_, _) if executor.is_connected() && executor.rings.is_some() => {
-                executor.state = ExecutorState::Paused
-            }
             _ => {}
         }
         Ok(())
@@ -129,13 +126,13 @@ impl ExecutorPool {
     fn give_rings(&mut self, number: u64, now: Instant) -> io::Result<()> {
         let rings = ExecutorRings::new()?;
         // In a lease that was recalled meanwhile, it serves one call from here and goes.
-        let is_direct = self
+        let client_has_rings = self
             .queue
             .as_ref()
             .is_none_or(|queue| self.holder_takes_rings && self.slots > 0 && queue.executors() == 0);
         let message =
-            Rings { lease: self.lease, executor: number, is_direct, is_timed: self.timeout.is_some() };
-        if let Some(queue) = self.queue.as_mut().filter(|_| !is_direct) {
+            Rings { lease: self.lease, executor: number, client_has_rings, is_timed: self.timeout.is_some() };
+        if let Some(queue) = self.queue.as_mut().filter(|_| !client_has_rings) {
             let (memory, for_executor) = rings.for_relay()?;
             queue.add_rings(number, memory, now);
             self.effects.push(LeaseEffect::RingsToExecutor(message, for_executor));
@@ -154,6 +151,14 @@ impl ExecutorPool {
         Ok(())
     }
 
+    pub fn on_paused(&mut self, number: u64) {
+        if let Some(executor) =
+            self.executors.get_mut(&number).filter(|it| it.is_connected() && it.rings.is_some())
+        {
+            executor.state = ExecutorState::Paused;
+        }
+    }
+
     /// Hears that an executor wants to end after the calls that it has.
     pub fn on_retiring(&mut self, number: u64) {
         if let Some(executor) = self.executors.get_mut(&number) {
@@ -161,7 +166,7 @@ impl ExecutorPool {
         }
     }
 
-    /// One that was never ready stays so, and its end counts as a failure to start.
+    /// An executor that disconnects before it is ready stays `Starting`, so its exit counts as a failure to start.
     pub fn on_disconnected(&mut self, number: u64, now: Instant) {
         if let Some(executor) = self.executors.get_mut(&number).filter(|it| it.is_staying()) {
             executor.deadline = Some(now + GRACE);
@@ -359,7 +364,7 @@ impl ExecutorPool {
                     changes.push((number, ExecutorState::Pausing, Pause {}.into()))
                 }
                 ExecutorState::Paused if !executor.is_retiring => {
-                    changes.push((number, ExecutorState::Serving, Ready::default().into()))
+                    changes.push((number, ExecutorState::Serving, Resume {}.into()))
                 }
                 _ => {}
             }

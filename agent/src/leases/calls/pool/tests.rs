@@ -214,12 +214,12 @@ fn a_recall_takes_the_first_executor_to_pause_whatever_the_rings_hold() {
         step(&mut harness, Duration::ZERO),
         [0, 1].map(|number| LeaseEffect::ToExecutor(number, Pause {}.into()))
     );
-    harness.pool.on_ready(0, false, harness.now).unwrap();
+    harness.pool.on_paused(0);
     assert_eq!(step(&mut harness, Duration::ZERO)[0], LeaseEffect::DismissExecutor(0));
-    harness.pool.on_ready(1, false, harness.now).unwrap();
+    harness.pool.on_paused(1);
     assert_eq!(
         step(&mut harness, GRACE),
-        [LeaseEffect::ToExecutor(1, Ready::default().into()), kill(LeaseId(0), 0)]
+        [LeaseEffect::ToExecutor(1, Resume {}.into()), kill(LeaseId(0), 0)]
     );
 }
 

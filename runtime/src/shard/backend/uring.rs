@@ -46,13 +46,13 @@ fn user_data(conn: ConnId, request: u64) -> u64 {
     conn.0 << request::BITS | request
 }
 
-pub(super) struct Ring {
+pub(super) struct Uring {
     ring: IoUring,
     buffers: ProvidedBuffers,
     wait_flags: EnterFlags,
 }
 
-impl Ring {
+impl Uring {
     /// It makes each of io_uring's three system calls, since a seccomp filter may forbid any one.
     pub fn new() -> io::Result<Self> {
         Self::with_queues(SUBMISSIONS, COMPLETIONS)
@@ -164,7 +164,7 @@ impl Ring {
     }
 }
 
-impl Backend for Ring {
+impl Backend for Uring {
     fn add(&mut self, conn: ConnId, socket: BorrowedFd<'_>) -> io::Result<()> {
         self.after_read(conn, socket);
         // On some kernels, a multishot receive misses the end of a Unix stream that comes together with its last bytes.
