@@ -4,7 +4,7 @@ import itertools
 import sys
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from typing import Any, Generic, TypeVar
 
@@ -19,10 +19,6 @@ T = TypeVar("T")
 Encode = Callable[
     [Function, object, tuple[Any, ...], dict[str, Any], dict[Needs, Prepared]], tuple[bytes, Prepared]
 ]
-
-
-class _Results(itertools.chain):  # type: ignore[type-arg]
-    """It gets a generator's `close`. A real generator would take a tenth of a short item's time."""
 
 
 class Map(Generic[T]):
@@ -56,14 +52,12 @@ class Map(Generic[T]):
                 self._items.cancel()
             self._items.end_input()
             raise
-        batches = self._batches(deadline, is_lazy=buffersize is not None)
+        results = self._results(deadline, is_lazy=buffersize is not None)
         if buffersize is None:
             self._items.end_input()
             self._arguments = zip(strict=False)
         else:
-            weakref.finalize(batches, self._items.end_input).atexit = False
-        results = _Results.from_iterable(batches)
-        vars(results)["close"] = batches.close
+            weakref.finalize(results, self._items.end_input).atexit = False
         return results
 
     def _add(self, most: int | None) -> None:
@@ -94,34 +88,38 @@ class Map(Generic[T]):
             self._check_pool(error)
             raise
 
-    def _batches(self, deadline: float | None, is_lazy: bool) -> Generator[Iterable[T], None, None]:
+    def _results(self, deadline: float | None, is_lazy: bool) -> Iterator[T]:
         items, most = self._items, 1 if is_lazy else sys.maxsize
-        values: list[T] = []
         try:
             while items.has_untaken():
                 # A list of values, or the kind and the data of one answer.
                 taken: Any = items.take(most) or self._wait_and_take(deadline, most)
-                if type(taken) is tuple and taken[0] == EventKind.MARK:
-                    self._pool.wait_for_output(taken[1])
-                    continue
-                values = taken if type(taken) is list else [self._value(*taken)]
+                values = taken if type(taken) is list else self._values(*taken, deadline)
                 del taken
-                if is_lazy:
+                if is_lazy and values:
                     self._add(1)
-                # A lone value may be large. Nothing here holds it, so it is freed once the caller drops it.
-                yield map(list.pop, [values]) if len(values) == 1 else values
+                if len(values) == 1:
+                    # It may be large. Nothing here holds it, so it is freed once the caller drops it.
+                    yield values.pop()
+                else:
+                    yield from values
         finally:
-            values.clear()
             items.cancel()
             items.end_input()
 
     def _wait_and_take(self, deadline: float | None, most: int) -> Any:
-        self._pool.wait_until(self._items.can_take, None if deadline is None else deadline - time.monotonic())
+        self._pool.wait_until(self._items.can_take, _time_left(deadline))
         if (taken := self._items.take(most)) is None:
             raise futures.TimeoutError
         return taken
 
-    def _value(self, kind: EventKind, data: Any) -> Any:
+    def _values(self, kind: EventKind, data: Any, deadline: float | None) -> list[T]:
         if kind == EventKind.UNSENT and self._error is not None:
             raise self._error
-        return self._pool.value_of_item(kind, self._function, data)
+        if not self._pool.wait_for_output(data, _time_left(deadline)):
+            raise futures.TimeoutError
+        return [] if kind == EventKind.MARK else [self._pool.value_of_item(kind, self._function, data)]
+
+
+def _time_left(deadline: float | None) -> float | None:
+    return None if deadline is None else deadline - time.monotonic()

@@ -30,6 +30,11 @@ class Output:
     def has_mark(self, sender: int, mark: int) -> bool:
         return all(self._marks.get((stream, sender), 0) >= mark for stream in Stream)
 
+    def give_up_on(self, sender: int) -> None:
+        """No later answer waits for this sender's output, unless some of it arrives after all."""
+        for stream in Stream:
+            self._marks[stream, sender] = sys.maxsize
+
     def on_chunk(self, stream: Stream, executor: int, chunk: bytes) -> None:
         text, *framed = chunk.split(self.prefix)
         self._print(stream, executor, text)

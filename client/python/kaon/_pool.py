@@ -73,15 +73,16 @@ class Pool:
             self.calls.wait_until(holds, 1 if deadline is None else min(1, deadline - time.monotonic()), True)
             self._handle_events()
 
-    def wait_for_output(self, body: object) -> None:
-        """Strips an answer's mark, if it has one, and waits for what was printed before that."""
-        if (mark := _take_mark(body)) is not None and not self.output.has_mark(*mark):
-            self._last_output_at = time.monotonic()
-            self.wait_until(lambda: self._may_settle(mark), None)
+    def wait_for_output(self, body: object, timeout: float | None) -> bool:
+        """Strips an answer's mark, if it has one. Returns whether what was printed before it came in time."""
+        if (mark := _take_mark(body)) is None or self.output.has_mark(*mark):
+            return True
+        self._last_output_at = time.monotonic()
+        self.wait_until(lambda: self._may_settle(mark), timeout)
+        return self._may_settle(mark)
 
     def value_of_item(self, kind: EventKind, function: Any, data: Any) -> Any:
         """Returns or raises an item's answer."""
-        self.wait_for_output(data)
         if kind == _PICKLED:
             return _unpickle(data)
         if kind == EventKind.VALUE:
@@ -158,7 +159,10 @@ class Pool:
     def _may_settle(self, mark: tuple[int, int] | None) -> bool:
         if mark is None or self._is_closed or self.output.has_mark(*mark):
             return True
-        return not self._events and time.monotonic() - self._last_output_at > _OUTPUT_TIMEOUT_SECONDS
+        if self._events or time.monotonic() - self._last_output_at < _OUTPUT_TIMEOUT_SECONDS:
+            return False
+        self.output.give_up_on(mark[0])
+        return True
 
     def _settle(self, kind: EventKind, call: Any, data: Any) -> None:
         future, prepared = call

@@ -50,8 +50,8 @@ struct ExecutorLoop {
     has_written: bool,
     /// Present if `buffer` holds the input of an item that has been taken already.
     next_item: Option<TakenItem>,
-    /// Whether the running call is an item whose answer waits for those of later ones.
-    is_amid_chunk: bool,
+    /// Present if the running call is an item that came with the one before it.
+    running_item: Option<TakenItem>,
     /// For one input or value after another.
     buffer: Vec<u8>,
 }
@@ -69,7 +69,7 @@ impl PythonExecutor {
             writes: Writes::new(),
             has_written: false,
             next_item: None,
-            is_amid_chunk: false,
+            running_item: None,
             buffer: Vec::new(),
         })))
     }
@@ -178,9 +178,8 @@ impl ExecutorLoop {
     }
 
     fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<NextCall<'py>>> {
-        let item = self.next_item.take();
-        self.is_amid_chunk = item.is_some_and(|item| !item.is_last);
-        if item.is_none() {
+        self.running_item = self.next_item.take();
+        if self.running_item.is_none() {
             if !py.detach(|| self.agent.next_call_into(&mut self.buffer)).map_err(to_exception)? {
                 return Ok(None);
             }
@@ -203,12 +202,15 @@ impl ExecutorLoop {
     /// Returns whether it did, which takes a plain value from a call that has written nothing.
     fn answer_if_silent(&mut self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
         // The caller takes no answer of a chunk before what the last one waits for has arrived.
-        let may_skip = self.is_amid_chunk && !self.writes.has_clock_ticked();
+        let may_skip = self.running_item.is_some_and(|item| !item.is_last) && !self.writes.has_clock_ticked();
         self.has_written = !may_skip && self.look_for_writes();
         Ok(!self.has_written && self.answer_if_plain(value)?)
     }
 
     fn look_for_writes(&mut self) -> bool {
+        if self.running_item.is_some_and(|item| item.is_last) {
+            return self.writes.has_any();
+        }
         self.writes.has_more(|| !self.agent.has_next_call())
     }
 }

@@ -47,9 +47,14 @@ impl Writes {
         if run_time < SHORTEST_WRITE || (now - self.counted_at < PERIOD && !is_last_of_batch()) {
             return false;
         }
+        self.has_any() || (self.count.is_none() && run_time >= PERIOD)
+    }
+
+    /// Whether there has been a write since the last look, if the kernel counts.
+    pub fn has_any(&mut self) -> bool {
         let before = self.count;
         self.forget();
-        if self.count.is_some() { self.count != before } else { run_time >= PERIOD }
+        self.count != before
     }
 
     /// Whether the kernel's coarse clock has moved since the last time, as it does every few milliseconds. It is several

@@ -30,6 +30,37 @@ def test_a_timeout_fails_its_call_alone_and_spares_the_initializer():
         assert str(slow.exception()) == "the call of sleep ran past its timeout of 1 s"
 
 
+def test_a_callers_stop_counts_against_no_calls_timeout(script, tmp_path):
+    process = script(f"""
+        import os, signal, kaon
+        caller = os.getpid()
+        def stop_caller():
+            os.kill(caller, signal.SIGSTOP)
+            open({str(tmp_path / "stopped")!r}, "w").close()
+            return bytes(300_000)
+        with kaon.Executor(1, timeout=2) as pool:
+            print(len(pool.submit(stop_caller).result()))
+    """)
+    wait_until((tmp_path / "stopped").exists)
+    time.sleep(3)
+    process.send_signal(signal.SIGCONT)
+    assert process.communicate() == ("300000\n", "")
+
+
+def test_a_future_that_outlives_its_pool_holds_no_descriptor(run_script):
+    stdout, _ = run_script("""
+        import os, kaon
+        def use_pool():
+            with kaon.Executor(1) as pool:
+                return pool.submit(abs, -1)
+        kept = [use_pool()]
+        before = len(os.listdir("/proc/self/fd"))
+        kept += [use_pool() for _ in range(5)]
+        print(len(os.listdir("/proc/self/fd")) - before < 5)
+    """)
+    assert stdout == "True\n"
+
+
 def test_retries_cover_a_crash_and_an_exception(tmp_path):
     def third_time_lucky():
         (tmp_path / str(tries := len(os.listdir(tmp_path)))).touch()

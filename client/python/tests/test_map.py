@@ -3,7 +3,7 @@
 import os
 import signal
 import time
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import kaon
 import pytest
@@ -203,3 +203,39 @@ def test_an_executors_last_item_holds_up_no_other_if_it_is_slow(tmp_path):
         finally:
             (tmp_path / "go").touch()
         assert list(results) == list(range(2999, 5000))
+
+
+def test_two_threads_at_one_iterator_lose_no_value(single, gate):
+    gate.hold(single)
+    results = single.map(abs, range(6))
+    with ThreadPoolExecutor(1) as thread:
+        taken = thread.submit(list, results)
+        wait_until(lambda: results.gi_running)
+        with pytest.raises(ValueError, match="already executing"):
+            next(results)
+        gate.open()
+        assert taken.result() == list(range(6))
+
+
+def test_a_map_waits_once_for_the_output_of_a_lost_agent(cluster, tmp_path):
+    def item(number):
+        if number == 100:
+            (tmp_path / "stop").touch()
+        while number >= 100 and not (tmp_path / "stopped").exists():
+            time.sleep(0.005)
+        print(number)
+        return os.environ["KAON_AGENT"]
+
+    access = cluster.access.parent / "state" / "access.toml"
+    with kaon.Executor(1, access=access) as pool:
+        agent = cluster.agents["ab".index(pool.submit(item, 0).result())]
+        results = pool.map(item, range(200))
+        wait_until((tmp_path / "stop").exists)
+        # Answers still come through the rings, and output doesn't.
+        agent.send_signal(signal.SIGSTOP)
+        (tmp_path / "stopped").touch()
+        try:
+            # At 5 s for each item, this would pass the test's time limit.
+            assert len(list(results)) == 200
+        finally:
+            agent.kill()

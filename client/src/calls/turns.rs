@@ -47,9 +47,17 @@ pub(super) struct TurnState {
     followers: u32,
     is_driven_by_callers: bool,
     pub closed: Option<Arc<str>>,
+    /// Absent once the pool is over, so that a future which outlives it holds no descriptor.
+    poller: Option<Arc<SocketPoller>>,
 }
 
 impl TurnState {
+    fn wake_poller(&self) {
+        if let Some(poller) = &self.poller {
+            poller.wake();
+        }
+    }
+
     /// Whether the staged calls are worth waking the sleeper for. Behind a long queue, they can wait for the next answer.
     fn has_urgent_calls(&self) -> bool {
         self.staged.count > self.surplus / 4
@@ -64,7 +72,6 @@ pub(super) struct SharedPool {
     has_staged: AtomicBool,
     turn_ended: Condvar,
     background: Condvar,
-    poller: SocketPoller,
     spin_wait: Mutex<SpinWait>,
     listener: Arc<dyn Listener>,
 }
@@ -87,9 +94,9 @@ impl SharedPool {
             followers: 0,
             is_driven_by_callers: false,
             closed: None,
+            poller: Some(Arc::new(driver.holder.poller().clone())),
         };
         Self {
-            poller: driver.holder.poller(),
             driver: Mutex::new(Some(driver)),
             state: Mutex::new(state),
             has_staged: AtomicBool::new(false),
@@ -162,8 +169,9 @@ impl SharedPool {
             if !driver.has_calls_at_agents() {
                 has_come = spin_wait.spin(time, PollCost::Memory, || has_work(driver));
             } else if !has_sleeper {
-                let has_message =
-                    || has_work(driver) || !ready.insert(self.poller.wait(Duration::ZERO)).is_empty();
+                let has_message = || {
+                    has_work(driver) || !ready.insert(driver.holder.poller().wait(Duration::ZERO)).is_empty()
+                };
                 has_come = spin_wait.spin(time, PollCost::SystemCall, has_message);
             }
         }
@@ -173,7 +181,7 @@ impl SharedPool {
         }
         let now = Instant::now();
         if ready.is_none() && !has_sleeper && now >= sockets_read_at + TICK / 2 {
-            ready = Some(self.poller.wait(Duration::ZERO));
+            ready = Some(driver.holder.poller().wait(Duration::ZERO));
         }
         self.take_turn_at(slot, ready, true, now);
         true
@@ -213,7 +221,7 @@ impl SharedPool {
     ) {
         state.has_sleeper = true;
         state.is_sleeper_waiting = is_awaited;
-        let seen = state.round;
+        let (seen, poller) = (state.round, state.poller.clone());
         drop(state);
         if !time.is_zero() {
             let mut slot = locked(&self.driver);
@@ -227,7 +235,7 @@ impl SharedPool {
                 if is_wanted { Duration::ZERO } else { time.min(state.due.saturating_duration_since(now)) };
             state.is_asleep = !time.is_zero();
         }
-        let ready = self.poller.wait(time);
+        let ready = poller.map(|poller| poller.wait(time));
         let mut slot = locked(&self.driver);
         if let Some(driver) = slot.as_mut() {
             driver.holder.local.disarm();
@@ -236,7 +244,7 @@ impl SharedPool {
         state.has_sleeper = false;
         state.is_asleep = false;
         drop(state);
-        self.take_turn(slot, Some(ready), is_awaited);
+        self.take_turn(slot, ready, is_awaited);
     }
 
     fn take_turn(&self, slot: DriverSlot<'_>, ready: Option<ReadySockets>, is_awaited: bool) {
@@ -299,7 +307,7 @@ impl SharedPool {
         if let Some(due) = soonest.filter(|due| *due < state.due) {
             state.due = due;
             state.is_asleep = false;
-            self.poller.wake();
+            state.wake_poller();
         }
         state
     }
@@ -337,7 +345,7 @@ impl SharedPool {
         state.closed.get_or_insert(why.clone());
         // What the sleeper has read is still delivered.
         while state.has_sleeper {
-            self.poller.wake();
+            state.wake_poller();
             state = self.follow(state, TICK);
         }
         drop(state);
@@ -346,8 +354,11 @@ impl SharedPool {
 
     fn wake_sleeper(&self, mut state: MutexGuard<'_, TurnState>) {
         if std::mem::take(&mut state.is_asleep) {
+            let poller = state.poller.clone();
             drop(state);
-            self.poller.wake();
+            if let Some(poller) = poller {
+                poller.wake();
+            }
         }
     }
 
@@ -362,7 +373,7 @@ impl SharedPool {
     fn end_round(&self, state: &mut TurnState) {
         state.round.0 += 1;
         if state.is_sleeper_waiting && std::mem::take(&mut state.is_asleep) {
-            self.poller.wake();
+            state.wake_poller();
         }
         if state.followers > 0 {
             self.turn_ended.notify_all();
@@ -371,9 +382,12 @@ impl SharedPool {
 
     fn end(&self, slot: &mut Option<PoolDriver>, why: Arc<str>) {
         let Some(mut driver) = slot.take() else { return };
-        locked(&self.state).closed = Some(why.clone());
+        let mut state = locked(&self.state);
+        state.closed = Some(why.clone());
         // Another thread may sleep on the sockets.
-        self.poller.wake();
+        state.wake_poller();
+        state.poller = None;
+        drop(state);
         driver.events.push(PoolEvent::Closed(why));
         self.listener.on_events(&mut driver.events, false);
         self.end_round(&mut locked(&self.state));

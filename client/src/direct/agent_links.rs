@@ -76,8 +76,8 @@ impl AgentLinks {
         })
     }
 
-    pub fn poller(&self) -> SocketPoller {
-        self.poller.clone()
+    pub fn poller(&self) -> &SocketPoller {
+        &self.poller
     }
 
     pub fn name(&self, agent: AgentId) -> &str {

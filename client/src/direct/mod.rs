@@ -117,7 +117,7 @@ impl DirectHolder {
     }
 
     /// A handle to wait on its sockets with.
-    pub fn poller(&self) -> SocketPoller {
+    pub fn poller(&self) -> &SocketPoller {
         self.agents.poller()
     }
 
@@ -297,7 +297,7 @@ impl DirectHolder {
             match event {
                 LinkEvent::Message(agent, message) => self.on_agent_message(agent, message, now),
                 LinkEvent::Rings(agent, rings, descriptors) => {
-                    let poller = self.poller();
+                    let poller = self.poller().clone();
                     if let Err(error) =
                         self.local.on_rings(agent, &rings, descriptors, poller, &mut self.dispatcher, now)
                     {

@@ -21,12 +21,22 @@ pub(super) struct CallSource {
     /// The last reading of the clock. One call's end serves as the start of the next.
     pub now_ns: u64,
     checked_at_ns: u64,
+    /// The item that runs, and since when.
+    running: (u32, u64),
 }
 
 impl CallSource {
     pub fn new(GivenRings { memory, client, is_timed }: GivenRings) -> Self {
         let (end, now_ns) = (CalleeEnd::new(memory), monotonic_ns());
-        Self { end, client, is_timed, spin_wait: SpinWait::default(), now_ns, checked_at_ns: now_ns }
+        Self {
+            end,
+            client,
+            is_timed,
+            spin_wait: SpinWait::default(),
+            now_ns,
+            checked_at_ns: now_ns,
+            running: (0, 0),
+        }
     }
 
     /// Waits for a call, and starts it. Returns its index, and puts its envelope in `input`.
@@ -46,13 +56,28 @@ impl CallSource {
                 if must_read_clock {
                     self.now_ns = monotonic_ns();
                 }
-                self.end.set_running(0, self.now_ns);
+                self.set_running(0);
                 return Ok(index);
             } else if !self.spin_wait.spin(Duration::MAX, PollCost::Memory, || self.end.can_claim()) {
                 self.sleep(agent)?;
             }
             must_read_clock = true;
         }
+    }
+
+    pub fn set_running(&mut self, item: u32) {
+        self.running = (item, self.now_ns);
+        self.end.set_running(item, self.now_ns);
+    }
+
+    /// Stops the running call's clock while it waits for the client, which may be stopped or far away.
+    pub fn untimed<T>(&mut self, wait: impl FnOnce() -> T) -> T {
+        let ((item, since_ns), stopped_at_ns) = (self.running, monotonic_ns());
+        self.end.set_running(item, 0);
+        let outcome = wait();
+        self.running.1 = since_ns + (monotonic_ns() - stopped_at_ns);
+        self.end.set_running(item, self.running.1);
+        outcome
     }
 
     pub fn answer(&mut self, agent: &mut AgentLink, kind: AnswerKind, started_ns: u64, bytes: &[u8]) {

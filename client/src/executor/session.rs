@@ -102,14 +102,14 @@ impl ExecutorSession {
             if source.is_timed {
                 source.now_ns = monotonic_ns();
             }
-            source.end.set_running(chunk.answered, source.now_ns);
+            source.set_running(chunk.answered);
             return Ok(chunk.next_input(input));
         }
         let index = source.next(&mut self.agent, input)?;
         let call = self.call.insert(ClaimedCall { index, started_ns: source.now_ns, chunk: None });
         match Envelope::open(std::mem::take(input)) {
             Some(Envelope::Here(bytes)) => *input = bytes,
-            Some(Envelope::Apart(blob)) => *input = self.agent.fetch(blob)?,
+            Some(Envelope::Apart(blob)) => *input = source.untimed(|| self.agent.fetch(blob))?,
             Some(Envelope::Items(items)) => {
                 return Ok(call.chunk.insert(RunningChunk::new(items)).next_input(input));
             }
@@ -160,7 +160,7 @@ impl ExecutorSession {
         if value.len() <= limits::INLINE_BYTES {
             Envelope::seal_here_into(value, &mut self.envelope);
         } else {
-            self.agent.send_pieces(call.index, value)?;
+            source.untimed(|| self.agent.send_pieces(call.index, value))?;
             self.envelope = Envelope::seal_apart(value.len() as u64);
         }
         if kind == AnswerKind::Refusal {
@@ -179,7 +179,10 @@ impl ExecutorSession {
     }
 
     pub fn fetch(&mut self, blob: u64) -> Result<Vec<u8>, ExecutorError> {
-        self.agent.fetch(blob)
+        match &mut self.source {
+            Some(source) if self.call.is_some() => source.untimed(|| self.agent.fetch(blob)),
+            _ => self.agent.fetch(blob),
+        }
     }
 
     /// Sends the answers that a chunk has so far, and gives up its items that have not started.

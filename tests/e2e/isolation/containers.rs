@@ -292,3 +292,24 @@ fn a_script_with_no_interpreter_line_is_run_by_the_images_sh() {
     import(&cluster, &Image::new().layer(script()), "127.0.0.1:1/bare");
     on(&cluster, "--image 127.0.0.1:1/bare", &["script"]).finish().exits(126).says("/bin/sh in the image");
 }
+
+#[test]
+fn calls_reach_an_executor_in_a_container_through_its_rings() {
+    use crate::cluster::calls;
+
+    let Some(mut cluster) = with_busybox("", |image| image) else { return };
+    cluster.stay_local();
+    let (mut job, executor) = (calls::job(), std::env::current_exe().unwrap());
+    job.image = Some(APP.into());
+    // The executor is this test program, which is linked dynamically.
+    for path in
+        [executor.to_str().unwrap(), "/lib", "/lib64"].into_iter().filter(|path| fs::exists(path).unwrap())
+    {
+        job.volumes.push(kaon_client::Volume { source: path.into(), target: path.into(), read_only: true });
+    }
+    let pool = cluster.client().into_pool(&job).unwrap();
+    assert_eq!(calls::text(pool.call("pid ")), "2");
+    cluster.agents["a"].signal(Signal::STOP);
+    assert_eq!(calls::text(pool.call("echo without the agent")), "without the agent");
+    cluster.agents["a"].signal(Signal::CONT);
+}

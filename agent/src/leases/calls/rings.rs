@@ -51,7 +51,7 @@ impl ExecutorRings {
 
     /// Which item of its call the executor last started.
     pub fn running_item(&self) -> u32 {
-        self.monitor.running().map_or(0, |call| call.item)
+        self.monitor.last_item()
     }
 
     /// How many calls and items it has answered since the last count.

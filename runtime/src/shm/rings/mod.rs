@@ -32,7 +32,7 @@ const ANSWERS_END: usize = LINE;
 const ANSWER_COUNT: usize = LINE + 1;
 /// The position of the first call that may still be started, perhaps with [`CLOSED`].
 const CLAIMED: usize = 2 * LINE;
-// The executor writes these for the agent. The first is 0 between calls.
+// The executor writes these for the agent. The first is 0 while no call's time is running.
 const RUNNING_SINCE_NS: usize = 2 * LINE + 1;
 const RUNNING_ITEM: usize = 2 * LINE + 2;
 const ITEMS_ANSWERED: usize = 2 * LINE + 3;

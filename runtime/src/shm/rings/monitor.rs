@@ -31,6 +31,11 @@ impl<W: Words> RingMonitor<W> {
         (since_ns != 0).then_some(RunningCall { claimed, item, since_ns })
     }
 
+    /// The item that was started last.
+    pub fn last_item(&self) -> u32 {
+        self.0.load(RUNNING_ITEM, Relaxed) as u32
+    }
+
     /// Lets no further call start, unless one has since `call`. If this succeeds, killing the executor harms no other
     /// call. A chunk may still start its next item.
     pub fn close_if_running(&self, call: RunningCall) -> bool {
