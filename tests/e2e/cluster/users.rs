@@ -110,7 +110,8 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored SurvivingTasks Staged Denied JobInfo JobList ResultPage
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
-            ResizeBulk Tunnel Started EndRun Masters StreamCredit;
+            ResizeBulk Tunnel Started EndRun Masters StreamCredit Rings Wake Pause Paused Resume WantExecutors
+            ExecutorEnd Partial;
     };
     let mut all = Vec::from_iter(
         rules

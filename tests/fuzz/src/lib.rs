@@ -219,6 +219,7 @@ pub fn samples() -> Vec<Message> {
         Assign { lease, job, template: template(true), durable: false, takes_rings: true }.into(),
         Ready { takes_rings: true }.into(),
         Wake {}.into(),
+        Paused {}.into(),
         WantExecutors { lease, count: 1 }.into(),
         Partial { lease, index: 1, value: b"a".into() }.into(),
     ];
