@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::net::TcpStream;
 use std::os::fd::AsFd;
+use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::{Duration, Instant};
@@ -92,11 +93,29 @@ fn open_local(endpoint: &Endpoint, preamble: &[u8]) -> Option<Link> {
     let name = Some(&endpoint.socket).filter(|name| !name.is_empty())?;
     let mut socket = UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).ok()?).ok()?;
     // Anyone may bind an abstract name, so the token goes only to the daemon's own account.
-    if sockopt::socket_peercred(&socket).ok()?.uid.as_raw() != endpoint.uid {
+    if peer_uid(&socket)? != endpoint.uid {
         return None;
     }
     socket.write_all(preamble).ok()?;
     Some(Link::local(socket, endpoint.addresses.first().map_or(THIS_HOST, String::as_str)))
+}
+
+/// rustix can't give this in a container, where the daemon is in another PID namespace and so has the process id 0.
+#[allow(unsafe_code)]
+fn peer_uid(socket: &UnixStream) -> Option<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut length = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: the kernel writes no more than `length` bytes to the struct, which has only integers.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut peer).cast(),
+            &mut length,
+        )
+    };
+    (status == 0).then_some(peer.uid)
 }
 
 /// Begins TLS on a socket that has just connected. It waits for nothing.
