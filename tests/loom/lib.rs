@@ -46,7 +46,9 @@ impl Words for ModelMemory {
     }
 }
 
-fn model(check: fn(CallerEnd<ModelMemory, Vec<u8>>, CalleeEnd<ModelMemory>, RingMonitor<ModelMemory>)) {
+type Check = fn(CallerEnd<ModelMemory, Vec<u8>>, CalleeEnd<ModelMemory>, RingMonitor<ModelMemory>);
+
+fn model(check: Check) {
     loom::model(move || {
         let memory =
             ModelMemory(Arc::new((0..HEADER_WORDS + 2 * RING_WORDS).map(|_| AtomicU64::new(0)).collect()));

@@ -94,7 +94,7 @@ class Map(Generic[T]):
             while items.has_untaken():
                 # A list of values, or the kind and the data of one answer.
                 taken: Any = items.take(most) or self._wait_and_take(deadline, most)
-                values = taken if type(taken) is list else self._values(*taken, deadline)
+                values = taken if type(taken) is list else self._values(taken[0], taken[1], deadline)
                 del taken
                 if is_lazy and values:
                     self._add(1)

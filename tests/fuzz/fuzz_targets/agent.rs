@@ -26,7 +26,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     sender.send_blocking(joined(master));
     for (_, message) in kaon_fuzz::messages(bytes) {
         void.turn(&mut shard, &mailbox, Some((master, message)));
-        if requests.try_iter().flatten().any(|request| matches!(request, kaon_agent::DialRequest::Rejoin)) {
+        if requests
+            .try_iter()
+            .flatten()
+            .any(|request| matches!(request, kaon_agent::DialRequest::Rejoin { .. }))
+        {
             master.0 += 1;
             sender.send_blocking(joined(master));
         }
