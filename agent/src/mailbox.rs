@@ -64,6 +64,8 @@ pub enum AgentEvent {
     ForLauncher(AgentToLauncher),
 
     // Only the primary shard gets the rest.
+    /// How tasks reach the master, in the form of their variable. It comes before each `Joined`.
+    MasterEndpoint(String),
     /// The agent has joined the cluster on this connection.
     Joined(Joined, NewConnection),
     /// The session can't go on, for this reason.

@@ -48,7 +48,7 @@ impl Failure {
 
     /// For a request that failed after the connection was made. The message names the access file.
     pub fn of_request(error: Error, options: &Options) -> Self {
-        match (error, options.access_file()) {
+        match (error, options.access_file().filter(|_| !options.is_nested())) {
             (Error::Link(LinkError::Refused(why)), Some(file)) => {
                 Self::cluster(format!("the cluster that {} names refuses: {why}", file.display()))
             }

@@ -18,6 +18,10 @@ pub enum Error {
     Access(#[from] AccessError),
     #[error("no cluster is configured")]
     NoCluster,
+    #[error(
+        "this process is in no task that may reach its cluster: KAON_LEASE or KAON_LEASE_MASTER is missing or damaged"
+    )]
+    NoLease,
     #[error("KAON_NO_LOCAL forbids an embedded cluster")]
     LocalForbidden,
     #[error("can't use the cluster that {} names\n  {cause}", access.display())]

@@ -3,13 +3,18 @@
 //! Every shard has its own copy of the table, so a connection costs one hash and no message between threads. A right is
 //! checked in two places: each request declares the [`Right`] that it needs, and the module that keeps a job or a service
 //! checks its owner. The user and their Unix account reach an agent in the lease, so no task costs a check.
+//!
+//! A task shows a [token of its lease](kaon_runtime::lease_token) instead, which is signed with a key of its user's.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 
+use kaon_runtime::lease_token::{self, LeaseToken};
 use kaon_runtime::tls::{fingerprint, new_token};
-use kaon_schema::message::{Account, Denial, Denied, PutUser, Readers, Right, Role, UserInfo, UserList};
+use kaon_schema::message::{
+    Account, Credential, Denial, Denied, PutUser, Readers, Right, Role, UserInfo, UserList,
+};
 use kaon_schema::{Quota, Resources};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -88,6 +93,8 @@ pub struct User {
     /// The parsed form of the quota in `info`.
     pub quota: Quota,
     pub(crate) fingerprint: String,
+    /// Signs the tokens of their tasks. It changes with their own token, their role and their Unix account.
+    pub(crate) credential_key: String,
     /// The memory of their tasks that ask for none, or 0. It is the token's default, or else the master's if their
     /// quota limits memory.
     default_mem_bytes: u64,
@@ -102,6 +109,7 @@ impl User {
             default_mem_bytes: info.default_mem_bytes,
             info,
             fingerprint,
+            credential_key: String::new(),
         })
     }
 
@@ -169,11 +177,13 @@ pub struct UserTable {
     by_fingerprint: BTreeMap<String, Arc<User>>,
     /// The master's, or 0.
     default_mem_bytes: u64,
+    /// What the users' credential keys are derived from. Agents know the fingerprints, and don't know this.
+    secret: String,
 }
 
 impl UserTable {
     pub(crate) fn new(tokens: &Tokens, stored: Vec<User>) -> Self {
-        let mut users = Self::default();
+        let mut users = Self { secret: tokens.admin.clone(), ..Self::default() };
         for user in stored {
             users.insert(user);
         }
@@ -203,7 +213,7 @@ impl UserTable {
 
     /// Sets the memory of tasks that ask for none, for users with a quota of memory and no default of their own.
     pub(crate) fn with_default_mem(self, default_mem_bytes: u64) -> Self {
-        let mut users = Self { default_mem_bytes, ..Self::default() };
+        let mut users = Self { default_mem_bytes, secret: self.secret, ..Self::default() };
         for user in self.by_name.into_values() {
             users.insert(User::clone(&user));
         }
@@ -213,6 +223,13 @@ impl UserTable {
     /// Only a hash is looked up, so the time that it takes says nothing of any token.
     pub fn bearer_of(&self, token: &str) -> Option<&Arc<User>> {
         self.by_fingerprint.get(&fingerprint(token))
+    }
+
+    /// The user and the credential of a task's token, if its signature is right. Its lease may have ended.
+    pub(crate) fn task_of(&self, token: &str) -> Option<(&Arc<User>, Credential)> {
+        let token = LeaseToken::parse(token)?;
+        let user = self.named(&token.credential.user)?;
+        token.is_signed_with(&user.credential_key).then_some((user, token.credential))
     }
 
     /// The user with this name.
@@ -316,6 +333,8 @@ impl UserTable {
         if user.info.default_mem_bytes == 0 && user.quota.limits_mem() {
             user.default_mem_bytes = self.default_mem_bytes;
         }
+        let identity = format!("{} {} {}", user.fingerprint, user.info.role.word(), user.info.unix_user);
+        user.credential_key = lease_token::derive_key(&self.secret, &identity);
         self.remove(&user.info.name);
         let user = Arc::new(user);
         self.by_id.insert(user.id, user.clone());
@@ -352,6 +371,23 @@ fn no_user(name: &str) -> Denied {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_tasks_token_is_its_own_users_until_their_account_changes() {
+        let mut users = UserTable::new(&Tokens::generate(), Vec::new()).with_default_mem(1);
+        let put = |users: &mut UserTable, unix_user: &str| {
+            let user = UserInfo { unix_user: unix_user.into(), ..UserInfo::new("ada", Role::User) };
+            users.put(PutUser { user, fingerprint: fingerprint("ada"), is_new: true }).unwrap().clone()
+        };
+        let key = put(&mut users, "ada").credential_key.clone();
+        let token = |user: &str| {
+            lease_token::sign(Credential { user: user.into(), ..Credential::default() }, &key).unwrap()
+        };
+        assert!(users.task_of(&token("ada")).is_some() && users.task_of(&token(ADMIN)).is_none());
+        assert!(users.bearer_of(&token("ada")).is_none() && users.bearer_of(&key).is_none());
+        put(&mut users, "other");
+        assert!(users.task_of(&token("ada")).is_none());
+    }
 
     #[test]
     fn agents_are_told_only_of_the_tokens_that_changed() {

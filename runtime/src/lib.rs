@@ -26,7 +26,7 @@ pub use net::leader_discovery::{LeaderDiscovery, LeaderWatch, Leadership};
 pub use net::link::Link;
 pub use net::liveness::DEFAULT_SILENCE_LIMIT;
 pub use net::wire::LinkError;
-pub use net::{handover, tls};
+pub use net::{handover, lease_token, tls};
 pub use process::adaptive_yield::AdaptiveYield;
 pub use process::blocking::{BlockingPool, PoolFull};
 pub use process::busy_poll::BusyPoll;

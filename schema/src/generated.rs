@@ -1161,10 +1161,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Verb {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_OBSTACLE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_OBSTACLE: u8 = 7;
+pub const ENUM_MAX_OBSTACLE: u8 = 8;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_OBSTACLE: [Obstacle; 8] = [
+pub const ENUM_VALUES_OBSTACLE: [Obstacle; 9] = [
   Obstacle::Dependency,
   Obstacle::Quota,
   Obstacle::Label,
@@ -1173,6 +1173,7 @@ pub const ENUM_VALUES_OBSTACLE: [Obstacle; 8] = [
   Obstacle::Limit,
   Obstacle::Drain,
   Obstacle::Master,
+  Obstacle::Ancestors,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1188,9 +1189,10 @@ impl Obstacle {
   pub const Limit: Self = Self(5);
   pub const Drain: Self = Self(6);
   pub const Master: Self = Self(7);
+  pub const Ancestors: Self = Self(8);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 7;
+  pub const ENUM_MAX: u8 = 8;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Dependency,
     Self::Quota,
@@ -1200,6 +1202,7 @@ impl Obstacle {
     Self::Limit,
     Self::Drain,
     Self::Master,
+    Self::Ancestors,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1212,6 +1215,7 @@ impl Obstacle {
       Self::Limit => Some("Limit"),
       Self::Drain => Some("Drain"),
       Self::Master => Some("Master"),
+      Self::Ancestors => Some("Ancestors"),
       _ => None,
     }
   }
@@ -1745,10 +1749,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 110;
+pub const ENUM_MAX_BODY: u8 = 112;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 111] = [
+pub const ENUM_VALUES_BODY: [Body; 113] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1860,6 +1864,8 @@ pub const ENUM_VALUES_BODY: [Body; 111] = [
   Body::Partial,
   Body::Paused,
   Body::Resume,
+  Body::Credential,
+  Body::Lend,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1978,9 +1984,11 @@ impl Body {
   pub const Partial: Self = Self(108);
   pub const Paused: Self = Self(109);
   pub const Resume: Self = Self(110);
+  pub const Credential: Self = Self(111);
+  pub const Lend: Self = Self(112);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 110;
+  pub const ENUM_MAX: u8 = 112;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2093,6 +2101,8 @@ impl Body {
     Self::Partial,
     Self::Paused,
     Self::Resume,
+    Self::Credential,
+    Self::Lend,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2208,6 +2218,8 @@ impl Body {
       Self::Partial => Some("Partial"),
       Self::Paused => Some("Paused"),
       Self::Resume => Some("Resume"),
+      Self::Credential => Some("Credential"),
+      Self::Lend => Some("Lend"),
       _ => None,
     }
   }
@@ -7538,6 +7550,11 @@ impl<'a> Resize<'a> {
   pub const VT_CLASS: ::flatbuffers::VOffsetT = 20;
   pub const VT_ACCOUNT: ::flatbuffers::VOffsetT = 22;
   pub const VT_RECALL: ::flatbuffers::VOffsetT = 24;
+  pub const VT_BORROWED_MILLI_CPUS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_CREDENTIAL_KEY: ::flatbuffers::VOffsetT = 28;
+  pub const VT_PARENT: ::flatbuffers::VOffsetT = 30;
+  pub const VT_MASTER: ::flatbuffers::VOffsetT = 32;
+  pub const VT_AFFINITY: ::flatbuffers::VOffsetT = 34;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7549,9 +7566,14 @@ impl<'a> Resize<'a> {
     args: &'args ResizeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Resize<'bldr>> {
     let mut builder = ResizeBuilder::new(_fbb);
+    builder.add_borrowed_milli_cpus(args.borrowed_milli_cpus);
     builder.add_claim(args.claim);
     builder.add_incarnation(args.incarnation);
     builder.add_lease(args.lease);
+    builder.add_affinity(args.affinity);
+    if let Some(x) = args.master { builder.add_master(x); }
+    if let Some(x) = args.parent { builder.add_parent(x); }
+    if let Some(x) = args.credential_key { builder.add_credential_key(x); }
     if let Some(x) = args.account { builder.add_account(x); }
     builder.add_slots(args.slots);
     if let Some(x) = args.slot { builder.add_slot(x); }
@@ -7643,6 +7665,46 @@ impl<'a> Resize<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Recall>(Resize::VT_RECALL, Some(Recall::Finish)).unwrap()}
   }
+  /// The part of each slot's cpus that waiting tasks have lent. Their own leases already count it.
+  #[inline]
+  pub fn borrowed_milli_cpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Resize::VT_BORROWED_MILLI_CPUS, Some(0)).unwrap()}
+  }
+  /// Signs the Credential of the lease's tasks. It is derived from the user's token, and doesn't reveal it.
+  #[inline]
+  pub fn credential_key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Resize::VT_CREDENTIAL_KEY, None)}
+  }
+  /// For a direct client that connected with a Credential. The agent refuses a template that is less confined.
+  #[inline]
+  pub fn parent(&self) -> Option<Credential<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Credential>>(Resize::VT_PARENT, None)}
+  }
+  /// Only from an agent to its launcher: the value of KAON_LEASE_MASTER.
+  #[inline]
+  pub fn master(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Resize::VT_MASTER, None)}
+  }
+  /// Direct leases with the same number go to the same shard of the agent.
+  #[inline]
+  pub fn affinity(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Resize::VT_AFFINITY, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Resize<'_> {
@@ -7662,6 +7724,11 @@ impl ::flatbuffers::Verifiable for Resize<'_> {
      .visit_field::<Class>("class", Self::VT_CLASS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Account>>("account", Self::VT_ACCOUNT, false)?
      .visit_field::<Recall>("recall", Self::VT_RECALL, false)?
+     .visit_field::<u64>("borrowed_milli_cpus", Self::VT_BORROWED_MILLI_CPUS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("credential_key", Self::VT_CREDENTIAL_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Credential>>("parent", Self::VT_PARENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("master", Self::VT_MASTER, false)?
+     .visit_field::<u32>("affinity", Self::VT_AFFINITY, false)?
      .finish();
     Ok(())
   }
@@ -7678,6 +7745,11 @@ pub struct ResizeArgs<'a> {
     pub class: Class,
     pub account: Option<::flatbuffers::WIPOffset<Account<'a>>>,
     pub recall: Recall,
+    pub borrowed_milli_cpus: u64,
+    pub credential_key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub parent: Option<::flatbuffers::WIPOffset<Credential<'a>>>,
+    pub master: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub affinity: u32,
 }
 impl<'a> Default for ResizeArgs<'a> {
   #[inline]
@@ -7694,6 +7766,11 @@ impl<'a> Default for ResizeArgs<'a> {
       class: Class::Batch,
       account: None,
       recall: Recall::Finish,
+      borrowed_milli_cpus: 0,
+      credential_key: None,
+      parent: None,
+      master: None,
+      affinity: 0,
     }
   }
 }
@@ -7748,6 +7825,26 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResizeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<Recall>(Resize::VT_RECALL, recall, Recall::Finish);
   }
   #[inline]
+  pub fn add_borrowed_milli_cpus(&mut self, borrowed_milli_cpus: u64) {
+    self.fbb_.push_slot::<u64>(Resize::VT_BORROWED_MILLI_CPUS, borrowed_milli_cpus, 0);
+  }
+  #[inline]
+  pub fn add_credential_key(&mut self, credential_key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Resize::VT_CREDENTIAL_KEY, credential_key);
+  }
+  #[inline]
+  pub fn add_parent(&mut self, parent: ::flatbuffers::WIPOffset<Credential<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Credential>>(Resize::VT_PARENT, parent);
+  }
+  #[inline]
+  pub fn add_master(&mut self, master: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Resize::VT_MASTER, master);
+  }
+  #[inline]
+  pub fn add_affinity(&mut self, affinity: u32) {
+    self.fbb_.push_slot::<u32>(Resize::VT_AFFINITY, affinity, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResizeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResizeBuilder {
@@ -7776,6 +7873,362 @@ impl ::core::fmt::Debug for Resize<'_> {
       ds.field("class", &self.class());
       ds.field("account", &self.account());
       ds.field("recall", &self.recall());
+      ds.field("borrowed_milli_cpus", &self.borrowed_milli_cpus());
+      ds.field("credential_key", &self.credential_key());
+      ds.field("parent", &self.parent());
+      ds.field("master", &self.master());
+      ds.field("affinity", &self.affinity());
+      ds.finish()
+  }
+}
+pub enum CredentialOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a task may run on the cluster. It travels inside the token in KAON_LEASE, and never as a message of its own.
+pub struct Credential<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Credential<'a> {
+  type Inner = Credential<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Credential<'a> {
+  pub const VT_USER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MEM_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_PIDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CONTAINER: ::flatbuffers::VOffsetT = 14;
+  pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 16;
+  pub const VT_ON: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Credential { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CredentialArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Credential<'bldr>> {
+    let mut builder = CredentialBuilder::new(_fbb);
+    builder.add_mem_bytes(args.mem_bytes);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.on { builder.add_on(x); }
+    if let Some(x) = args.container { builder.add_container(x); }
+    if let Some(x) = args.pids { builder.add_pids(x); }
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_revocable(args.revocable);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Credential::VT_USER, None)}
+  }
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Credential::VT_AGENT, None)}
+  }
+  /// The token is valid until this lease ends.
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Credential::VT_LEASE, Some(0)).unwrap()}
+  }
+  /// The rest is how the task is confined. With 0, its memory has no limit.
+  #[inline]
+  pub fn mem_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Credential::VT_MEM_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn pids(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Credential::VT_PIDS, None)}
+  }
+  #[inline]
+  pub fn container(&self) -> Option<Container<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Container>>(Credential::VT_CONTAINER, None)}
+  }
+  #[inline]
+  pub fn revocable(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Credential::VT_REVOCABLE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn on(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(Credential::VT_ON, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Credential<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("mem_bytes", Self::VT_MEM_BYTES, false)?
+     .visit_field::<u32>("pids", Self::VT_PIDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Container>>("container", Self::VT_CONTAINER, false)?
+     .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CredentialArgs<'a> {
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub lease: u64,
+    pub mem_bytes: u64,
+    pub pids: Option<u32>,
+    pub container: Option<::flatbuffers::WIPOffset<Container<'a>>>,
+    pub revocable: bool,
+    pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
+}
+impl<'a> Default for CredentialArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CredentialArgs {
+      user: None,
+      agent: None,
+      lease: 0,
+      mem_bytes: 0,
+      pids: None,
+      container: None,
+      revocable: false,
+      on: None,
+    }
+  }
+}
+
+pub struct CredentialBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CredentialBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Credential::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_mem_bytes(&mut self, mem_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Credential::VT_MEM_BYTES, mem_bytes, 0);
+  }
+  #[inline]
+  pub fn add_pids(&mut self, pids: u32) {
+    self.fbb_.push_slot_always::<u32>(Credential::VT_PIDS, pids);
+  }
+  #[inline]
+  pub fn add_container(&mut self, container: ::flatbuffers::WIPOffset<Container<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Container>>(Credential::VT_CONTAINER, container);
+  }
+  #[inline]
+  pub fn add_revocable(&mut self, revocable: bool) {
+    self.fbb_.push_slot::<bool>(Credential::VT_REVOCABLE, revocable, false);
+  }
+  #[inline]
+  pub fn add_on(&mut self, on: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Constraint<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_ON, on);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CredentialBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CredentialBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Credential<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Credential<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Credential");
+      ds.field("user", &self.user());
+      ds.field("agent", &self.agent());
+      ds.field("lease", &self.lease());
+      ds.field("mem_bytes", &self.mem_bytes());
+      ds.field("pids", &self.pids());
+      ds.field("container", &self.container());
+      ds.field("revocable", &self.revocable());
+      ds.field("on", &self.on());
+      ds.finish()
+  }
+}
+pub enum LendOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// This many slots of a lease are now waiting for other work, and lend it their cpus.
+pub struct Lend<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Lend<'a> {
+  type Inner = Lend<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Lend<'a> {
+  pub const VT_SLOTS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CLAIM: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Lend { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LendArgs
+  ) -> ::flatbuffers::WIPOffset<Lend<'bldr>> {
+    let mut builder = LendBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.add_claim(args.claim);
+    builder.add_slots(args.slots);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn slots(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Lend::VT_SLOTS, Some(0)).unwrap()}
+  }
+  /// One of a direct client's own claims, and one of its leases. With no claim, the lease is that of the Credential
+  /// that the client connected with.
+  #[inline]
+  pub fn claim(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Lend::VT_CLAIM, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Lend::VT_LEASE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Lend<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("slots", Self::VT_SLOTS, false)?
+     .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LendArgs {
+    pub slots: u32,
+    pub claim: u64,
+    pub lease: u64,
+}
+impl<'a> Default for LendArgs {
+  #[inline]
+  fn default() -> Self {
+    LendArgs {
+      slots: 0,
+      claim: 0,
+      lease: 0,
+    }
+  }
+}
+
+pub struct LendBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LendBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_slots(&mut self, slots: u32) {
+    self.fbb_.push_slot::<u32>(Lend::VT_SLOTS, slots, 0);
+  }
+  #[inline]
+  pub fn add_claim(&mut self, claim: u64) {
+    self.fbb_.push_slot::<u64>(Lend::VT_CLAIM, claim, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Lend::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LendBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LendBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Lend<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Lend<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Lend");
+      ds.field("slots", &self.slots());
+      ds.field("claim", &self.claim());
+      ds.field("lease", &self.lease());
       ds.finish()
   }
 }
@@ -8173,6 +8626,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Vacant<'a> {
 impl<'a> Vacant<'a> {
   pub const VT_RESOURCES: ::flatbuffers::VOffsetT = 4;
   pub const VT_HOLDINGS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEASES: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8184,6 +8638,7 @@ impl<'a> Vacant<'a> {
     args: &'args VacantArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Vacant<'bldr>> {
     let mut builder = VacantBuilder::new(_fbb);
+    if let Some(x) = args.leases { builder.add_leases(x); }
     if let Some(x) = args.holdings { builder.add_holdings(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     builder.finish()
@@ -8205,6 +8660,14 @@ impl<'a> Vacant<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Holding>>>>(Vacant::VT_HOLDINGS, None)}
   }
+  /// The leases that have changed. The first Vacant of a session lists all of them.
+  #[inline]
+  pub fn leases(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<FormerLease<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<FormerLease>>>>(Vacant::VT_LEASES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Vacant<'_> {
@@ -8215,6 +8678,7 @@ impl ::flatbuffers::Verifiable for Vacant<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("resources", Self::VT_RESOURCES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Holding>>>>("holdings", Self::VT_HOLDINGS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<FormerLease>>>>("leases", Self::VT_LEASES, false)?
      .finish();
     Ok(())
   }
@@ -8222,6 +8686,7 @@ impl ::flatbuffers::Verifiable for Vacant<'_> {
 pub struct VacantArgs<'a> {
     pub resources: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub holdings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Holding<'a>>>>>,
+    pub leases: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<FormerLease<'a>>>>>,
 }
 impl<'a> Default for VacantArgs<'a> {
   #[inline]
@@ -8229,6 +8694,7 @@ impl<'a> Default for VacantArgs<'a> {
     VacantArgs {
       resources: None,
       holdings: None,
+      leases: None,
     }
   }
 }
@@ -8245,6 +8711,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VacantBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_holdings(&mut self, holdings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Holding<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Vacant::VT_HOLDINGS, holdings);
+  }
+  #[inline]
+  pub fn add_leases(&mut self, leases: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<FormerLease<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Vacant::VT_LEASES, leases);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VacantBuilder<'a, 'b, A> {
@@ -8266,6 +8736,172 @@ impl ::core::fmt::Debug for Vacant<'_> {
     let mut ds = f.debug_struct("Vacant");
       ds.field("resources", &self.resources());
       ds.field("holdings", &self.holdings());
+      ds.field("leases", &self.leases());
+      ds.finish()
+  }
+}
+pub enum FormerLeaseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A lease from an earlier session. With no slots, it has ended.
+pub struct FormerLease<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FormerLease<'a> {
+  type Inner = FormerLease<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FormerLease<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CLASS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SLOT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SLOTS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FormerLease { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FormerLeaseArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FormerLease<'bldr>> {
+    let mut builder = FormerLeaseBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_slots(args.slots);
+    if let Some(x) = args.slot { builder.add_slot(x); }
+    builder.add_class(args.class);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(FormerLease::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn class(&self) -> Class {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Class>(FormerLease::VT_CLASS, Some(Class::Batch)).unwrap()}
+  }
+  #[inline]
+  pub fn slot(&self) -> Option<Resources<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resources>>(FormerLease::VT_SLOT, None)}
+  }
+  #[inline]
+  pub fn slots(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(FormerLease::VT_SLOTS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FormerLease::VT_USER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FormerLease<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<Class>("class", Self::VT_CLASS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
+     .visit_field::<u32>("slots", Self::VT_SLOTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FormerLeaseArgs<'a> {
+    pub lease: u64,
+    pub class: Class,
+    pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
+    pub slots: u32,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for FormerLeaseArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FormerLeaseArgs {
+      lease: 0,
+      class: Class::Batch,
+      slot: None,
+      slots: 0,
+      user: None,
+    }
+  }
+}
+
+pub struct FormerLeaseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FormerLeaseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(FormerLease::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_class(&mut self, class: Class) {
+    self.fbb_.push_slot::<Class>(FormerLease::VT_CLASS, class, Class::Batch);
+  }
+  #[inline]
+  pub fn add_slot(&mut self, slot: ::flatbuffers::WIPOffset<Resources<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resources>>(FormerLease::VT_SLOT, slot);
+  }
+  #[inline]
+  pub fn add_slots(&mut self, slots: u32) {
+    self.fbb_.push_slot::<u32>(FormerLease::VT_SLOTS, slots, 0);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FormerLease::VT_USER, user);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FormerLeaseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FormerLeaseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FormerLease<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FormerLease<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FormerLease");
+      ds.field("lease", &self.lease());
+      ds.field("class", &self.class());
+      ds.field("slot", &self.slot());
+      ds.field("slots", &self.slots());
+      ds.field("user", &self.user());
       ds.finish()
   }
 }
@@ -16577,6 +17213,8 @@ impl<'a> OpenClaim<'a> {
   pub const VT_ON: ::flatbuffers::VOffsetT = 8;
   pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 10;
   pub const VT_PREEMPTIBLE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_ACTOR: ::flatbuffers::VOffsetT = 14;
+  pub const VT_AFFINITY: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16588,9 +17226,11 @@ impl<'a> OpenClaim<'a> {
     args: &'args OpenClaimArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OpenClaim<'bldr>> {
     let mut builder = OpenClaimBuilder::new(_fbb);
+    builder.add_affinity(args.affinity);
     builder.add_priority(args.priority);
     if let Some(x) = args.on { builder.add_on(x); }
     if let Some(x) = args.slot { builder.add_slot(x); }
+    builder.add_is_actor(args.is_actor);
     builder.add_preemptible(args.preemptible);
     builder.add_revocable(args.revocable);
     builder.finish()
@@ -16632,6 +17272,22 @@ impl<'a> OpenClaim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(OpenClaim::VT_PREEMPTIBLE, Some(false)).unwrap()}
   }
+  /// The claim is for one slot, which is not recalled to make room for others.
+  #[inline]
+  pub fn is_actor(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_IS_ACTOR, Some(false)).unwrap()}
+  }
+  /// Claims with the same number get their leases on the same shard of each agent. With 0, those of one connection do.
+  #[inline]
+  pub fn affinity(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(OpenClaim::VT_AFFINITY, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenClaim<'_> {
@@ -16645,6 +17301,8 @@ impl ::flatbuffers::Verifiable for OpenClaim<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
      .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
      .visit_field::<bool>("preemptible", Self::VT_PREEMPTIBLE, false)?
+     .visit_field::<bool>("is_actor", Self::VT_IS_ACTOR, false)?
+     .visit_field::<u32>("affinity", Self::VT_AFFINITY, false)?
      .finish();
     Ok(())
   }
@@ -16655,6 +17313,8 @@ pub struct OpenClaimArgs<'a> {
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
     pub priority: i32,
     pub preemptible: bool,
+    pub is_actor: bool,
+    pub affinity: u32,
 }
 impl<'a> Default for OpenClaimArgs<'a> {
   #[inline]
@@ -16665,6 +17325,8 @@ impl<'a> Default for OpenClaimArgs<'a> {
       on: None,
       priority: 0,
       preemptible: false,
+      is_actor: false,
+      affinity: 0,
     }
   }
 }
@@ -16695,6 +17357,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenClaimBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(OpenClaim::VT_PREEMPTIBLE, preemptible, false);
   }
   #[inline]
+  pub fn add_is_actor(&mut self, is_actor: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_IS_ACTOR, is_actor, false);
+  }
+  #[inline]
+  pub fn add_affinity(&mut self, affinity: u32) {
+    self.fbb_.push_slot::<u32>(OpenClaim::VT_AFFINITY, affinity, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenClaimBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OpenClaimBuilder {
@@ -16717,6 +17387,8 @@ impl ::core::fmt::Debug for OpenClaim<'_> {
       ds.field("on", &self.on());
       ds.field("priority", &self.priority());
       ds.field("preemptible", &self.preemptible());
+      ds.field("is_actor", &self.is_actor());
+      ds.field("affinity", &self.affinity());
       ds.finish()
   }
 }
@@ -25984,6 +26656,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_credential(&self) -> Option<Credential<'a>> {
+    if self.body_type() == Body::Credential {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Credential::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_lend(&self) -> Option<Lend<'a>> {
+    if self.body_type() == Body::Lend {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Lend::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -26104,6 +26806,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Partial => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Partial>>("Body::Partial", pos),
           Body::Paused => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Paused>>("Body::Paused", pos),
           Body::Resume => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Resume>>("Body::Resume", pos),
+          Body::Credential => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Credential>>("Body::Credential", pos),
+          Body::Lend => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lend>>("Body::Lend", pos),
           _ => Ok(()),
         }
      })?
@@ -26923,6 +27627,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Resume => {
           if let Some(x) = self.body_as_resume() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Credential => {
+          if let Some(x) = self.body_as_credential() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Lend => {
+          if let Some(x) = self.body_as_lend() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -69,6 +69,13 @@ impl Resources {
         Self { milli_cpus, mem_bytes, named: Named::NONE }
     }
 
+    /// The same, with that many cpus fewer.
+    #[inline]
+    pub fn without_cpus(mut self, less: MilliCpus) -> Self {
+        self.milli_cpus.0 = self.milli_cpus.0.saturating_sub(less.0);
+        self
+    }
+
     /// Whether a task may ask for this, or an agent offer it.
     pub fn is_valid(self) -> bool {
         (MilliCpus(1)..=MilliCpus::MAX).contains(&self.milli_cpus)

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use kaon_runtime::{BusyPoll, Link, LinkError};
 use kaon_schema::Container;
 use kaon_schema::message::{
-    AgentToLauncher, Assign, Checked, ImageRoot, LauncherToAgent, RunCheck, TaskEnvironment,
+    Account, AgentToLauncher, Assign, Checked, ImageRoot, LauncherToAgent, RunCheck, TaskEnvironment,
     UnexpectedMessage, WantImage,
 };
 use rustix::event::Timespec;
@@ -20,6 +20,7 @@ use crate::environment::images::TaskRoot;
 use crate::environment::workdirs::WorkdirState;
 use crate::isolation::Isolator;
 use crate::process::assignment::Assignment;
+use crate::process::variables::add_lease_variables;
 use crate::setup::{SETUP_VARIABLE, Setup};
 use crate::sys::descriptors::DescriptorUse;
 use crate::sys::{PROCESS_NAME, syscalls};
@@ -226,8 +227,11 @@ impl<'a> LauncherLoop<'a> {
         }
     }
 
-    fn on_assign(&mut self, assign: Assign) {
-        let Some(account) = self.queues.account(assign.lease) else { return };
+    fn on_assign(&mut self, mut assign: Assign) {
+        let Some(order) = self.queues.first_order(assign.lease) else { return };
+        add_lease_variables(&mut assign.template, order, self.agent);
+        let no_account = Account::default();
+        let account = order.account.as_ref().unwrap_or(&no_account);
         let user = account.user.as_str().into();
         let (workdir, request) = self.tasks.isolator.workdirs.state_for(&assign, account);
         if let Some(request) = request {

@@ -29,7 +29,7 @@ use crate::leases::services::logs::LogWriter;
 use crate::leases::services::prober;
 use crate::mailbox::{AgentEvent, PRIMARY_SHARD, RetirementPolicy};
 use crate::provision::{Dial, ImageConfig, ImageFetcher, Provisioner, TaskEnvironmentConfig};
-use crate::session::Dialer;
+use crate::session::{Dialer, MasterEndpoint};
 use crate::shard::{AgentShard, WorkerSenders};
 use crate::usage::{UsageCollector, UsagePublisher};
 
@@ -49,6 +49,8 @@ pub struct AgentSetup {
     pub http: Option<HttpListener>,
     /// Work that another crate adds to it.
     pub extension: Option<NewExtension>,
+    /// Where its tasks reach the master. It is asked after each join.
+    pub master_endpoint: MasterEndpoint,
 }
 
 /// A running agent. The program that it is part of must pass [`kaon_launcher::SUBCOMMAND`] to [`kaon_launcher::run`].
@@ -119,6 +121,7 @@ impl Agent {
         let collector = workers.senders.collector;
         let dialer = Dialer {
             dial,
+            master_endpoint: setup.master_endpoint,
             join,
             shards: shards.clone(),
             collector,

@@ -149,7 +149,7 @@ pub fn serve(
         keep: keep_files,
         private: [access_path.clone(), state_dir.clone()].into_iter().chain(registry_auth.clone()).collect(),
     };
-    let access = Mutex::new(Access::load(&access_path)?);
+    let access = Arc::new(Mutex::new(Access::load(&access_path)?));
     let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
     let path = state_dir.join(format!("agent-{name}.toml"));
     let AgentStateFile { identity, incarnation, tls } = AgentStateFile::begin_incarnation(&path)?;
@@ -176,6 +176,11 @@ pub fn serve(
     }
 
     let leader_discovery = LeaderDiscovery::default();
+    let (known, discovered) = (access.clone(), leader_discovery.clone());
+    let master_endpoint = Box::new(move || {
+        let endpoint = known.lock().unwrap_or_else(PoisonError::into_inner).endpoint();
+        Endpoint { addresses: discovered.addresses(&endpoint), ..endpoint }
+    });
     let dial = move |shard| {
         // A master that restarts on another port rewrites the file.
         let newer = Access::load(&access_path);
@@ -208,8 +213,16 @@ pub fn serve(
         labels,
     };
     let images = (isolation != IsolationMode::None).then_some(images);
-    let setup =
-        AgentSetup { cgroups, images, task_environments, items, logs_dir, http: Some(listener), extension };
+    let setup = AgentSetup {
+        cgroups,
+        images,
+        task_environments,
+        items,
+        logs_dir,
+        http: Some(listener),
+        extension,
+        master_endpoint,
+    };
     let agent = Agent::start(join, setup, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
     Ok(AgentDaemon { agent, _lock: lock })
 }

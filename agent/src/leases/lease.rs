@@ -197,6 +197,9 @@ impl AgentLease {
         if self.order.direct {
             // No master has seen a direct client's template.
             template.check_as_sent(self.order.slot).and_then(|()| check_image(template)).map_err(dropped)?;
+            if let Some(parent) = &self.order.parent {
+                parent.check_template(template).map_err(dropped)?;
+            }
         } else {
             template.check().map_err(dropped)?;
         }
@@ -258,6 +261,16 @@ mod tests {
         }
         assert_eq!(lease.step(Instant::now()).0.len(), 1);
         assert!(lease.on_assign(assign(2, true, false)).is_err());
+    }
+
+    #[test]
+    fn a_client_in_a_task_assigns_nothing_that_is_less_confined() {
+        let mut lease = lease(true);
+        lease.order.parent = Some(kaon_schema::message::Credential { pids: Some(9), ..Default::default() });
+        let mut assign = assign(1, false, false);
+        assert!(lease.on_assign(assign.clone()).is_err());
+        Arc::make_mut(&mut assign.template).pids = Some(9);
+        assert!(lease.on_assign(assign).is_ok());
     }
 
     #[test]

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use kaon_runtime::http::HttpRoutes;
 use kaon_runtime::{
     DialError, GREETING_TIMEOUT, LeaderWatch, Link, LinkError, NewConnection, Sender, ShardSenders,
+    lease_token,
 };
-use kaon_schema::message::{Attach, Join, Joined, Masters, Readers};
+use kaon_schema::message::{Attach, Endpoint, Join, Joined, Masters, Readers};
 use kaon_schema::{AgentId, Message, limits};
 
 use crate::mailbox::{AgentEvent, PRIMARY_SHARD, SessionNumber};
@@ -31,8 +32,12 @@ pub enum DialRequest {
     Attach { session: SessionNumber, agent: AgentId, holder: u32, reply_to: u32 },
 }
 
+/// Says where the master was last known to listen.
+pub type MasterEndpoint = Box<dyn Fn() -> Endpoint + Send>;
+
 pub(crate) struct Dialer {
     pub dial: Dial,
+    pub master_endpoint: MasterEndpoint,
     pub join: Join,
     pub shards: ShardSenders<AgentEvent>,
     pub collector: Sender<UsageEvent>,
@@ -120,9 +125,11 @@ impl Dialer {
                     self.readers.clear();
                     self.add_readers(std::mem::take(&mut joined.readers));
                     self.collector.send_blocking(UsageEvent::JoinedMaster(link.peer().to_owned()));
-                    self.shards
-                        .to(PRIMARY_SHARD)
-                        .send_blocking(AgentEvent::Joined(joined, NewConnection::new(link)));
+                    let shard = self.shards.to(PRIMARY_SHARD);
+                    shard.push(AgentEvent::MasterEndpoint(lease_token::format_endpoint(&(self
+                        .master_endpoint)(
+                    ))));
+                    shard.send_blocking(AgentEvent::Joined(joined, NewConnection::new(link)));
                     return Ok(timeout);
                 }
                 Err(error) if !self.join.has_past && error.is_refusal() => return Err(error),

@@ -16,7 +16,7 @@ use kaon_schema::message::{Joined, Recall, Resize, ResizeBulk, Slack};
 use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD, limits};
 
 pub use self::dialer::DialRequest;
-pub(crate) use self::dialer::Dialer;
+pub(crate) use self::dialer::{Dialer, MasterEndpoint};
 use self::ledger::{BadOrder, Ledger};
 use self::retirement::{MasterStatus, Retirement};
 pub(crate) use self::shutdown::ShardShutdown;
@@ -36,6 +36,8 @@ pub(crate) struct AgentSession {
     number: SessionNumber,
     pub ledger: Ledger,
     pub retirement: Retirement,
+    /// How tasks reach the master, in the form of their variable.
+    pub master_endpoint: String,
     /// What the master was last told.
     told_slack: Slack,
     /// What the usage collector was last told.
@@ -49,6 +51,7 @@ impl AgentSession {
             number: SessionNumber::default(),
             ledger: Ledger::new(incarnation, total),
             retirement: Retirement::default(),
+            master_endpoint: String::new(),
             told_slack: Slack::default(),
             told_batch_cpus: MilliCpus(0),
         }
@@ -107,8 +110,8 @@ impl AgentSession {
     pub fn on_resize(&mut self, order: &Resize, shards: u32) -> Result<(u32, AgentId), BadOrder> {
         let joined = &self.membership.as_ref().ok_or(BadOrder::Fenced)?.joined;
         let place = match order.holder {
-            // A direct client connects wherever it is sent, so claims are spread over the shards.
-            _ if order.direct => order.claim.0 as u32,
+            // A direct client connects wherever it is sent, so clients are spread over the shards.
+            _ if order.direct => order.affinity,
             // These leases outlast a session, and a master with another number of shards must find them here again.
             STORE_SHARD => PRIMARY_SHARD,
             holder => PRIMARY_SHARD + holder.abs_diff(joined.shard),

@@ -86,6 +86,7 @@ impl Shard for AgentShard {
                 }
                 self.leases.peers.send_to_launcher(message, io);
             }
+            AgentEvent::MasterEndpoint(endpoint) => self.session().master_endpoint = endpoint,
             AgentEvent::Joined(joined, link) => self.on_joined(joined, adopt_trusted(link, io), io),
             AgentEvent::Broken(session, why) => self.end_session(session, &why, io),
             AgentEvent::Freed(freed) => {
@@ -252,7 +253,8 @@ impl AgentShard {
         let is_store = || self.leases.peers.store() == Some(conn);
         let refused = |bad_order: BadOrder| LinkError::Dropped(bad_order.to_string());
         match message {
-            Message::Resize(order) if gives_orders => {
+            Message::Resize(mut order) if gives_orders => {
+                order.master.clone_from(&self.session().master_endpoint);
                 let shards = self.shards.shards();
                 if !self.session().is_obsolete(&order) {
                     let (shard, agent) = self.session().on_resize(&order, shards).map_err(refused)?;

@@ -10,7 +10,9 @@ use crate::output::sink::Sink;
 
 pub fn list(args: ClusterFlags, sink: &mut Sink) -> Result<u8, Failure> {
     let options = args.options()?;
-    options.access_file().ok_or(Error::NoCluster)?;
+    if options.access_file().is_none() && !options.is_nested() {
+        return Err(Error::NoCluster.into());
+    }
     let agents = Client::connect(&options)?.agents().map_err(|error| Failure::of_request(error, &options))?;
     let text = if args.json { agents.iter().map(json_line).collect() } else { table(&agents) };
 

@@ -12,7 +12,7 @@ use kaon_master::store::{MemorySegmentStore, MemoryStore};
 use kaon_master::{Master, MasterHandle, MasterSettings, Tokens};
 use kaon_runtime::cores::CpuList;
 use kaon_runtime::{Acceptor, DialError, Link, LinkError};
-use kaon_schema::message::{Join, Refused};
+use kaon_schema::message::{Endpoint, Join, Refused};
 use kaon_schema::{MilliCpus, Resources};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -62,6 +62,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
         keep_jobs: Duration::MAX,
         keep_output_bytes: OUTPUT_BYTES,
         clock: MasterSettings::now(),
+        is_embedded: true,
         gateway: None,
     };
     let state_dir = kaon_runtime::state::default_dir();
@@ -80,6 +81,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
     let accept = move |_, link| accepting.accept(0, link);
     Acceptor::new(None, &socket).and_then(|acceptor| acceptor.spawn(accept)).map_err(Failure::cluster)?;
     let acceptor = Acceptor::new(None, &endpoint.socket).map_err(Failure::cluster)?;
+    let master_endpoint = Endpoint { socket, ..endpoint.clone() };
     let join = Join { name: crate::commands::agent::host_name(), resources, endpoint, ..Join::default() };
     let dialed = Mutex::new(master.clone());
     let dial = move |shard| {
@@ -104,6 +106,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
         items: inventory.items,
         task_environments: TaskEnvironmentConfig::default(),
         extension: None,
+        master_endpoint: Box::new(move || master_endpoint.clone()),
     };
     let agent = Agent::start(join, setup, None, acceptor, Arc::new(dial), on_refusal);
     Ok((master, agent.map_err(Failure::cluster)?))

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use kaon_runtime::{GREETING_TIMEOUT, Link};
 use kaon_schema::Message;
-use kaon_schema::message::{AgentInfo, ListAgents, Submit};
+use kaon_schema::message::{AgentInfo, Lend, ListAgents, Submit};
 
 use super::embedded::{EmbeddedCluster, Keys};
 use super::{Bundle, Connector, Options, RetryingConnection};
@@ -27,6 +27,9 @@ pub struct Client {
 impl Client {
     /// Connects. A configured cluster that doesn't answer is an error, never a reason to run locally.
     pub fn connect(options: &Options) -> Result<Self, Error> {
+        if options.is_nested() {
+            return Self::connect_nested();
+        }
         if let Some(path) = options.access_file() {
             return Self::open(Connector::from_access_file(path)?);
         }
@@ -45,6 +48,28 @@ impl Client {
             _embedded: Some(embedded),
             process: std::process::id(),
         })
+    }
+
+    /// Connects to the cluster that runs this process as a task or an executor, whatever else is configured.
+    ///
+    /// The client acts as the task's user until the task's lease ends. It runs only attached jobs and pools, and those get
+    /// the task's own image and limits.
+    pub fn connect_nested() -> Result<Self, Error> {
+        Self::open(Connector::from_lease()?)
+    }
+
+    /// Whether it has connected as the task that this process is part of.
+    pub fn is_nested(&self) -> bool {
+        self.connector.parent.is_some()
+    }
+
+    /// Says how many slots of its task's lease are now waiting, so that the work which they wait for may borrow their cpus.
+    /// That is 1 while the task waits, and 0 when it runs again. It does nothing unless the client [is nested](Self::is_nested).
+    pub fn lend(&mut self, slots: u32) {
+        if self.is_nested() {
+            self.link.send(Lend { slots, ..Lend::default() });
+            self.link.flush();
+        }
     }
 
     /// Opens another connection to the same cluster, for a job beside this one's. An embedded cluster still ends with
@@ -74,8 +99,11 @@ impl Client {
         list_agents(&mut self.link)
     }
 
-    /// Adds the files that were sent for its job.
+    /// Adds the files that were sent for its job, and the confinement of the task that it is part of.
     pub(crate) fn with_files(&self, mut submit: Submit) -> Submit {
+        if let Some(parent) = &self.connector.parent {
+            parent.confine(&mut submit);
+        }
         if let Some((bundle, _)) = &self.bundle {
             bundle.attach_to(&mut submit.template);
         }

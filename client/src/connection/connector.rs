@@ -1,10 +1,12 @@
 //! Finds a cluster, and dials its master.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::lease_token::{self, LeaseToken};
 use kaon_runtime::{Access, LeaderDiscovery, Link, LinkError};
-use kaon_schema::message::Endpoint;
+use kaon_schema::message::{Credential, Endpoint};
 
 use crate::Error;
 
@@ -14,8 +16,8 @@ const ELECTION_PAUSE: Duration = Duration::from_millis(100);
 /// How long it waits for a master that has no room for another connection.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Which cluster to use. By default, the one that `KAON_ACCESS` names, else the one in the default state
-/// directory, else an embedded one.
+/// Which cluster to use. By default, the one that `KAON_ACCESS` names, else the one that runs this process as
+/// a task, else the one in the default state directory, else an embedded one.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
@@ -37,6 +39,12 @@ impl Options {
         }
         self.access.clone().or_else(|| Access::locate(&[Access::ADMIN_FILE]))
     }
+
+    /// Whether a [`Client`](crate::Client) with these options connects as the task that this process is part of.
+    pub fn is_nested(&self) -> bool {
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+        !self.local && self.access.is_none() && !is_set("KAON_ACCESS") && is_set(lease_token::TOKEN_VARIABLE)
+    }
 }
 
 /// What a client needs to dial the master: its addresses, and a token.
@@ -44,14 +52,27 @@ impl Options {
 pub(crate) struct Connector {
     pub endpoint: Endpoint,
     pub token: String,
-    /// The access file. There is none if the master is in this process or its child, and so never comes back.
+    /// The access file. Without it or `parent`, the master is in this process or its child, and so never comes back.
     access: Option<PathBuf>,
+    /// What the token says, if it is that of the task which this process is part of.
+    pub parent: Option<Arc<Credential>>,
     leader_discovery: LeaderDiscovery,
 }
 
 impl Connector {
     pub fn at(endpoint: Endpoint, token: String) -> Self {
-        Self { endpoint, token, access: None, leader_discovery: LeaderDiscovery::default() }
+        Self { endpoint, token, access: None, parent: None, leader_discovery: LeaderDiscovery::default() }
+    }
+
+    /// For the task that this process is part of.
+    pub fn from_lease() -> Result<Self, Error> {
+        let read = || {
+            let token = std::env::var(lease_token::TOKEN_VARIABLE).ok()?;
+            let endpoint = lease_token::parse_endpoint(&std::env::var(lease_token::MASTER_VARIABLE).ok()?)?;
+            let parent = Some(Arc::new(LeaseToken::parse(&token)?.credential));
+            Some(Self { parent, ..Self::at(endpoint, token) })
+        };
+        read().ok_or(Error::NoLease)
     }
 
     pub fn from_access_file(path: PathBuf) -> Result<Self, Error> {
@@ -85,7 +106,12 @@ impl Connector {
                 {
                     std::thread::sleep(ELECTION_PAUSE)
                 }
-                Err(error) if is_busy(&error) && self.access.is_some() && start.elapsed() < BUSY_TIMEOUT => {
+                Err(Error::Link(LinkError::StandsBy | LinkError::Deposed(_)))
+                    if start.elapsed() < ELECTION_TIMEOUT =>
+                {
+                    std::thread::sleep(ELECTION_PAUSE)
+                }
+                Err(error) if is_busy(&error) && !self.is_embedded() && start.elapsed() < BUSY_TIMEOUT => {
                     std::thread::sleep(busy_pause())
                 }
                 other => return other,
@@ -109,12 +135,12 @@ impl Connector {
                 Error::Link(LinkError::Refused(_) | LinkError::Frame(_) | LinkError::Unexpected(_))
             ),
         };
-        self.access.is_some() && !is_refusal
+        !self.is_embedded() && !is_refusal
     }
 
     /// Whether the cluster is private to this process, and on its host.
     pub fn is_embedded(&self) -> bool {
-        self.access.is_none()
+        self.access.is_none() && self.parent.is_none()
     }
 
     /// Whether its access file asks for TLS even on the master's own host.

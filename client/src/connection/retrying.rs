@@ -98,7 +98,12 @@ pub struct RetryingConnection {
 impl RetryingConnection {
     /// Connects to the cluster that is configured.
     pub fn connect(options: &Options) -> Result<Self, Error> {
-        Self::open(Connector::from_access_file(options.access_file().ok_or(Error::NoCluster)?)?)
+        // A task's own token allows little here, so even the default access file comes first.
+        Self::open(match options.access_file() {
+            Some(path) => Connector::from_access_file(path)?,
+            None if options.is_nested() => Connector::from_lease()?,
+            None => return Err(Error::NoCluster),
+        })
     }
 
     /// Connects with no access file, and so does not wait for a master that has gone.

@@ -23,6 +23,8 @@ use self::scheduler::RunScheduler;
 use self::stdin::StdinSender;
 use crate::{Client, Error, Job, TaskResult, Tasks};
 
+const BORROWS: &str = ". The task that started it lends its cpus from now on";
+
 /// Something that happened in a job.
 #[non_exhaustive]
 pub enum Event {
@@ -237,7 +239,11 @@ impl<'a> Run<'a> {
             Message::Unfit(unfit) if unfit.job == self.job && self.total() != Some(0) => {
                 return Some(Event::Unfit(Box::new(unfit)));
             }
-            Message::Notice(notice) if notice.job == self.job => return Some(Event::Notice(notice.message)),
+            Message::Notice(notice) if notice.job == self.job => {
+                // The task may be busy beside this run, so its cpus are only the last resort.
+                let remedy = if self.scheduler.borrow_cpus() { BORROWS } else { "" };
+                return Some(Event::Notice(notice.message + remedy));
+            }
             Message::JobEnd(end) if end.job == self.job => {
                 self.has_ended = true;
                 self.stdin = None;

@@ -4,31 +4,40 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::Submit;
+use kaon_schema::message::{Lend, Submit};
 use kaon_schema::{JobId, Message};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::direct::DirectHolder;
-use crate::{Client, Error};
+use crate::{Client, Denial, Error};
 
 pub(crate) struct RunScheduler<'a> {
     master: &'a mut Link,
     holder: Option<Box<DirectHolder>>,
+    /// `Some` inside a task: whether that has lent its cpus to the run.
+    is_lending: Option<bool>,
 }
 
 impl<'a> RunScheduler<'a> {
     pub fn start(client: &'a mut Client, submit: Submit, is_direct: bool) -> Result<(JobId, Self), Error> {
         let submit = client.with_files(submit);
+        let is_lending = client.is_nested().then_some(false);
         let (connector, master) = (&client.connector, &mut client.link);
         if is_direct {
+            // An agent would refuse it too, and that would look like the agent's failure.
+            if let Some(Err(refusal)) =
+                connector.parent.as_ref().map(|it| it.check_template(&submit.template))
+            {
+                return Err(Error::Denied { kind: Denial::Forbidden, message: refusal.to_string() });
+            }
             let holder = DirectHolder::open(master, submit, connector.clone())?;
-            return Ok((holder.job(), Self { master, holder: Some(Box::new(holder)) }));
+            return Ok((holder.job(), Self { master, holder: Some(Box::new(holder)), is_lending }));
         }
         master.send(submit);
         loop {
             // Anything else is about a run that was dropped.
             if let Message::Accepted(accepted) = master.receive(None)? {
-                return Ok((accepted.job, Self { master, holder: None }));
+                return Ok((accepted.job, Self { master, holder: None, is_lending }));
             }
         }
     }
@@ -38,6 +47,16 @@ impl<'a> RunScheduler<'a> {
             Some(holder) => holder.send(message.into(), Instant::now()),
             None => self.master.send(message),
         }
+    }
+
+    /// Lets the run borrow the cpus of the task that this process is part of. Returns whether that is new.
+    pub fn borrow_cpus(&mut self) -> bool {
+        if self.is_lending != Some(false) {
+            return false;
+        }
+        self.is_lending = Some(true);
+        self.master.send(Lend { slots: 1, ..Lend::default() });
+        true
     }
 
     pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
@@ -80,6 +99,9 @@ impl Drop for RunScheduler<'_> {
     fn drop(&mut self) {
         if let Some(holder) = &mut self.holder {
             holder.close(self.master);
+        }
+        if self.is_lending == Some(true) {
+            self.master.send(Lend::default());
         }
         self.master.flush();
     }

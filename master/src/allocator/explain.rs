@@ -16,6 +16,9 @@ const USERS_NAMED: usize = 5;
 pub(super) fn claim(tier: &TierState, id: ClaimId) -> Option<Reason> {
     let claim = tier.claims.get(&id).filter(|claim| claim.unmet() > 0)?;
     let ClaimTerms { user, slot, class, priority, .. } = claim.terms;
+    if let Some(reason) = super::lending::explain(tier, id).filter(|_| tier.fits_an_agent(id)) {
+        return Some(reason);
+    }
     let name = |user: UserId| tier.users.get(user).map_or("a revoked user", |it| &it.info.name);
     if let Some(quota) = tier.quota(user).filter(|_| allowance(tier, id) == 0) {
         let (name, held) = (name(user), tier.usage(user).held);
@@ -48,7 +51,7 @@ pub(super) fn claim(tier: &TierState, id: ClaimId) -> Option<Reason> {
         let (message, hint) = match class {
             Class::Revocable => ("no agent has that much to spare", "wait, or submit it without --revocable"),
             _ => (
-                "services have that on every agent that is large enough",
+                "services have that on every agent that is large enough, or actors do",
                 "stop or scale a service, or start another agent",
             ),
         };

@@ -13,6 +13,8 @@
 //! what is spare: what the firm tier has free, what is only on offer to frameworks, and what its services don't use.
 //! When that shrinks, the allocator recalls the excess, and the agent kills the tasks in those slots.
 //!
+//! A task may open claims of its own, and lend them its cpus while it waits: see [`parents`] and [`lending`].
+//!
 //! A pass costs what has changed, and not what the cluster has: see [`fit_index`] and [`search_budget`]. Agents that
 //! join or leave change every share, so the claims are sorted again once for the pass.
 
@@ -21,6 +23,8 @@ mod bulk;
 mod explain;
 mod fit_index;
 mod grant;
+mod lending;
+mod parents;
 mod quotas;
 mod reclaim;
 mod search_budget;
@@ -35,12 +39,16 @@ mod tests;
 use std::sync::Arc;
 
 use kaon_dispatch::AllocatorRequest;
-use kaon_schema::message::{AgentInfo, Class, Freed, Holding, Reason, Resize, ResizeBulk, Slack};
+use kaon_schema::message::{
+    AgentInfo, Class, FormerLease, Freed, Holding, Lend, Reason, Resize, ResizeBulk, Slack,
+};
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 use rustc_hash::FxHashMap;
 
 pub use self::bench::AllocatorBench;
 pub use self::bulk::{Bulk, LEAST_BULK};
+use self::parents::ParentLeases;
+pub(crate) use self::parents::{TaskClient, TaskClientEvent};
 use self::quotas::{allowance, fits_quota};
 use self::search_budget::SearchBudget;
 use self::state::TierState;
@@ -48,6 +56,7 @@ pub(crate) use self::terms::ClaimTerms;
 pub use self::thread::AllocatorLoop;
 pub(crate) use self::thread::AllocatorMail;
 use crate::auth::{UserId, UserTable};
+use crate::mailbox::ParentState;
 use crate::mailbox::contention::{Contention, WaitingClaims};
 
 /// How many claims or agents are compared for one choice, so that its cost doesn't grow with the cluster.
@@ -58,6 +67,9 @@ pub(crate) struct Allocator {
     revocable: TierState,
     slack: FxHashMap<AgentId, Slack>,
     budget: SearchBudget,
+    parents: ParentLeases,
+    /// The claims that have been found unable to fit beside their ancestors.
+    blocked: Vec<(ClaimId, Reason)>,
 }
 
 impl Allocator {
@@ -68,6 +80,8 @@ impl Allocator {
             revocable: TierState::new(epoch, LeaseId(first.0 + 1)),
             slack: FxHashMap::default(),
             budget: SearchBudget::default(),
+            parents: ParentLeases::default(),
+            blocked: Vec::new(),
         }
     }
 
@@ -92,6 +106,34 @@ impl Allocator {
         if let Some(occupied) = self.firm.agents.get(&agent).map(|it| it.occupied) {
             self.firm.set_occupied(agent, occupied - resources);
         }
+    }
+
+    /// The agent has joined with leases of an earlier session, which it has yet to list.
+    pub fn await_former_leases(&mut self, agent: AgentId) {
+        self.parents.unreported.insert(agent);
+    }
+
+    pub fn on_former_leases(&mut self, agent: AgentId, leases: Vec<FormerLease>) {
+        self.parents.on_former_leases(agent, leases, &mut [&mut self.firm, &mut self.revocable]);
+    }
+
+    pub fn on_task_client(&mut self, client: TaskClient, event: TaskClientEvent) {
+        self.parents.on_client(client, event, &mut [&mut self.firm, &mut self.revocable]);
+    }
+
+    /// A direct client lends slots of its own.
+    pub fn on_lend(&mut self, lend: Lend) {
+        self.parents.on_holder(lend, &mut [&mut self.firm, &mut self.revocable]);
+    }
+
+    /// What has become of the leases of tasks that have connected.
+    pub fn take_parent_states(&mut self) -> Vec<(TaskClient, ParentState)> {
+        std::mem::take(&mut self.parents.news)
+    }
+
+    /// The claims that can never fit beside their waiting ancestors, each once.
+    pub fn take_blocked(&mut self) -> Vec<(ClaimId, Reason)> {
+        std::mem::take(&mut self.blocked)
     }
 
     pub fn on_holding(&mut self, agent: AgentId, holding: Holding) {
@@ -129,16 +171,20 @@ impl Allocator {
     }
 
     pub fn on_agent_lost(&mut self, agent: AgentId) {
+        let mut leases = Vec::new();
         for tier in self.tiers() {
+            leases.extend(tier.agents.get(&agent).into_iter().flat_map(|it| it.leases.keys()));
             tier.remove_agent(agent);
         }
         self.slack.remove(&agent);
+        self.parents.on_agent_lost(agent, leases, &mut [&mut self.firm, &mut self.revocable]);
     }
 
     pub fn on_freed(&mut self, agent: AgentId, freed: &Freed) {
         for tier in self.tiers() {
             tier.free(agent, freed.lease, freed.slots);
         }
+        self.parents.on_lease_changed(freed.lease, &mut [&mut self.firm, &mut self.revocable]);
     }
 
     pub fn on_claim_opened(&mut self, claim: ClaimId, terms: ClaimTerms) {
@@ -147,6 +193,7 @@ impl Allocator {
     }
 
     pub fn on_claim_closed(&mut self, claim: ClaimId) {
+        self.parents.on_claim_closed(claim, &mut [&mut self.firm, &mut self.revocable]);
         self.tier_of(claim).close_claim(claim);
     }
 
@@ -187,13 +234,13 @@ impl Allocator {
     /// Runs one pass. Returns the orders for agents, at most one per lease.
     pub fn allocate(&mut self, has_mail: bool) -> Vec<(AgentId, Resize)> {
         self.budget.begin_pass(has_mail);
-        let mut orders = allocate(&mut self.firm, &self.budget);
+        let mut orders = allocate(&mut self.firm, &self.budget, &mut self.blocked);
         // With no revocable claim, the changes gather: at most one for each agent.
-        if !self.revocable.claims.is_empty() {
+        if !self.revocable.claims.is_empty() || !self.revocable.families.is_empty() {
             for agent in std::mem::take(&mut self.firm.changed) {
                 self.measure_spare(agent);
             }
-            orders.extend(allocate(&mut self.revocable, &self.budget));
+            orders.extend(allocate(&mut self.revocable, &self.budget, &mut self.blocked));
         }
         orders
     }
@@ -256,7 +303,11 @@ impl Allocator {
     }
 }
 
-fn allocate(tier: &mut TierState, budget: &SearchBudget) -> Vec<(AgentId, Resize)> {
+fn allocate(
+    tier: &mut TierState,
+    budget: &SearchBudget,
+    blocked: &mut Vec<(ClaimId, Reason)>,
+) -> Vec<(AgentId, Resize)> {
     tier.shares.set_total(tier.total);
     for claim in tier.without_mem.clone() {
         tier.try_default_mem(claim);
@@ -266,6 +317,8 @@ fn allocate(tier: &mut TierState, budget: &SearchBudget) -> Vec<(AgentId, Resize
         reclaim::serve_reservation(tier, agent);
     }
     grant::free_resources(tier);
+    // Free cpus come before lent ones, which are recalled as soon as their task runs again.
+    lending::serve(tier, blocked);
     reclaim::starvation::set_agents_aside(tier, budget);
     // An agent that is no longer set aside may have room.
     grant::free_resources(tier);

@@ -1,6 +1,9 @@
 //! What a claim asks of the allocator.
 
-use kaon_schema::message::{Class, OpenClaim};
+use std::sync::Arc;
+
+use kaon_runtime::ConnId;
+use kaon_schema::message::{Class, Credential, OpenClaim};
 use kaon_schema::{Constraint, MilliCpus, Resources};
 
 use super::bulk::LEAST_BULK;
@@ -13,8 +16,10 @@ pub(crate) struct ClaimTerms {
     /// The master shard whose dispatcher fills the leases.
     pub holder: u32,
     pub slot: Resources,
-    /// Whether a client of that shard fills them instead.
-    pub direct: bool,
+    /// The client of that shard that fills them instead, if one does.
+    pub direct: Option<ConnId>,
+    /// Picks the agent's shard for that client.
+    pub affinity: u32,
     pub class: Class,
     pub on: Vec<Constraint>,
     /// Among its user's claims.
@@ -22,6 +27,12 @@ pub(crate) struct ClaimTerms {
     pub is_preemptible: bool,
     /// Whether its leases are of any amount; see [`super::bulk`].
     pub is_bulk: bool,
+    /// Whether its slot stays with it, whatever others are owed.
+    pub is_actor: bool,
+    /// Whether its slots take none of their agent's cpus, as for an actor on an embedded cluster.
+    pub takes_no_cpus: bool,
+    /// That of the task which opened it, if a task did; see [`super::lending`].
+    pub parent: Option<Arc<Credential>>,
 }
 
 impl ClaimTerms {
@@ -31,18 +42,22 @@ impl ClaimTerms {
             user,
             holder,
             slot,
-            direct: false,
+            direct: None,
+            affinity: 0,
             class: Class::Batch,
             on: Vec::new(),
             priority: 0,
             is_preemptible: false,
             is_bulk: false,
+            is_actor: false,
+            takes_no_cpus: false,
+            parent: None,
         }
     }
 
     /// For a job's tasks, which a shard dispatches.
     pub fn of_job(user: UserId, holder: u32, claim: OpenClaim) -> Self {
-        let OpenClaim { slot, revocable, on, priority, preemptible: is_preemptible } = claim;
+        let OpenClaim { slot, revocable, on, priority, preemptible: is_preemptible, .. } = claim;
         let class = if revocable { Class::Revocable } else { Class::Batch };
         Self { class, on, priority, is_preemptible, ..Self::new(user, holder, slot) }
     }

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use kaon_dispatch::AllocatorRequest;
 use kaon_runtime::{BusyPoll, ConnId, ShardSenders};
-use kaon_schema::message::{Done, Explanation, Freed, Installed, RevokeUser, Slack, Vacant};
+use kaon_schema::message::{Done, Explanation, Freed, Installed, Lend, RevokeUser, Slack, Vacant};
 use kaon_schema::{AgentId, ClaimId, Message, STORE_SHARD};
 use rustc_hash::FxHashMap;
 
-use super::{Allocator, Bulk, ClaimTerms};
+use super::{Allocator, Bulk, ClaimTerms, TaskClient, TaskClientEvent};
 use crate::auth::UserTable;
 use crate::ids::owner;
 use crate::mailbox::contention::Contention;
@@ -48,6 +48,9 @@ pub(crate) enum AllocatorMail {
     ClaimClosed(ClaimId),
     Request(ClaimId, AllocatorRequest),
     Bulk(ClaimId, AgentId, Bulk),
+    TaskClient(TaskClient, TaskClientEvent),
+    /// From the direct client that has the claim.
+    Lend(Lend),
 }
 
 /// The most batches that are handled before the allocator acts.
@@ -172,6 +175,14 @@ impl AllocatorLoop {
                 .to(owner(agent.0, self.shards.shards()))
                 .push(ShardEvent::Order(agent, resize.into()).into());
         }
+        for (TaskClient { shard, conn }, state) in self.allocator.take_parent_states() {
+            self.shards.to(shard).push(ShardEvent::ParentLease(conn, state).into());
+        }
+        for (claim, reason) in self.allocator.take_blocked() {
+            self.shards
+                .to(owner(claim.0, self.shards.shards()))
+                .push(ShardEvent::WaitReason(claim, reason).into());
+        }
         self.update_metrics();
         let waiting = self.allocator.waiting();
         if waiting != self.waiting {
@@ -250,7 +261,9 @@ impl AllocatorLoop {
             // Membership reaches the shards from here, so each knows of an agent before any lease on it.
             AllocatorMail::AgentJoined(member) => {
                 allocator.on_agent_joined(member.id, member.incarnation, &member.info);
-                if !member.has_past {
+                if member.has_past {
+                    allocator.await_former_leases(member.id);
+                } else {
                     allocator.on_vacant(member.id, member.info.resources);
                 }
                 shards.broadcast(|| ShardEvent::AgentJoined(member.clone()).into());
@@ -317,7 +330,8 @@ impl AllocatorLoop {
                 }
             }
             AllocatorMail::Freed(agent, freed) => allocator.on_freed(agent, &freed),
-            AllocatorMail::Vacant(agent, Vacant { resources, holdings }) => {
+            AllocatorMail::Vacant(agent, Vacant { resources, holdings, leases }) => {
+                allocator.on_former_leases(agent, leases);
                 allocator.on_vacant(agent, resources);
                 for holding in holdings {
                     allocator.on_holding(agent, holding);
@@ -337,6 +351,8 @@ impl AllocatorLoop {
             AllocatorMail::ClaimClosed(claim) => allocator.on_claim_closed(claim),
             AllocatorMail::Request(claim, request) => allocator.on_request(claim, request),
             AllocatorMail::Bulk(claim, agent, request) => allocator.on_bulk(claim, agent, request),
+            AllocatorMail::Lend(lend) => allocator.on_lend(lend),
+            AllocatorMail::TaskClient(client, event) => allocator.on_task_client(client, event),
         }
     }
 }

@@ -34,6 +34,8 @@ pub struct MasterSettings {
     pub keep_output_bytes: u64,
     /// An instant, and the same in microseconds since 1970.
     pub clock: (Instant, u64),
+    /// Whether it serves only the client that started it.
+    pub is_embedded: bool,
     /// `Some` if it also serves another scheduler's API.
     pub gateway: Option<GatewaySettings>,
 }
@@ -104,6 +106,9 @@ impl Parts {
                 to_allocator.clone(),
                 control.take(),
             ));
+        }
+        for shard in &mut shards {
+            shard.direct.is_embedded = settings.is_embedded;
         }
         if let Some(gateway) = &settings.gateway {
             for shard in &mut shards {

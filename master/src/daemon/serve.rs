@@ -129,7 +129,16 @@ impl MasterConfig {
     ) -> MasterSettings {
         let Self { agent_timeout, keep_jobs, keep_output_bytes, .. } = *self;
         let (tokens, clock, gateway) = (tokens.clone(), MasterSettings::now(), addresses.gateway.clone());
-        MasterSettings { epoch, tokens, agent_timeout, keep_jobs, keep_output_bytes, clock, gateway }
+        MasterSettings {
+            epoch,
+            tokens,
+            agent_timeout,
+            keep_jobs,
+            keep_output_bytes,
+            clock,
+            is_embedded: false,
+            gateway,
+        }
     }
 
     pub(crate) fn start(

@@ -202,7 +202,9 @@ impl Shard for Standby {
         let Message::Hello(hello) = message else { return Err(LinkError::Closed) };
         let welcome = kaon_runtime::welcome(&hello, "the master")?;
         // Its users are a little old, so only the leader refuses a token.
-        let is_known = self.users.as_ref().is_some_and(|users| users.bearer_of(&hello.token).is_some());
+        let is_known = self.users.as_ref().is_some_and(|users| {
+            users.bearer_of(&hello.token).is_some() || users.task_of(&hello.token).is_some()
+        });
         let masters = if is_known { self.leader_info.masters.clone() } else { Masters::default() };
         io.send(conn, Welcome { masters: Some(masters), ..welcome });
         if !is_known || self.is_retired {

@@ -12,16 +12,15 @@ use std::time::{Duration, Instant};
 use kaon_dispatch::AllocatorRequest;
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    AgentLost, ClaimOpened, CloseClaim, Demand, DirectRequest, Granted, Installed, OpenClaim, Reason,
-    Release, Supply,
+    AgentLost, ClaimOpened, CloseClaim, Demand, DirectRequest, Granted, Installed, Obstacle, OpenClaim,
+    Reason, Release, Supply,
 };
 use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
-use super::dispatchers::{JOBS_PER_CLIENT, RunRefusal};
+use super::dispatchers::{CLAIMS_PER_CLIENT, RunRefusal};
 use super::wait_notice::WaitNotice;
-use super::{ClusterEvent, LeaseHolder, ShardState};
-use crate::allocator::{AllocatorMail, ClaimTerms};
-use crate::auth::User;
+use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
+use crate::allocator::{AllocatorMail, ClaimTerms, TaskClient, TaskClientEvent};
 
 /// How long new slots are safe from recall. It is time to dial the agent, start an executor and use it.
 const RECALL_DELAY: Duration = Duration::from_millis(200);
@@ -32,9 +31,23 @@ struct DirectClaim {
     slot: Resources,
     on: Vec<Constraint>,
     is_revocable: bool,
+    is_actor: bool,
     demand: AllocatorRequest,
     /// What the client was last told about the agents that fit.
     last_supply: Option<Supply>,
+}
+
+impl DirectClaim {
+    fn supply(&self, id: ClaimId, shard: &ShardState) -> Supply {
+        let fitting = shard.agents.fitting(self.slot, &self.on) as u32;
+        Supply {
+            claim: id,
+            fitting,
+            nearest: if fitting == 0 { shard.agents.nearest(self.slot, &self.on) } else { None },
+            reason: shard.agents.why_unfit("task", self.slot, &self.on),
+            contended: shard.waiting.includes_other_than(id, self.is_revocable),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -60,6 +73,8 @@ pub(crate) struct DirectClaims {
     unserved: BTreeMap<ClaimId, WaitNotice>,
     next_heartbeat_check: Option<Instant>,
     supply_changed: bool,
+    /// An embedded cluster has few cpus and one user, so its actors take none from other work.
+    pub is_embedded: bool,
 }
 
 impl DirectClaims {
@@ -71,16 +86,23 @@ impl DirectClaims {
     pub fn on_request(
         &mut self,
         conn: ConnId,
-        user: &User,
+        caller: Caller<'_>,
         request: DirectRequest,
         shard: &mut ShardState,
     ) -> Result<(), RunRefusal> {
         match request {
-            DirectRequest::OpenClaim(open) => self.open(conn, user, open, shard)?,
+            DirectRequest::OpenClaim(open) => match self.open(conn, caller, open, shard) {
+                // Closing the connection would end its other claims.
+                Err(refusal) if self.clients.get(&conn).is_some_and(|client| !client.claims.is_empty()) => {
+                    shard.effects.tell_client(conn, refusal.into_denied())
+                }
+                other => other?,
+            },
             DirectRequest::Demand(Demand { claim: id, slots, avoid }) => {
                 if let Some(claim) = self.clients.get_mut(&conn).and_then(|client| client.claims.get_mut(&id))
                 {
                     let avoid = avoid.into_iter().take(MAX_AVOIDED_AGENTS).map(AgentId).collect();
+                    let slots = if claim.is_actor { slots.min(1) } else { slots };
                     claim.demand = AllocatorRequest::Demand { slots, avoid };
                     shard.ask_allocator(id, claim.demand.clone());
                 }
@@ -96,7 +118,16 @@ impl DirectClaims {
                     shard.close_claim(claim);
                 }
             }
-            DirectRequest::Heartbeat(_) => {}
+            DirectRequest::Lend(lend) if self.owners.get(&lend.claim) == Some(&conn) => {
+                shard.effects.tell_allocator(AllocatorMail::Lend(lend))
+            }
+            DirectRequest::Lend(lend) if lend.claim == ClaimId(0) && caller.parent.is_some() => {
+                let client = TaskClient { shard: shard.index, conn };
+                shard
+                    .effects
+                    .tell_allocator(AllocatorMail::TaskClient(client, TaskClientEvent::Lends(lend.slots)));
+            }
+            DirectRequest::Lend(_) | DirectRequest::Heartbeat(_) => {}
         }
         Ok(())
     }
@@ -128,27 +159,36 @@ impl DirectClaims {
     fn open(
         &mut self,
         conn: ConnId,
-        user: &User,
+        caller: Caller<'_>,
         mut open: OpenClaim,
         shard: &mut ShardState,
     ) -> Result<(), RunRefusal> {
+        let Caller { user, parent } = caller;
         open.slot = user.with_default_mem(open.slot);
         if !open.slot.is_valid() {
             return Err(RunRefusal::Invalid(InvalidJob::Needs.into()));
         }
         kaon_schema::check_constraints(&open.on).map_err(|invalid| RunRefusal::Invalid(invalid.into()))?;
+        parent.map_or(Ok(()), |parent| parent.check_claim(&open))?;
         user.check_quota(open.slot).map_err(RunRefusal::Quota)?;
         let claims = &mut self.clients.entry(conn).or_default().claims;
-        if claims.len() >= JOBS_PER_CLIENT {
-            return Err(RunRefusal::TooManyJobs);
+        if claims.len() >= CLAIMS_PER_CLIENT {
+            return Err(RunRefusal::TooManyClaims);
         }
         let id = shard.ids.new_claim_id();
         let job = shard.ids.new_job_id();
+        let is_actor = open.is_actor && !open.revocable;
+        let affinity = match open.affinity {
+            // Connection ids are not evenly spread in their low bits.
+            0 => (conn.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32,
+            chosen => chosen,
+        };
         let claim = DirectClaim {
             job,
             slot: open.slot,
             on: open.on.clone(),
             is_revocable: open.revocable,
+            is_actor,
             demand: AllocatorRequest::Demand { slots: 0, avoid: Vec::new() },
             last_supply: None,
         };
@@ -157,7 +197,14 @@ impl DirectClaims {
         self.unserved.insert(id, WaitNotice::default());
         self.next_heartbeat_check.get_or_insert(shard.now + self.heartbeat);
         self.supply_changed = true;
-        let terms = ClaimTerms { direct: true, ..ClaimTerms::of_job(user.id, shard.index, open) };
+        let terms = ClaimTerms {
+            direct: Some(conn),
+            affinity,
+            is_actor,
+            takes_no_cpus: is_actor && self.is_embedded,
+            parent: parent.cloned(),
+            ..ClaimTerms::of_job(user.id, shard.index, open)
+        };
         shard.effects.tell_allocator(AllocatorMail::ClaimOpened(id, terms));
         let heartbeat_us = self.heartbeat.as_micros() as u64;
         shard.effects.tell_client(conn, ClaimOpened { claim: id, heartbeat_us, job });
@@ -165,7 +212,15 @@ impl DirectClaims {
     }
 
     fn on_wait_reason(&mut self, id: ClaimId, reason: &Reason, shard: &mut ShardState) {
-        if let Some(mut wait) = self.unserved.remove(&id)
+        if let (Obstacle::Ancestors, Some(&conn)) = (reason.obstacle, self.owners.get(&id)) {
+            self.unserved.remove(&id);
+            let claim = &self.clients[&conn].claims[&id];
+            // It is an event, so the state follows at once.
+            shard
+                .effects
+                .tell_client(conn, Supply { reason: Some(reason.clone()), ..claim.supply(id, shard) });
+            shard.effects.tell_client(conn, claim.supply(id, shard));
+        } else if let Some(mut wait) = self.unserved.remove(&id)
             && let Some(&conn) = self.owners.get(&id)
             && let Some(notice) = wait.on_reason(self.clients[&conn].claims[&id].job, reason)
         {
@@ -204,14 +259,7 @@ impl DirectClaims {
     fn tell_supply(&mut self, shard: &mut ShardState) {
         for (&conn, client) in &mut self.clients {
             for (&id, claim) in &mut client.claims {
-                let fitting = shard.agents.fitting(claim.slot, &claim.on) as u32;
-                let supply = Supply {
-                    claim: id,
-                    fitting,
-                    nearest: if fitting == 0 { shard.agents.nearest(claim.slot, &claim.on) } else { None },
-                    reason: shard.agents.why_unfit("task", claim.slot, &claim.on),
-                    contended: shard.waiting.includes_other_than(id, claim.is_revocable),
-                };
+                let supply = claim.supply(id, shard);
                 if claim.last_supply.as_ref() != Some(&supply) {
                     claim.last_supply = Some(supply.clone());
                     shard.effects.tell_client(conn, supply);

@@ -5,19 +5,21 @@
 //! ended, and the user's next job takes over its leases if they fit.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Instant;
 
 use kaon_dispatch::{DispatchAction, DispatchError, Dispatcher};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    Accepted, Denied, JobOutput, Obstacle, OpenClaim, Output, Reason, RunRequest, StreamCredit, Submit,
+    Accepted, Credential, Denial, Denied, JobOutput, LessConfined, Obstacle, OpenClaim, Output, Reason,
+    RunRequest, StreamCredit, Submit, Unfit,
 };
-use kaon_schema::{AgentId, ClaimId, JobId, Resources};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Resources};
 
 use super::wait_notice::WaitNotice;
-use super::{ClusterEvent, LeaseHolder, ShardState};
+use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
 use crate::allocator::{self, ClaimTerms};
-use crate::auth::{User, UserId};
+use crate::auth::UserId;
 use crate::blobs::check_image;
 use crate::cluster::agent_index::AgentIndex;
 use crate::cluster::agent_table::AgentTable;
@@ -25,24 +27,43 @@ use crate::effects::{Effect, Effects};
 use crate::metrics::JobsMeter;
 
 /// The most jobs that one connection may have running.
-pub(crate) const JOBS_PER_CLIENT: usize = 1024;
+const JOBS_PER_CLIENT: usize = 1024;
+pub(crate) const CLAIMS_PER_CLIENT: usize = 4096;
 
-/// Why an attached job or a direct claim is refused. It ends the client's connection.
+/// Why an attached job or a direct claim is refused. It ends the client's connection, unless that has other claims.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum RunRefusal {
     #[error(transparent)]
     Invalid(#[from] DispatchError),
     #[error("one connection may run at most {JOBS_PER_CLIENT} jobs at once")]
     TooManyJobs,
+    #[error("one connection may have at most {CLAIMS_PER_CLIENT} claims at once, such as actors; end some")]
+    TooManyClaims,
     #[error("calls to an executor are scheduled by their client, under a claim")]
     Calls,
     #[error("{}", .0.message)]
     Quota(Denied),
+    #[error(transparent)]
+    LessConfined(#[from] LessConfined),
+}
+
+impl RunRefusal {
+    pub fn into_denied(self) -> Denied {
+        match self {
+            Self::Quota(denied) => denied,
+            Self::Invalid(_) | Self::Calls => Denied::new(Denial::Invalid, self.to_string()),
+            Self::TooManyJobs | Self::TooManyClaims | Self::LessConfined(_) => {
+                Denied::new(Denial::Forbidden, self.to_string())
+            }
+        }
+    }
 }
 
 struct JobClaim {
     dispatcher: Dispatcher,
     user: UserId,
+    /// The lease of the task that started its job, if a task did.
+    parent: Option<LeaseId>,
     /// `None` once the job has ended or its client has left, and for a detached job.
     client: Option<ConnId>,
     /// Its job, if that is detached.
@@ -102,12 +123,12 @@ impl Dispatchers {
     pub fn on_request(
         &mut self,
         client: ConnId,
-        user: &User,
+        caller: Caller<'_>,
         request: RunRequest,
         shard: &mut ShardState,
     ) -> Result<(), RunRefusal> {
         match request {
-            RunRequest::Submit(submit) => self.submit(client, user, submit, shard)?,
+            RunRequest::Submit(submit) => self.submit(client, caller, submit, shard)?,
             RunRequest::Inputs(inputs) => {
                 self.with_job(client, inputs.job, |dispatcher, _| dispatcher.on_inputs(inputs, shard.now))
                     .transpose()?;
@@ -129,7 +150,7 @@ impl Dispatchers {
     fn submit(
         &mut self,
         client: ConnId,
-        user: &User,
+        caller: Caller<'_>,
         mut submit: Submit,
         shard: &mut ShardState,
     ) -> Result<(), RunRefusal> {
@@ -140,11 +161,16 @@ impl Dispatchers {
             return Err(RunRefusal::Calls);
         }
         check_image(&submit.template).map_err(DispatchError::from)?;
+        let Caller { user, parent } = caller;
         user.check_quota(submit.policy.needs).map_err(RunRefusal::Quota)?;
         submit.policy.needs = user.with_default_mem(submit.policy.needs);
+        if let Some(parent) = parent {
+            parent.check_claim(&OpenClaim::of(&submit.template, &submit.policy))?;
+            parent.check_template(&submit.template)?;
+        }
         let job = shard.ids.new_job_id();
         let fits = shard.agents.fitting(submit.policy.needs, &submit.template.on) > 0;
-        let id = self.take_over_or_open(job, user.id, submit, shard)?;
+        let id = self.take_over_or_open(job, user.id, parent, submit, shard)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
         if let Some(claim) = self.claims.get_mut(&id) {
             claim.client = Some(client);
@@ -165,7 +191,7 @@ impl Dispatchers {
         submit: Submit,
         shard: &mut ShardState,
     ) -> Result<ClaimId, DispatchError> {
-        let id = self.take_over_or_open(job, user, submit, shard)?;
+        let id = self.take_over_or_open(job, user, None, submit, shard)?;
         self.claims.entry(id).and_modify(|claim| claim.detached = Some(job));
         Ok(id)
     }
@@ -178,11 +204,15 @@ impl Dispatchers {
         &mut self,
         job: JobId,
         user: UserId,
+        parent: Option<&Arc<Credential>>,
         mut submit: Submit,
         shard: &mut ShardState,
     ) -> Result<ClaimId, DispatchError> {
         shard.pin_image(&mut submit.template);
-        let suits = |claim: &JobClaim| claim.user == user && claim.dispatcher.suits(&submit);
+        let parent_lease = parent.map(|it| it.lease);
+        let suits = |claim: &JobClaim| {
+            (claim.user, claim.parent) == (user, parent_lease) && claim.dispatcher.suits(&submit)
+        };
         if let Some(id) = self.lingering.iter().copied().find(|id| suits(&self.claims[id])) {
             self.with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, shard.now)).transpose()?;
             self.lingering.remove(&id);
@@ -190,9 +220,11 @@ impl Dispatchers {
         }
         let id = shard.ids.new_claim_id();
         let terms = ClaimTerms::of_job(user, shard.index, OpenClaim::of(&submit.template, &submit.policy));
+        let terms = ClaimTerms { parent: parent.cloned(), ..terms };
         let claim = JobClaim {
             dispatcher: Dispatcher::new(job, submit, shard.agents.fitting(terms.slot, &terms.on), shard.now)?,
             user,
+            parent: parent_lease,
             client: None,
             detached: None,
             unfit: Unfitness::Fits,
@@ -255,9 +287,13 @@ impl Dispatchers {
     fn on_wait_reason(&mut self, id: ClaimId, reason: &Reason, effects: &mut Effects) {
         if let Some(claim) = self.claims.get_mut(&id)
             && let (Some(client), Some(job)) = (claim.client, claim.dispatcher.job())
-            && let Some(notice) = claim.wait_notice.on_reason(job, reason)
         {
-            effects.tell_client(client, notice);
+            let notice = claim.wait_notice.on_reason(job, reason);
+            if reason.obstacle == Obstacle::Ancestors {
+                effects.tell_client(client, Unfit { job, nearest: None, reason: reason.clone() });
+            } else if let Some(notice) = notice {
+                effects.tell_client(client, notice);
+            }
         }
     }
 

@@ -17,14 +17,24 @@ mod shard_state;
 mod tests;
 mod wait_notice;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::Reason;
+use kaon_schema::message::{Credential, Reason};
 use kaon_schema::{AgentId, ClaimId};
 
 pub use self::shard_state::{MIN_BULK_LEASE, ShardState};
+use crate::auth::User;
 use crate::mailbox::member::JoinedAgent;
+
+/// Who sent a request.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller<'a> {
+    pub user: &'a Arc<User>,
+    /// `Some` for a task that has shown the token of its lease.
+    pub parent: Option<&'a Arc<Credential>>,
+}
 
 /// A state machine that holds leases.
 pub trait LeaseHolder {

@@ -4,11 +4,15 @@ use kaon_schema::{ClaimId, JobId, LeaseId, limits};
 
 use super::direct::DirectClaims;
 use super::dispatchers::Dispatchers;
-use super::{ClusterEvent, LeaseHolder, ShardState};
+use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
 use crate::allocator::AllocatorMail;
 use crate::testing::*;
 
 const LEASE: LeaseId = LeaseId(1);
+
+fn caller(user: &std::sync::Arc<crate::auth::User>) -> Caller<'_> {
+    Caller { user, parent: None }
+}
 
 fn turn(holder: &mut impl LeaseHolder, shard: &mut ShardState) -> SentMessages {
     holder.end_turn(shard);
@@ -19,7 +23,7 @@ fn turn(holder: &mut impl LeaseHolder, shard: &mut ShardState) -> SentMessages {
 fn running_job() -> (Dispatchers, ShardState, ClaimId) {
     let (mut dispatchers, mut shard) = (Dispatchers::new(0), shard_state(1, 0));
     shard.agents.add(agent(AGENT, 1));
-    dispatchers.on_request(CLIENT, &user(&shard, "ann"), submit(1).into(), &mut shard).unwrap();
+    dispatchers.on_request(CLIENT, caller(&user(&shard, "ann")), submit(1).into(), &mut shard).unwrap();
     let claim = turn(&mut dispatchers, &mut shard).opened_claim().unwrap();
     dispatchers
         .with_claim_on(AGENT, claim, |it| it.on_leased(AGENT, &Leased { lease: LEASE, claim, slots: 1 }));
@@ -34,12 +38,12 @@ fn a_users_next_job_takes_over_the_lease_of_the_last() {
     dispatchers.with_claim(claim, |it, out| it.on_reports(AGENT, reports, shard.now, out));
     assert!(matches!(turn(&mut dispatchers, &mut shard).to_clients.last(), Some(MasterToClient::JobEnd(_))));
 
-    dispatchers.on_request(CLIENT, &user(&shard, "bob"), submit(1).into(), &mut shard).unwrap();
+    dispatchers.on_request(CLIENT, caller(&user(&shard, "bob")), submit(1).into(), &mut shard).unwrap();
     assert!(
         turn(&mut dispatchers, &mut shard).opened_claim().is_some(),
         "another user gets a claim of their own"
     );
-    dispatchers.on_request(CLIENT, &user(&shard, "ann"), submit(1).into(), &mut shard).unwrap();
+    dispatchers.on_request(CLIENT, caller(&user(&shard, "ann")), submit(1).into(), &mut shard).unwrap();
     let sent = turn(&mut dispatchers, &mut shard);
     assert_eq!((sent.opened_claim(), sent.tasks()), (None, vec![(0, 1)]));
 }
@@ -48,7 +52,7 @@ fn a_users_next_job_takes_over_the_lease_of_the_last() {
 fn an_attached_job_is_canceled_by_its_clients_departure_and_not_by_another_client() {
     let (mut dispatchers, mut shard, _) = running_job();
     let cancel = Cancel { job: JobId(1) }.into();
-    dispatchers.on_request(OTHER_CLIENT, &user(&shard, "ann"), cancel, &mut shard).unwrap();
+    dispatchers.on_request(OTHER_CLIENT, caller(&user(&shard, "ann")), cancel, &mut shard).unwrap();
     assert!(!turn(&mut dispatchers, &mut shard).has_kill());
     dispatchers.on_event(ClusterEvent::ClientLeft(CLIENT), &mut shard);
     assert!(turn(&mut dispatchers, &mut shard).has_kill());
@@ -57,7 +61,7 @@ fn an_attached_job_is_canceled_by_its_clients_departure_and_not_by_another_clien
 #[test]
 fn a_client_is_told_once_that_no_agent_fits_its_job() {
     let (mut dispatchers, mut shard) = (Dispatchers::new(0), shard_state(1, 0));
-    dispatchers.on_request(CLIENT, &user(&shard, "ann"), submit(1).into(), &mut shard).unwrap();
+    dispatchers.on_request(CLIENT, caller(&user(&shard, "ann")), submit(1).into(), &mut shard).unwrap();
     let sent = turn(&mut dispatchers, &mut shard);
     assert!(matches!(sent.to_clients[..], [MasterToClient::Accepted(_), MasterToClient::Unfit(_)]));
     dispatchers.on_event(ClusterEvent::AgentRemoved(AGENT), &mut shard);
@@ -69,14 +73,23 @@ fn direct_claim() -> (DirectClaims, ShardState, ClaimId) {
     let (mut direct, mut shard) = (DirectClaims::new(HEARTBEAT), shard_state(1, 0));
     let ann = user(&shard, "ann");
     direct
-        .on_request(CLIENT, &ann, OpenClaim { slot: CPU, ..OpenClaim::default() }.into(), &mut shard)
+        .on_request(CLIENT, caller(&ann), OpenClaim { slot: CPU, ..OpenClaim::default() }.into(), &mut shard)
         .unwrap();
     let claim = SentMessages::take(&mut shard).opened_claim().unwrap();
     direct
-        .on_request(CLIENT, &ann, Demand { claim, slots: 2, avoid: Vec::new() }.into(), &mut shard)
+        .on_request(CLIENT, caller(&ann), Demand { claim, slots: 2, avoid: Vec::new() }.into(), &mut shard)
         .unwrap();
     turn(&mut direct, &mut shard);
     (direct, shard, claim)
+}
+
+#[test]
+fn only_a_clients_first_claim_ends_its_connection_when_it_is_refused() {
+    let (mut direct, mut shard, _) = direct_claim();
+    let ann = user(&shard, "ann");
+    assert!(direct.on_request(OTHER_CLIENT, caller(&ann), OpenClaim::default().into(), &mut shard).is_err());
+    direct.on_request(CLIENT, caller(&ann), OpenClaim::default().into(), &mut shard).unwrap();
+    assert!(matches!(turn(&mut direct, &mut shard).to_clients[..], [MasterToClient::Denied(_)]));
 }
 
 #[test]
@@ -110,7 +123,9 @@ fn a_direct_client_hears_of_the_supply_only_when_it_changes() {
 #[test]
 fn a_direct_claim_is_closed_by_its_clients_departure_and_not_by_another_client() {
     let (mut direct, mut shard, claim) = direct_claim();
-    direct.on_request(OTHER_CLIENT, &user(&shard, "bob"), CloseClaim { claim }.into(), &mut shard).unwrap();
+    direct
+        .on_request(OTHER_CLIENT, caller(&user(&shard, "bob")), CloseClaim { claim }.into(), &mut shard)
+        .unwrap();
     assert!(turn(&mut direct, &mut shard).to_allocator.is_empty());
     direct.on_event(ClusterEvent::ClientLeft(CLIENT), &mut shard);
     assert!(

@@ -57,6 +57,15 @@ impl From<StoreAnswer> for MasterMail {
     }
 }
 
+/// The state of the lease whose token a connection has shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ParentState {
+    Held,
+    Ended,
+    /// Its agent is away, or has yet to say which leases it has.
+    Unknown,
+}
+
 pub(crate) enum ShardEvent {
     Connected(NewConnection),
     Store(StoreReply),
@@ -79,6 +88,8 @@ pub(crate) enum ShardEvent {
     Waiting(Contention),
     /// Why one of this shard's claims has no slot.
     WaitReason(ClaimId, Reason),
+    /// What has become of the lease of a task that has connected.
+    ParentLease(ConnId, ParentState),
     /// A direct client's lease has grown.
     Resized(ClaimId, LeaseId),
     /// An agent is ready for a direct client's lease.

@@ -11,8 +11,10 @@ use kaon_schema::{Message, limits};
 use super::{MasterShard, dropped};
 use crate::auth::User;
 use crate::control_plane::ControlRequest;
+use crate::holders::Caller;
 
 const AGENTS_PER_FRAME: usize = 1000;
+const NOT_FOR_TASKS: &str = "a task's own token only runs attached jobs and calls; give the task an access file, and name it in KAON_ACCESS";
 
 /// A request, by who serves it.
 #[allow(clippy::large_enum_variant)]
@@ -27,20 +29,24 @@ impl MasterShard {
     pub(super) fn on_client_message(
         &mut self,
         conn: ConnId,
-        user: &Arc<User>,
+        caller: Caller<'_>,
         message: Message,
         io: &mut Io,
     ) -> Result<(), LinkError> {
         let request =
             ClientToMaster::try_from(message).map_err(|unexpected| LinkError::Unexpected(unexpected.0))?;
-        let (right, role) = (request.right(), user.info.role);
+        let (right, role) = (request.right(), caller.user.info.role);
+        let refusal = match caller.parent {
+            Some(_) if !request.is_open_to_tasks() => Some(NOT_FOR_TASKS),
+            _ => (!right.is_given_to(role)).then(|| right.refusal(role)),
+        };
         let request = self.route(conn, request);
-        if !right.is_given_to(role) {
+        if let Some(refusal) = refusal {
             // Only the control plane's clients wait for an answer that may be a denial.
             if !matches!(request, RoutedRequest::ControlPlane(_)) || role == Role::Agent {
-                return Err(LinkError::Unauthorized(right.refusal(role)));
+                return Err(LinkError::Unauthorized(refusal));
             }
-            io.send(conn, Denied::new(Denial::Forbidden, right.refusal(role)));
+            io.send(conn, Denied::new(Denial::Forbidden, refusal));
             return Ok(());
         }
         self.direct.on_heard(conn, &mut self.state);
@@ -53,15 +59,15 @@ impl MasterShard {
                 if matches!(request, RunRequest::Submit(_)) {
                     io.limit_silence(conn, self.agent_timeout.max(DEFAULT_SILENCE_LIMIT));
                 }
-                self.dispatchers.on_request(conn, user, request, &mut self.state).map_err(dropped)
+                self.dispatchers.on_request(conn, caller, request, &mut self.state).map_err(dropped)
             }
             RoutedRequest::DirectClaims(request) => {
                 if matches!(request, DirectRequest::OpenClaim(_)) {
                     io.limit_silence(conn, self.agent_timeout);
                 }
-                self.direct.on_request(conn, user, request, &mut self.state).map_err(dropped)
+                self.direct.on_request(conn, caller, request, &mut self.state).map_err(dropped)
             }
-            RoutedRequest::ControlPlane(request) => self.on_control_request(conn, user, request, io),
+            RoutedRequest::ControlPlane(request) => self.on_control_request(conn, caller.user, request, io),
         }
     }
 

@@ -1,10 +1,11 @@
 //! A master's shard. It knows who is on each connection, passes what they send to the state machines, and at the end
 //! of each turn sends what those have decided.
 //!
-//! [`clients`] and [`agents`] route the messages of those two kinds of peer.
+//! [`clients`] and [`agents`] route the messages of those two kinds of peer. [`tasks`] admits a client that runs inside a task.
 
 mod agents;
 mod clients;
+mod tasks;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,11 +13,11 @@ use std::time::{Duration, Instant};
 use http::Request;
 use kaon_runtime::http::HttpRoutes;
 use kaon_runtime::{ConnId, ConnectionPurpose, Io, LinkError, Sender, Shard};
-use kaon_schema::message::{Hello, MasterToClient, Readers, Role, Welcome};
+use kaon_schema::message::{Credential, Hello, MasterToClient, Readers, Role, Welcome};
 use kaon_schema::{AgentId, Message};
 use rustc_hash::FxHashMap;
 
-use crate::allocator;
+use crate::allocator::{self, TaskClientEvent};
 use crate::auth::{TOKEN_OUTDATED, User, UserTable};
 use crate::blobs::service::BlobMail;
 use crate::cluster::membership::Membership;
@@ -25,7 +26,7 @@ use crate::effects::Effect;
 use crate::holders::direct::DirectClaims;
 use crate::holders::dispatchers::Dispatchers;
 use crate::holders::gateway::Gateway;
-use crate::holders::{ClusterEvent, LeaseHolder, ShardState};
+use crate::holders::{Caller, ClusterEvent, LeaseHolder, ShardState};
 use crate::mailbox::term::Term;
 use crate::mailbox::{MasterMail, ShardEvent};
 use crate::store::StoreRequest;
@@ -35,6 +36,8 @@ struct AuthenticatedPeer {
     user: Arc<User>,
     /// `Some` once it has joined or attached as an agent. Until then it is a client.
     agent: Option<AgentId>,
+    /// `Some` for a task that has shown the token of its lease.
+    parent: Option<Arc<Credential>>,
 }
 
 /// The control plane, with its channels to the threads that use the disk.
@@ -53,12 +56,14 @@ pub struct MasterShard {
     http_routes: HttpRoutes,
     /// A connection that isn't here has shown no token yet.
     peers: FxHashMap<ConnId, AuthenticatedPeer>,
+    /// The tasks that are welcomed once the allocator has found their lease.
+    unconfirmed: FxHashMap<ConnId, (AuthenticatedPeer, Welcome)>,
     agent_timeout: Duration,
     /// Clients that wanted to wait for a job while file descriptors are short. They are answered at once, and closed.
     to_close: Vec<ConnId>,
     membership: Membership,
     dispatchers: Dispatchers,
-    direct: DirectClaims,
+    pub(crate) direct: DirectClaims,
     /// Only the first shard has a control plane or a gateway.
     control: Option<ConnectedControlPlane>,
     pub(crate) gateway: Option<Box<dyn Gateway>>,
@@ -86,6 +91,7 @@ impl MasterShard {
             term: None,
             http_routes: HttpRoutes::default(),
             peers: FxHashMap::default(),
+            unconfirmed: FxHashMap::default(),
             agent_timeout,
             to_close: Vec::new(),
             membership,
@@ -116,21 +122,41 @@ impl MasterShard {
 
     fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the master")?;
-        let user = self.state.users.bearer_of(&hello.token);
-        let user = user.ok_or(LinkError::Unauthorized("the token is not this cluster's, or was revoked"))?;
+        let (user, parent) = match self.state.users.bearer_of(&hello.token) {
+            Some(user) => (user, None),
+            None => match self.state.users.task_of(&hello.token) {
+                Some((user, credential)) => (user, Some(Arc::new(credential))),
+                None => {
+                    return Err(LinkError::Unauthorized("the token is not this cluster's, or was revoked"));
+                }
+            },
+        };
         if user.info.role != Role::Agent && !io.has_room_for(conn, ConnectionPurpose::Client) {
             return Err(LinkError::Busy);
         }
-        self.peers.insert(conn, AuthenticatedPeer { user: user.clone(), agent: None });
+        let peer = AuthenticatedPeer { user: user.clone(), agent: None, parent: parent.clone() };
+        match parent {
+            Some(parent) => {
+                self.ask_for_lease(conn, peer.user.id, &parent)?;
+                self.unconfirmed.insert(conn, (peer, welcome));
+            }
+            None => self.admit_peer(conn, peer, welcome, io),
+        }
+        Ok(())
+    }
+
+    fn admit_peer(&mut self, conn: ConnId, peer: AuthenticatedPeer, welcome: Welcome, io: &mut Io) {
+        self.peers.insert(conn, peer);
         io.trust(conn);
         io.send(conn, Welcome { masters: self.term.as_ref().map(|term| term.masters.clone()), ..welcome });
-        Ok(())
     }
 
     /// Closes each connection whose token was revoked or whose role has changed.
     fn on_users(&mut self, users: Arc<UserTable>, io: &mut Io) {
-        for (&conn, peer) in &mut self.peers {
-            match users.still_valid(&peer.user) {
+        let unconfirmed = self.unconfirmed.iter_mut().map(|(conn, (peer, _))| (conn, peer));
+        for (&conn, peer) in self.peers.iter_mut().chain(unconfirmed) {
+            let has_same_key = |user: &&Arc<User>| user.credential_key == peer.user.credential_key;
+            match users.still_valid(&peer.user).filter(|user| peer.parent.is_none() || has_same_key(user)) {
                 Some(user) => peer.user = user.clone(),
                 None => io.close(conn, LinkError::Unauthorized(TOKEN_OUTDATED)),
             }
@@ -241,6 +267,7 @@ impl Shard for MasterShard {
             ShardEvent::WaitReason(claim, reason) => {
                 self.tell_holders(ClusterEvent::WaitReason(claim, &reason))
             }
+            ShardEvent::ParentLease(conn, state) => self.on_parent_state(conn, state, io),
             ShardEvent::Resized(claim, lease) => self.direct.on_resized(claim, lease, now),
             ShardEvent::Installed(claim, agent, installed) => {
                 self.direct.on_installed(claim, agent, installed, &mut self.state)
@@ -254,8 +281,13 @@ impl Shard for MasterShard {
             (Some(&AuthenticatedPeer { agent: Some(agent), .. }), message) => {
                 self.on_agent_message(conn, agent, message, io)
             }
-            (Some(peer), message) => self.on_client_message(conn, &peer.user.clone(), message, io),
-            (None, Message::Hello(hello)) => self.on_hello(conn, &hello, io),
+            (Some(peer), message) => {
+                let (user, parent) = (peer.user.clone(), peer.parent.clone());
+                self.on_client_message(conn, Caller { user: &user, parent: parent.as_ref() }, message, io)
+            }
+            (None, Message::Hello(hello)) if !self.unconfirmed.contains_key(&conn) => {
+                self.on_hello(conn, &hello, io)
+            }
             (None, other) => Err(LinkError::Unexpected(other.name())),
         }
     }
@@ -277,13 +309,18 @@ impl Shard for MasterShard {
             return;
         }
         self.tell_holders(ClusterEvent::ClientLeft(conn));
-        match self.peers.remove(&conn) {
+        let peer = self.peers.remove(&conn).or_else(|| Some(self.unconfirmed.remove(&conn)?.0));
+        if peer.as_ref().is_some_and(|peer| peer.parent.is_some()) {
+            self.tell_allocator_of_task(conn, TaskClientEvent::Left);
+        }
+        match peer {
             Some(AuthenticatedPeer { agent: Some(agent), .. }) => {
                 if self.state.agent_conns.contains_key(&agent) {
                     self.drop_agent(agent, cause, io);
                 }
             }
             Some(_) if matches!(cause, LinkError::Closed | LinkError::Busy) => {}
+            Some(_) if matches!(cause, LinkError::Unauthorized(tasks::LEASE_ENDED)) => {}
             _ => tracing::warn!(peer = address, "dropped a connection: {cause}"),
         }
     }

@@ -10,6 +10,7 @@ pub(crate) mod dial;
 pub mod handover;
 mod happy_eyeballs;
 pub(crate) mod leader_discovery;
+pub mod lease_token;
 pub(crate) mod link;
 pub(crate) mod liveness;
 pub mod tls;

@@ -19,6 +19,19 @@ table! {
         resources: Resources,
         /// The holdings that have changed. The first `Vacant` of a session lists all of them.
         holdings: Vec<Holding>,
+        /// The same for the leases themselves.
+        leases: Vec<FormerLease>,
+    }
+}
+
+table! {
+    /// A lease from an agent's earlier session. With no slots, it has ended.
+    FormerLease, FormerLeaseArgs {
+        lease: crate::LeaseId,
+        class: super::Class,
+        slot: Resources,
+        slots: u32,
+        user: String,
     }
 }
 
@@ -340,13 +353,16 @@ choice! {
         Drain,
         /// The master's store, or its recovery.
         Master,
+        /// Memory or devices that the tasks which started it hold, and will not give up before it ends.
+        Ancestors,
     }
 }
 
 impl Obstacle {
     /// Its name in JSON.
     pub fn word(self) -> &'static str {
-        ["dependency", "quota", "label", "resource", "turn", "limit", "drain", "master"][self as usize]
+        ["dependency", "quota", "label", "resource", "turn", "limit", "drain", "master", "ancestors"]
+            [self as usize]
     }
 }
 

@@ -31,6 +31,10 @@ table! {
         on: Vec<crate::Constraint>,
         priority: i32,
         preemptible: bool,
+        /// Whether the claim is for one slot, which is not recalled to make room for others.
+        is_actor: bool,
+        /// Claims with the same number get their leases on the same shard of each agent. With 0, those of one connection do.
+        affinity: u32,
     }
 }
 
@@ -44,6 +48,8 @@ impl OpenClaim {
             on: template.on.clone(),
             priority: policy.priority,
             preemptible,
+            is_actor: false,
+            affinity: 0,
         }
     }
 }

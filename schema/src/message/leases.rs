@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Account;
+use super::{Account, Credential};
 use crate::pack::{choice, table};
-use crate::{Chunk, ClaimId, JobId, LeaseId, Report, Resources, Template};
+use crate::{Chunk, ClaimId, JobId, LeaseId, MilliCpus, Report, Resources, Template};
 
 choice! {
     /// What a lease is for.
@@ -48,6 +48,23 @@ table! {
         /// Only the account in the lease's first Resize is used.
         account: Option<Account>,
         recall: Recall,
+        /// The part of each slot's cpus that waiting tasks have lent. Their own leases already count it.
+        borrowed_milli_cpus: MilliCpus,
+        /// Signs the [`Credential`] of the lease's tasks.
+        credential_key: String,
+        /// For a direct client that connected with a credential. The agent refuses a template that is less confined.
+        parent: Option<Credential>,
+        /// Only from an agent to its launcher: how the lease's tasks reach the master.
+        master: String,
+        /// Direct leases with the same number go to the same shard of the agent.
+        affinity: u32,
+    }
+}
+
+impl Resize {
+    /// What each slot takes of its agent's resources.
+    pub fn charge(&self) -> Resources {
+        self.slot.without_cpus(self.borrowed_milli_cpus)
     }
 }
 

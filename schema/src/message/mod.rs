@@ -3,6 +3,7 @@
 mod agents;
 mod bulk;
 mod connection;
+mod credential;
 mod detached;
 mod direct;
 mod images;
@@ -21,6 +22,7 @@ use flatbuffers::{FlatBufferBuilder, WIPOffset};
 pub use self::agents::*;
 pub use self::bulk::*;
 pub use self::connection::*;
+pub use self::credential::*;
 pub use self::detached::*;
 pub use self::direct::*;
 pub use self::images::*;
@@ -182,4 +184,6 @@ messages! {
     Partial: body_as_partial,
     Paused: body_as_paused,
     Resume: body_as_resume,
+    Credential: body_as_credential,
+    Lend: body_as_lend,
 }

@@ -82,6 +82,22 @@ macro_rules! requests {
     };
 }
 
+impl ClientToMaster {
+    /// Whether a task may send it, on a connection that it opened with its [`Credential`]. Nothing that such a request
+    /// starts outlives the connection.
+    pub fn is_open_to_tasks(&self) -> bool {
+        match self {
+            Self::Run(RunRequest::Submit(submit)) => submit.detach.is_none(),
+            Self::Blob(BlobRequest::PutBlob(put)) => put.is_bundle,
+            Self::Run(_)
+            | Self::Direct(_)
+            | Self::Cluster(ClusterRequest::ListAgents(_))
+            | Self::Blob(BlobRequest::AskImages(_)) => true,
+            _ => false,
+        }
+    }
+}
+
 requests! {
     /// About the cluster's agents. Any shard takes these.
     Cluster(ClusterRequest) {
@@ -106,6 +122,7 @@ requests! {
         Release: Run,
         CloseClaim: Run,
         Heartbeat: Run,
+        Lend: Run,
     }
 
     /// About detached jobs. This and the subjects below go to shard 0, one at a time.

@@ -10,6 +10,7 @@ mod direct;
 mod draining;
 pub mod hosts;
 mod membership;
+mod nested;
 mod placement;
 mod scheduling;
 mod security;

@@ -102,7 +102,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
         [Viewer, User, Agent, Admin]: AskImages;
         [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers;
         [User, Admin]: Submit Inputs Credit Cancel Control ReadResults ReadOutput OpenClaim Demand Release CloseClaim
-            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData;
+            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend;
         [Agent, Admin]: Join Attach ReadBlob;
         [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
         []: Hello Welcome Refused Joined Resize Freed Leased Assign Tasks TakeBack Returned Kill Window Output Reports
@@ -111,7 +111,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
             ResizeBulk Tunnel Started EndRun Masters StreamCredit Rings Wake Pause Paused Resume WantExecutors
-            ExecutorEnd Partial;
+            ExecutorEnd Partial Credential;
     };
     let mut all = Vec::from_iter(
         rules
@@ -143,7 +143,7 @@ enum Verdict {
 fn verdict(mut link: Link, message: &Message) -> Verdict {
     link.send(message.clone());
     let has_no_answer =
-        ["Inputs", "Credit", "Cancel", "Demand", "Release", "CloseClaim", "Heartbeat", "StreamData"];
+        ["Inputs", "Credit", "Cancel", "Demand", "Release", "CloseClaim", "Heartbeat", "StreamData", "Lend"];
     if has_no_answer.contains(&message.name()) {
         link.send(AskImages::default());
     }
@@ -176,6 +176,22 @@ fn every_message_is_heard_from_its_roles_and_from_no_other() {
                 message.name()
             );
         }
+    }
+}
+
+#[test]
+fn a_tasks_token_is_heard_only_for_what_ends_with_its_connection() {
+    let cluster = cluster(&[1]);
+    let (_task, access) = super::nested::task_with_access(&cluster, "");
+    let open = "AskImages ListAgents Submit Inputs Credit Cancel StreamData OpenClaim Demand Release CloseClaim Heartbeat Lend";
+    for (roles, message) in rules() {
+        let is_detached = matches!(&message, Message::Submit(it) if it.detach.is_some());
+        let expected = match roles[..] {
+            [] => Verdict::OutOfPlace,
+            _ if open.split(' ').any(|name| name == message.name()) && !is_detached => Verdict::Heard,
+            _ => Verdict::Forbidden,
+        };
+        assert_eq!(verdict(access.dial(0).unwrap(), &message), expected, "{}", message.name());
     }
 }
 

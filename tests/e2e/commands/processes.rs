@@ -153,6 +153,7 @@ fn a_task_gets_the_submitters_surroundings_less_what_is_local() {
                 .map(|name| (name, "/tmp")),
         );
         let mut lines: Vec<_> = run.finish().exits(0).stdout.lines().map(String::from).collect();
+        assert_eq!(lines.extract_if(.., |line| line.starts_with("KAON_LEASE")).count(), 2);
         lines.sort();
         lines.join(" ")
     };

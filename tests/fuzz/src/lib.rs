@@ -189,8 +189,11 @@ pub fn samples() -> Vec<Message> {
         Vacant {
             resources: CPU * 2,
             holdings: vec![Holding { user: "admin".into(), class: Class::Batch, resources: CPU }],
+            leases: vec![FormerLease { lease, slot: CPU, slots: 1, ..FormerLease::default() }],
         }
         .into(),
+        Lend { slots: 1, ..Lend::default() }.into(),
+        Credential { user: "admin".into(), agent: "a".into(), lease, ..Credential::default() }.into(),
         Inputs { job, inputs: vec![Input { bytes: b"a".into(), ..Input::default() }; 3], last: true }.into(),
         Leased { lease, claim, slots: 2 }.into(),
         Freed { lease, slots: 1 }.into(),
@@ -351,7 +354,7 @@ pub fn serve(
         keep_jobs: Duration::MAX,
         keep_output_bytes: 99,
         clock: (void.now, 0),
-        gateway: None,
+        is_embedded: false, gateway: None,
     };
     let Ok(mut parts) = Parts::new(
         &settings,

@@ -38,7 +38,7 @@ impl SimAgent {
     pub fn start(number: usize, incarnation: u64, cpus: u32, net: &mut Net) -> Self {
         let resources = Resources::new(MilliCpus::whole(cpus), 0);
         let join = Join {
-            name: format!("agent-{number}"),
+            name: Self::name_of(number),
             identity: number as u64,
             incarnation,
             resources,
@@ -73,6 +73,10 @@ impl SimAgent {
             leadership: Leadership::default(),
             has_retired: Arc::default(),
         }
+    }
+
+    pub fn name_of(number: usize) -> String {
+        format!("agent-{number}")
     }
 
     pub fn name(&self) -> &str {

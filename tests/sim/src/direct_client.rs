@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use kaon_dispatch::{AllocatorRequest, DispatchAction, Dispatcher, JobEvent};
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Demand, Granted, Heartbeat, Hello, OpenClaim, Present, Release, Submit};
+use kaon_schema::message::{Demand, Granted, Heartbeat, Hello, Lend, OpenClaim, Present, Release, Submit};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message, Template, VERSION, Word, limits};
 
 use crate::agent::SimAgent;
@@ -24,9 +24,22 @@ struct AgentLink {
     /// The secrets that wait for the agent's welcome. Absent after that.
     unpresented: Option<Vec<String>>,
     leases: BTreeSet<LeaseId>,
+    /// When it is dropped, if the master has lost its agent. A real client first reads what the agent has sent, which
+    /// this model can only wait for.
+    drop_due: Option<Duration>,
+}
+
+/// The task that a client is part of. Such a client stays until the master has closed its connection and the task's lease
+/// has ended, so a seed ends only if the master does close it.
+#[derive(Default)]
+struct ParentTask {
+    /// Absent until it has picked a lease.
+    token: Option<(LeaseId, String)>,
+    is_welcomed: bool,
 }
 
 pub struct SimDirectClient {
+    parent: Option<ParentTask>,
     number: usize,
     /// Present until it has all its results, or leaves.
     dispatcher: Option<Dispatcher>,
@@ -54,7 +67,7 @@ impl SimDirectClient {
             executor: has_calls,
             ..Template::default()
         };
-        let open_claim = OpenClaim::of(&template, &plan.policy);
+        let open_claim = OpenClaim { affinity: net.rng.u32(1..), ..OpenClaim::of(&template, &plan.policy) };
         let submit = Submit {
             template: Arc::new(template),
             policy: plan.policy.clone(),
@@ -75,6 +88,7 @@ impl SimDirectClient {
         let leaves_at =
             if leaves_early { start + Duration::from_millis(net.rng.u64(..8000)) } else { Duration::MAX };
         Self {
+            parent: None,
             number,
             dispatcher: Some(dispatcher),
             open_claim,
@@ -88,6 +102,16 @@ impl SimDirectClient {
             leaves_at,
             results: BTreeSet::new(),
             actions: Vec::new(),
+        }
+    }
+
+    /// A client inside some task, which lends that task's cpus from time to time.
+    pub fn start_in_task(truth: &mut Truth, net: &mut Net) -> Self {
+        let mut plans = std::iter::repeat_with(|| JobPlan::new(&mut net.rng));
+        let plan = plans.find(|it| matches!(it.kind, JobKind::Direct | JobKind::Pool) && !it.is_endless());
+        Self {
+            parent: Some(ParentTask::default()),
+            ..Self::start(plan.expect("plans never end"), truth, net)
         }
     }
 
@@ -121,7 +145,7 @@ impl SimDirectClient {
         let Some(mut dispatcher) = self.dispatcher.take() else { return };
         for event in std::mem::take(&mut self.unread) {
             match event {
-                SimEvent::Wake(BEAT) => self.beat(master.as_deref_mut(), net),
+                SimEvent::Wake(BEAT) => self.beat(master.as_deref_mut(), truth, net),
                 SimEvent::Wake(_) => {}
                 SimEvent::Closed(conn) if self.master == Some(conn) => {
                     self.master = None;
@@ -143,14 +167,22 @@ impl SimDirectClient {
             let absent = dispatcher.absent_agents();
             self.drop_agents(|agent, _| absent.contains(&agent), &mut dispatcher, net);
         }
+        let now = net.now;
+        self.drop_agents(|_, link| link.drop_due.is_some_and(|due| due <= now), &mut dispatcher, net);
         if let Some(due) = dispatcher.step(net.instant(), self.is_contended, &mut self.actions) {
             net.wake_at(self.node(), due);
         }
         let has_ended = self.carry_out_actions(truth, net);
-        if has_ended
-            || self.results.len() as u64 == truth.plans[self.number].indexes.count
-            || net.now >= self.leaves_at
-        {
+        let leaves = match self.parent.as_ref().map(|parent| &parent.token) {
+            Some(Some((lease, _))) => self.master.is_none() && !truth.lease_tokens.contains_key(lease),
+            Some(None) => truth.is_calm,
+            None => {
+                has_ended
+                    || self.results.len() as u64 == truth.plans[self.number].indexes.count
+                    || net.now >= self.leaves_at
+            }
+        };
+        if leaves {
             let node = self.node();
             net.kill(|other| other == node);
         } else {
@@ -159,10 +191,32 @@ impl SimDirectClient {
     }
 
     /// Sends a heartbeat, or dials a master if it has none.
-    fn beat(&mut self, master: Option<&mut SimMaster>, net: &mut Net) {
-        net.wake(self.node(), HEARTBEAT, BEAT);
-        if let Some(conn) = self.master {
+    fn beat(&mut self, master: Option<&mut SimMaster>, truth: &Truth, net: &mut Net) {
+        let node = self.node();
+        net.wake(node, HEARTBEAT, BEAT);
+        if let Some(parent) = &mut self.parent {
+            if parent.token.is_none() {
+                parent.token =
+                    net.rng.choice(&truth.lease_tokens).map(|(&lease, token)| (lease, token.clone()));
+            }
+            match (self.master, master, &parent.token) {
+                (Some(conn), ..) if parent.is_welcomed => {
+                    let slots = net.rng.u32(..4);
+                    net.send(conn, Lend { slots, ..Lend::default() });
+                }
+                (None, Some(master), Some((_, token))) => {
+                    parent.is_welcomed = false;
+                    self.master = Some(master.dial_with(token, node, net.rng.u32(..), net));
+                }
+                _ => {}
+            }
+        } else if let Some(conn) = self.master {
             net.send(conn, Heartbeat {});
+            let leases = Vec::from_iter(self.agents.values().flat_map(|link| &link.leases));
+            if let (Some(claim), Some(&lease)) = (self.claim, net.rng.choice(leases)) {
+                let slots = net.rng.u32(..2);
+                net.send(conn, Lend { slots, claim, lease });
+            }
         } else if let Some(master) = master {
             let conn = master.dial(self.node(), net.rng.u32(..), net);
             net.send(conn, self.open_claim.clone());
@@ -188,8 +242,19 @@ impl SimDirectClient {
                 self.is_contended = supply.contended;
             }
             Message::Granted(granted) => self.take_up(granted, agents, net),
-            Message::AgentLost(lost) => self.drop_agents(|_, link| link.name == lost.name, dispatcher, net),
-            Message::Welcome(_) | Message::Notice(_) => {}
+            Message::AgentLost(lost) => {
+                for link in self.agents.values_mut().filter(|link| link.name == lost.name) {
+                    link.drop_due.get_or_insert(net.now + HEARTBEAT);
+                }
+            }
+            Message::Welcome(_) => {
+                if let (Some(parent), Some(conn)) = (&mut self.parent, self.master) {
+                    parent.is_welcomed = true;
+                    net.send(conn, self.open_claim.clone());
+                    net.send(conn, Lend { slots: 1, ..Lend::default() });
+                }
+            }
+            Message::Notice(_) | Message::Unfit(_) => {}
             other => panic!("a direct client got {other:?}"),
         }
     }
@@ -213,7 +278,13 @@ impl SimDirectClient {
         net.send(conn, Hello { version: VERSION, oldest_version: VERSION, token: installed.secret });
         self.agents.insert(
             agent,
-            AgentLink { name, conn, unpresented: Some(Vec::new()), leases: [installed.lease].into() },
+            AgentLink {
+                name,
+                conn,
+                unpresented: Some(Vec::new()),
+                leases: [installed.lease].into(),
+                drop_due: None,
+            },
         );
     }
 

@@ -5,17 +5,20 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use kaon_agent::launcher::{Assignment, Queued, Queues, TaskRoot};
-use kaon_runtime::ConnId;
-use kaon_schema::message::{Assign, Task, Watch};
+use kaon_runtime::{ConnId, lease_token};
+use kaon_schema::message::{Assign, Credential, Task, Watch};
 use kaon_schema::{Chunk, LeaseId, Message, Outcome, Report, Stream};
 
+use crate::agent::SimAgent;
 use crate::executor::ModelExecutor;
 use crate::net::{Net, SimEvent, SimNode};
 use crate::truth::{TaskAttempt, Truth, client_of};
 
 #[derive(Default)]
 struct ModelLease {
+    /// Without those that it has borrowed.
     milli_cpus: u64,
+    is_borrowing: bool,
     held: u32,
     assign: Assign,
 }
@@ -69,6 +72,7 @@ impl ModelLauncher {
 
     pub fn die(mut self, truth: &mut Truth, net: &mut Net) {
         self.kill(|_| true, Outcome::Canceled, truth, net);
+        truth.lease_tokens.retain(|lease, _| !self.leases.contains_key(lease));
     }
 
     /// Kills its executors and instances, as a crash of their own would.
@@ -107,7 +111,9 @@ impl ModelLauncher {
         for message in self.queues.outbox.drain(..).map(Message::from) {
             if let Message::Freed(freed) = &message {
                 self.leases.entry(freed.lease).and_modify(|lease| lease.held -= freed.slots);
-                self.leases.retain(|_, lease| lease.held > 0);
+                for (lease, _) in self.leases.extract_if(.., |_, lease| lease.held == 0) {
+                    truth.lease_tokens.remove(&lease);
+                }
             }
             net.send(self.conn, message);
         }
@@ -123,6 +129,7 @@ impl ModelLauncher {
     fn start(&mut self, lease: LeaseId, task: &Task, truth: &mut Truth, net: &mut Net) -> ProcessKind {
         let Assign { job, template, .. } = &self.leases[&lease].assign;
         let (index, attempt) = (task.index, task.attempt);
+        truth.starts[5] += u32::from(self.leases[&lease].is_borrowing);
         if template.service.is_some() {
             truth.on_instance_started();
             self.queues.outbox.push(Watch { lease, job: *job, index, attempt, ..Watch::default() }.into());
@@ -185,11 +192,20 @@ impl ModelLauncher {
         match message {
             Message::Resize(order) => {
                 let lease = self.leases.entry(order.lease).or_default();
-                lease.milli_cpus = order.slot.milli_cpus.0;
+                lease.milli_cpus = order.charge().milli_cpus.0;
+                lease.is_borrowing = order.borrowed_milli_cpus.0 > 0;
+                assert!(!lease.is_borrowing || order.direct, "a job that no task started has borrowed");
                 lease.held = lease.held.max(order.slots);
                 self.queues.on_resize(&order);
             }
             Message::Assign(assign) => {
+                if let (Some(order), None, SimNode::Launcher(agent, _)) =
+                    (self.queues.first_order(assign.lease), &assign.template.service, self.node)
+                {
+                    let credential = Credential::new(order, &SimAgent::name_of(agent), &assign.template);
+                    let token = lease_token::sign(credential, &order.credential_key).expect("it is short");
+                    truth.lease_tokens.insert(assign.lease, token);
+                }
                 self.leases.entry(assign.lease).and_modify(|lease| lease.assign = assign.clone());
                 self.queues.on_assign(assign.lease, Assignment::new(assign, TaskRoot::Host, "agent"));
             }

@@ -79,8 +79,8 @@ mod tests {
 
     #[test]
     fn every_kind_of_work_runs() {
-        let seeds = Vec::from_iter((0..20).map(|seed| world::simulate(seed, false).starts));
-        assert!((0..5).all(|kind| seeds.iter().any(|starts| starts[kind] > 0)), "{seeds:?}");
+        let seeds = Vec::from_iter((0..40).map(|seed| world::simulate(seed, false).starts));
+        assert!((0..6).all(|kind| seeds.iter().any(|starts| starts[kind] > 0)), "{seeds:?}");
     }
 
     #[test]

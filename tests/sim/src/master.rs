@@ -45,6 +45,7 @@ impl SimMaster {
             keep_jobs: Duration::MAX,
             keep_output_bytes: u64::MAX,
             clock,
+            is_embedded: false,
             gateway: None,
         };
         let parts = disk.open(epoch).and_then(|(store, segment_store)| {
@@ -89,11 +90,15 @@ impl SimMaster {
 
     /// Connects, and sends the `Hello`.
     pub fn dial(&mut self, from: SimNode, shard: u32, net: &mut Net) -> ConnId {
+        self.dial_with(TOKEN, from, shard, net)
+    }
+
+    pub fn dial_with(&mut self, token: &str, from: SimNode, shard: u32, net: &mut Net) -> ConnId {
         let shard = shard % self.post.shards();
         let [ours, theirs] = net.connect(from, SimNode::MasterShard(self.epoch, shard));
         self.post.to(shard).send_blocking(MasterMail::connected(NewConnection::new(theirs)));
         self.shards[shard as usize].check_mail(net);
-        net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: TOKEN.into() });
+        net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: token.into() });
         ours
     }
 

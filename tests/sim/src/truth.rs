@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kaon_schema::{MilliCpus, Outcome, Policy, Range, Report, Resources, Template};
+use kaon_schema::{LeaseId, MilliCpus, Outcome, Policy, Range, Report, Resources, Template};
 
 pub const ENDLESS_US: u64 = u64::MAX >> 8;
 
@@ -130,8 +130,10 @@ pub struct Truth {
     pub instances: u32,
     /// Whether the service was changed, or an agent has retired.
     pub may_stop_instances: bool,
-    /// How many attempts have started, by `JobKind`, and then how many instances.
-    pub starts: [u32; 5],
+    /// How many attempts have started, by `JobKind`, then how many instances, and then how many processes on borrowed cpus.
+    pub starts: [u32; 6],
+    /// What the tasks of each lease that a launcher has would find in `KAON_LEASE`.
+    pub lease_tokens: BTreeMap<LeaseId, String>,
     /// Each attempt that started, and whether it exited by itself.
     attempts: BTreeMap<TaskAttempt, bool>,
 }
@@ -144,7 +146,8 @@ impl Truth {
             is_gentle,
             is_calm: false,
             instances: 0,
-            starts: [0; 5],
+            starts: [0; 6],
+            lease_tokens: BTreeMap::new(),
             may_stop_instances: false,
             attempts: BTreeMap::new(),
         }

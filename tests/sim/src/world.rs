@@ -80,7 +80,7 @@ const GENTLE_FAULTS: usize = 7;
 pub struct SeedSummary {
     pub events: u64,
     /// Of each kind of work.
-    pub starts: [u32; 5],
+    pub starts: [u32; 6],
     digest: u64,
 }
 
@@ -116,6 +116,9 @@ pub fn simulate(seed: u64, trace: bool) -> SeedSummary {
                 direct_clients.push(SimDirectClient::start(plan, &mut truth.borrow_mut(), &mut net))
             }
         }
+    }
+    for _ in 0..net.rng.usize(..=2) {
+        direct_clients.push(SimDirectClient::start_in_task(&mut truth.borrow_mut(), &mut net));
     }
     if net.rng.u8(..3) == 0 {
         clients.push(service_client::start(&truth, &mut net));

@@ -6,4 +6,4 @@ pub(crate) mod capture;
 pub(crate) mod child;
 pub(crate) mod command;
 pub(crate) mod spawn;
-mod variables;
+pub(crate) mod variables;

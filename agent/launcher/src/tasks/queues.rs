@@ -4,9 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{
-    Account, Freed, Kill, LauncherToAgent, Output, Reports, Resize, Returned, Task, Tasks,
-};
+use kaon_schema::message::{Freed, Kill, LauncherToAgent, Output, Reports, Resize, Returned, Task, Tasks};
 use kaon_schema::{Chunk, ClaimId, LeaseId, Report, Resources, limits};
 use rustc_hash::FxHashMap;
 
@@ -33,8 +31,8 @@ pub struct Queued {
 #[derive(Default)]
 struct LeaseQueue {
     claim: ClaimId,
-    /// That of its first order.
-    account: Account,
+    /// It has the lease's account, and the key of its credentials.
+    first_order: Resize,
     slot: Resources,
     slots: u32,
     /// Its slots, and those that were recalled and are not free yet.
@@ -94,10 +92,10 @@ pub struct Queues {
 impl Queues {
     /// Adds a lease, or changes how many slots it has.
     pub fn on_resize(&mut self, resize: &Resize) {
-        let lease = self.leases.entry(resize.lease).or_insert_with(|| {
-            let account = resize.account.clone().unwrap_or_default();
-            LeaseQueue { account, ..LeaseQueue::default() }
-        });
+        let lease = self
+            .leases
+            .entry(resize.lease)
+            .or_insert_with(|| LeaseQueue { first_order: resize.clone(), ..LeaseQueue::default() });
         lease.claim = resize.claim;
         lease.slots = resize.slots;
         lease.held = lease.held.max(resize.slots);
@@ -121,8 +119,9 @@ impl Queues {
         self.leases.get(&id).map(|lease| lease.claim).unwrap_or_default()
     }
 
-    pub(crate) fn account(&self, id: LeaseId) -> Option<&Account> {
-        self.leases.get(&id).map(|lease| &lease.account)
+    /// The order that made a lease.
+    pub fn first_order(&self, id: LeaseId) -> Option<&Resize> {
+        self.leases.get(&id).map(|lease| &lease.first_order)
     }
 
     /// Replaces those of a lease's jobs for which `renew` gives a new one.

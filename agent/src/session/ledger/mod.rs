@@ -2,13 +2,17 @@
 //!
 //! Revocable leases are counted apart, since they borrow what other leases have reserved and don't use.
 //!
+//! The cpus that a lease has borrowed from waiting tasks are counted in those tasks' leases, and not a second time.
+//!
 //! A new master doesn't adopt leases. When a session ends, the agent recalls all its leases itself, and offers their
 //! resources as they come free. It also tells the master what each user still holds, which counts toward their quota.
 
 mod bulk;
 mod former;
 
-use kaon_schema::message::{AgentToMaster, Class, Freed, Recall, Resize, ResizeBulk, Slack, Vacant};
+use kaon_schema::message::{
+    AgentToMaster, Class, FormerLease, Freed, Recall, Resize, ResizeBulk, Slack, Vacant,
+};
 use kaon_schema::{LeaseId, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 
@@ -44,13 +48,22 @@ struct LedgerEntry {
     /// The agent's shard that has it.
     shard: u32,
     class: Class,
+    /// What each slot takes, which is without its `borrowed` cpus.
     slot: Resources,
+    borrowed: MilliCpus,
     slots: u32,
     recalled: u32,
     /// Whether it is from a former session, and so unknown to the master.
     is_former: bool,
     /// Whether the tasks in its recalled slots have been evicted.
     is_evicted: bool,
+}
+
+impl LedgerEntry {
+    fn as_former(&self, lease: LeaseId) -> FormerLease {
+        let slot = self.slot + Resources::new(self.borrowed, 0);
+        FormerLease { lease, class: self.class, slot, slots: self.recalled, user: self.user.clone() }
+    }
 }
 
 /// What an agent has leased out, and what it has free.
@@ -91,7 +104,8 @@ impl Ledger {
         if (order.epoch, order.incarnation) != (epoch, self.incarnation) {
             return Err(BadOrder::Fenced);
         }
-        let Resize { holder, class, slot, .. } = *order;
+        let Resize { holder, class, borrowed_milli_cpus: borrowed, .. } = *order;
+        let slot = order.charge();
         // Only a lease's first order names its user.
         let user =
             self.leases.get(&order.lease).map(|old| &old.user).or(order.account.as_ref().map(|it| &it.user));
@@ -102,6 +116,7 @@ impl Ledger {
             shard,
             class,
             slot,
+            borrowed,
             slots: 0,
             recalled: 0,
             is_former: false,
@@ -109,7 +124,10 @@ impl Ledger {
         };
         let old = self.leases.get(&order.lease).unwrap_or(&new);
         let growth = order.slots.saturating_sub(old.slots);
-        let has_other_terms = (old.holder, old.class, old.slot) != (holder, class, slot) || !slot.is_valid();
+        let has_other_terms = (old.holder, old.class, old.slot, old.borrowed)
+            != (holder, class, slot, borrowed)
+            || !order.slot.is_valid()
+            || borrowed > order.slot.milli_cpus;
         let changes_nothing =
             order.slots == old.slots && (order.recall == Recall::Finish || old.slots + old.recalled == 0);
         if has_other_terms || old.is_former || (growth > 0 && old.recalled > 0) || changes_nothing {
@@ -157,7 +175,9 @@ impl Ledger {
 
     /// What the master is told when the agent joins again.
     pub(crate) fn first_vacant(&mut self) -> Vacant {
-        Vacant { resources: self.free, holdings: self.former.take_all() }
+        let mut leases = Vec::from_iter(self.leases.iter().map(|(&id, entry)| entry.as_former(id)));
+        leases.sort_unstable_by_key(|it| it.lease);
+        Vacant { resources: self.free, holdings: self.former.take_all(), leases }
     }
 
     /// Frees what tasks have given back to bulk leases of former sessions. Returns what the master is to be told.
@@ -173,7 +193,7 @@ impl Ledger {
         }
         self.free += resources;
         self.batch_cpus.0 -= resources.milli_cpus.0;
-        Some(Vacant { resources, holdings: self.former.take_changed() })
+        Some(Vacant { resources, holdings: self.former.take_changed(), leases: Vec::new() })
     }
 
     /// Whether revocable bulk leases hold more than is spare.
@@ -274,6 +294,7 @@ impl Ledger {
         let slots = freed.slots.min(entry.recalled);
         let (resources, class, is_former) = (entry.slot * slots, entry.class, entry.is_former);
         entry.recalled -= slots;
+        let leases = Vec::from_iter(is_former.then(|| entry.as_former(freed.lease)));
         if is_former {
             self.former.subtract(&entry.user, class, resources);
         }
@@ -287,15 +308,14 @@ impl Ledger {
         if entry.slots + entry.recalled == 0 {
             self.leases.remove(&freed.lease);
         }
-        if is_former && class == Class::Revocable {
-            self.former_revocable -= resources;
-            return None;
+        if !is_former {
+            return Some(Freed { lease: freed.lease, slots }.into());
         }
-        Some(if is_former {
-            Vacant { resources, holdings: self.former.take_changed() }.into()
-        } else {
-            Freed { lease: freed.lease, slots }.into()
-        })
+        let mut vacant = Vacant { resources, holdings: self.former.take_changed(), leases };
+        if class == Class::Revocable {
+            self.former_revocable -= std::mem::take(&mut vacant.resources);
+        }
+        Some(vacant.into())
     }
 }
 
@@ -334,7 +354,14 @@ mod tests {
     #[test]
     fn each_new_master_hears_what_a_user_still_holds_from_former_sessions() {
         let mut ledger = Ledger::new(7, CPU * 9);
-        let vacant = |free, held| Vacant {
+        let vacant = |free, held, slots: Option<u32>| Vacant {
+            leases: Vec::from_iter(slots.map(|slots| FormerLease {
+                lease: LeaseId(1),
+                slot: CPU,
+                slots,
+                user: "ada".into(),
+                ..FormerLease::default()
+            })),
             resources: CPU * free,
             holdings: vec![Holding { user: "ada".into(), class: Class::Batch, resources: CPU * held }],
         };
@@ -349,11 +376,14 @@ mod tests {
         let share = ledger.bulk.take(Default::default(), [CPU, Resources::NONE]).unwrap();
         for _ in 0..2 {
             ledger.recall_all();
-            assert_eq!(ledger.first_vacant(), vacant(6, 3));
+            assert_eq!(ledger.first_vacant(), vacant(6, 3, Some(2)));
         }
-        assert_eq!(ledger.on_freed(&Freed { lease: LeaseId(1), slots: 2 }), Some(vacant(2, 1).into()));
+        assert_eq!(
+            ledger.on_freed(&Freed { lease: LeaseId(1), slots: 2 }),
+            Some(vacant(2, 1, Some(0)).into())
+        );
         ledger.bulk.give_back(share);
-        assert_eq!([ledger.take_vacated(), ledger.take_vacated()], [Some(vacant(1, 0)), None]);
+        assert_eq!([ledger.take_vacated(), ledger.take_vacated()], [Some(vacant(1, 0, None)), None]);
     }
 
     #[test]
@@ -380,10 +410,23 @@ mod tests {
         ledger.spare.unused = CPU * 2;
         assert_eq!([ledger.take_evictions(), ledger.take_evictions()], [vec![(0, LeaseId(2))], vec![]]);
         ledger.recall_all();
-        assert_eq!(ledger.on_freed(&Freed { lease: LeaseId(2), slots: 1 }), None);
+        let told = ledger.on_freed(&Freed { lease: LeaseId(2), slots: 1 });
+        assert!(matches!(told, Some(AgentToMaster::Vacant(it)) if it.resources == Resources::NONE));
         assert_eq!((ledger.slack(&Slack::default()).withheld, ledger.take_evictions()), (CPU * 2, vec![]));
         ledger.spare.is_under_pressure = true;
         assert_eq!((ledger.slack(&Slack::default()).withheld, ledger.take_evictions().len()), (CPU * 4, 1));
+    }
+
+    #[test]
+    fn borrowed_cpus_are_not_counted_again_but_memory_is() {
+        let slot = Resources { mem_bytes: 1, ..CPU };
+        let borrowing = |slots| Resize { slot, borrowed_milli_cpus: CPU.milli_cpus, ..order(2, slots) };
+        let mut ledger = Ledger::new(7, slot);
+        assert_eq!(ledger.on_resize(&order(1, 1), 3, 0), Ok(()));
+        assert_eq!(ledger.on_resize(&borrowing(2), 3, 0), Err(BadOrder::TooLarge));
+        assert_eq!([1, 0].map(|slots| ledger.on_resize(&borrowing(slots), 3, 0)), [Ok(()), Ok(())]);
+        ledger.on_freed(&Freed { lease: LeaseId(2), slots: 1 });
+        assert_eq!(ledger.used(), CPU);
     }
 
     #[test]

@@ -94,6 +94,9 @@ impl RunFollower {
                     Event::Output(chunk) => self.printer.on_output(&chunk)?,
                     Event::Finished(result) => self.on_result(result)?,
                     Event::Unfit(unfit) => match agent {
+                        _ if unfit.reason.obstacle == Obstacle::Ancestors => {
+                            return Err(Failure::usage(&unfit.reason.message).hint(&unfit.reason.cure));
+                        }
                         _ if self.is_embedded => self.check_embedded(&unfit)?,
                         Some(agent) => self.give_up_on(agent, &unfit, &run.remote()?),
                         None => self.on_unfit(&unfit),

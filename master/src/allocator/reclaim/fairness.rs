@@ -4,7 +4,7 @@ use kaon_schema::message::Recall;
 use kaon_schema::{ClaimId, LeaseId};
 use rustc_hash::FxHashSet;
 
-use super::{may_pass, may_preempt, serve_reservation};
+use super::{may_pass, may_preempt, recallable, serve_reservation};
 use crate::allocator::CANDIDATES;
 use crate::allocator::quotas::allowance;
 use crate::allocator::search_budget::SearchBudget;
@@ -58,8 +58,9 @@ fn next_transfer(
         shares.waiting_users().take(CANDIDATES).flat_map(|user| shares.waiting_of(user).take(CANDIDATES / 2));
     let mut takers = poorest.filter(may_gain).take(CANDIDATES).peekable();
     takers.peek()?;
+    let may_give = |id: &ClaimId| !tier.claims[id].terms.is_actor;
     // Each with its user's share after one slot has gone, which rules out most pairs at once.
-    let mut richest = Vec::from_iter(shares.richest().take(CANDIDATES).map(|id| {
+    let mut richest = Vec::from_iter(shares.richest().filter(may_give).take(CANDIDATES).map(|id| {
         let terms = &tier.claims[&id].terms;
         (id, terms, shares.share_after(terms.user, |used| *used -= terms.slot))
     }));
@@ -71,7 +72,10 @@ fn next_transfer(
         let share = shares.share_after(user, |used| *used += gain);
         let richer =
             richest.iter().filter(|(_, terms, left)| terms.user == user || *left >= share).map(|it| it.0);
-        for rich in richer.chain(shares.holding_of(user).take(CANDIDATES / 2)).filter(|&rich| rich != poor) {
+        for rich in richer
+            .chain(shares.holding_of(user).filter(may_give).take(CANDIDATES / 2))
+            .filter(|&rich| rich != poor)
+        {
             let TierClaim { terms, leases, last_giver, .. } = &tier.claims[&rich];
             let is_fair = |slots| shares.is_fair_to_move(rich, terms.slot * slots, poor, gain);
             if searched_pairs.contains(&(rich, poor)) || !is_fair(1) {
@@ -104,7 +108,7 @@ fn slots_to_make_room(tier: &TierState, id: LeaseId, poor: ClaimId) -> Option<u3
     let needed = claim.terms.slot * (reserved + 1);
     let missing = needed + agent.granted() - (agent.total - agent.occupied);
     let slots = missing.slots_to_cover(tier.slot_of(lease));
-    let enough = slots <= lease.slots && (tier.slot_of(lease) * slots).covers(missing);
+    let enough = slots <= recallable(tier, id, poor) && (tier.slot_of(lease) * slots).covers(missing);
     (lease.settled && claim.accepts(lease.agent) && enough && agent.attainable().covers(needed))
         .then_some(slots)
 }

@@ -41,7 +41,7 @@ pub(super) fn serve_reservation(tier: &mut TierState, id: AgentId) {
 fn clear_room(tier: &mut TierState, id: AgentId, taker: ClaimId) {
     let (agent, slot) = (&tier.agents[&id], tier.claims[&taker].terms.slot);
     let may_give = |(&id, claim): (&LeaseId, &ClaimId)| {
-        (tier.leases[&id].settled && !tier.claims[claim].is_service()).then_some(id)
+        (tier.leases[&id].settled && !tier.claims[claim].is_pinned()).then_some(id)
     };
     let (mut missing, leases) = (slot - agent.free, Vec::from_iter(agent.leases.iter().filter_map(may_give)));
     for &id in &leases {
@@ -58,9 +58,23 @@ fn clear_room(tier: &mut TierState, id: AgentId, taker: ClaimId) {
     for id in leases {
         let lease = &tier.leases[&id];
         if gives_way(tier, lease.claim, taker) {
-            tier.recall(id, missing.slots_to_cover(tier.slot_of(lease)).saturating_sub(lease.recalled));
+            let slots = missing.slots_to_cover(tier.slot_of(lease)).saturating_sub(lease.recalled);
+            tier.recall(id, slots.min(recallable(tier, id, taker)));
         }
     }
+}
+
+/// How many of a lease's slots may be recalled for a claim. One that waits for the claim's own family can't come free first.
+fn recallable(tier: &TierState, id: LeaseId, taker: ClaimId) -> u32 {
+    let (lease, taker) = (&tier.leases[&id], &tier.claims[&taker]);
+    let giver = &tier.claims[&lease.claim];
+    if giver.is_pinned() {
+        return 0;
+    }
+    let waiting = if giver.family == taker.family { tier.waiting_slots(id) } else { 0 };
+    let slots = lease.slots.saturating_sub(waiting.saturating_sub(lease.recalled));
+    // A borrower would get its last slot back at once, since its lenders can't end without it.
+    if lease.borrowed.0 > 0 { slots.min(tier.running_slots(lease.claim).saturating_sub(1)) } else { slots }
 }
 
 /// Whether slots of `giver` are recalled for a starving claim. The jobs of a user who has their share take turns in that.
@@ -68,8 +82,8 @@ fn gives_way(tier: &TierState, giver: ClaimId, taker: ClaimId) -> bool {
     let (rich, poor) = (&tier.claims[&giver], &tier.claims[&taker]);
     let share = |it: &TierClaim| share_for(tier, poor, it.terms.user, tier.usage(it.terms.user).for_jobs);
     let takes_all = poor.terms.slot.milli_cpus >= tier.usage(rich.terms.user).for_jobs.milli_cpus;
-    if rich.is_service() || poor.is_service() {
-        return !rich.is_service();
+    if rich.is_pinned() || poor.is_service() {
+        return !rich.is_pinned();
     }
     if rich.terms.user == poor.terms.user {
         return rich.terms.priority <= poor.terms.priority || rich.unmet() == 0;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use kaon_schema::message::{AgentInfo, Class};
-use kaon_schema::{ClaimId, LeaseId, Resources};
+use kaon_schema::{ClaimId, LeaseId, MilliCpus, Resources};
 
 use crate::allocator::fit_index::FitEntry;
 
@@ -16,9 +16,9 @@ pub(in crate::allocator) struct TierAgent {
     pub occupied: Resources,
     /// How much of that each user has, in each class.
     pub inherited: BTreeMap<(String, Class), Resources>,
-    /// What this tier's leases hold there, how much of that is for services, and how much was recalled.
+    /// What this tier's leases hold there, how much of that is for services and actors, and how much was recalled.
     pub held: Resources,
-    pub(super) for_services: Resources,
+    pub(super) pinned: Resources,
     pub(super) recalled: Resources,
     pub leases: BTreeMap<LeaseId, ClaimId>,
     pub(super) fit_entry: Option<FitEntry>,
@@ -45,7 +45,7 @@ impl TierAgent {
             free: Resources::NONE,
             inherited: BTreeMap::new(),
             held: Resources::NONE,
-            for_services: Resources::NONE,
+            pinned: Resources::NONE,
             recalled: Resources::NONE,
             leases: BTreeMap::new(),
             fit_entry: None,
@@ -60,7 +60,7 @@ impl TierAgent {
 
     /// The most that recalls can bring free.
     pub fn attainable(&self) -> Resources {
-        self.leasable() - self.for_services
+        self.leasable() - self.pinned
     }
 
     /// What its leases have, without what was recalled.
@@ -75,6 +75,11 @@ impl TierAgent {
     /// What any claim may have. One that waits for a GPU, say, keeps few cpus from the others.
     pub fn on_offer(&self) -> Resources {
         self.free - self.promised
+    }
+
+    /// Whether a slot fits, if waiting tasks lend that much of its cpus.
+    pub fn could_lend(&self, slot: Resources, borrowed: MilliCpus) -> bool {
+        !self.is_draining && self.total.covers(slot) && self.free.covers(slot.without_cpus(borrowed))
     }
 
     pub fn in_bulk(&self) -> Resources {

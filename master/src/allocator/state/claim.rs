@@ -3,9 +3,10 @@
 use std::collections::BTreeSet;
 
 use kaon_schema::message::Class;
-use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus};
+use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
 use rustc_hash::FxHashSet;
 
+use super::FamilyId;
 use crate::allocator::ClaimTerms;
 use crate::allocator::bulk::BulkHoldings;
 use crate::allocator::fit_index::NeedId;
@@ -21,6 +22,10 @@ pub(in crate::allocator) struct TierClaim {
     pub(super) granted: u32,
     /// The sum of its leases' `slots` and `recalled`.
     pub held: u32,
+    /// The cpus that those two numbers of slots have borrowed.
+    pub(super) granted_borrowed: MilliCpus,
+    pub(super) held_borrowed: MilliCpus,
+    pub family: FamilyId,
     pub reserved: u32,
     pub leases: BTreeSet<LeaseId>,
     /// The last lease that gave slots to a poorer claim. Those before it are likely to have nothing left to give.
@@ -35,7 +40,13 @@ pub(in crate::allocator) struct TierClaim {
 }
 
 impl TierClaim {
-    pub(super) fn new(terms: ClaimTerms, need: NeedId, eligible: BTreeSet<AgentId>, turn: u64) -> Self {
+    pub(super) fn new(
+        terms: ClaimTerms,
+        family: FamilyId,
+        need: NeedId,
+        eligible: BTreeSet<AgentId>,
+        turn: u64,
+    ) -> Self {
         Self {
             terms,
             need,
@@ -45,6 +56,9 @@ impl TierClaim {
             avoid: FxHashSet::default(),
             granted: 0,
             held: 0,
+            granted_borrowed: MilliCpus(0),
+            held_borrowed: MilliCpus(0),
+            family,
             reserved: 0,
             leases: BTreeSet::new(),
             last_giver: LeaseId(0),
@@ -53,6 +67,11 @@ impl TierClaim {
             bulk: BulkHoldings::default(),
             closed: false,
         }
+    }
+
+    /// What that many of its slots count toward its user's share and quota, if they have borrowed these cpus.
+    pub(super) fn charge(&self, slots: u32, borrowed: MilliCpus) -> Resources {
+        (self.terms.slot * slots).without_cpus(borrowed)
     }
 
     /// How many more slots it wants.
@@ -67,6 +86,11 @@ impl TierClaim {
 
     pub fn is_service(&self) -> bool {
         self.terms.class == Class::Service
+    }
+
+    /// Whether its slots are never recalled to make room for others.
+    pub fn is_pinned(&self) -> bool {
+        self.is_service() || self.terms.is_actor
     }
 
     /// A job starves while it has nothing. A service starves for as long as it lacks anything.

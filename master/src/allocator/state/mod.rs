@@ -3,16 +3,18 @@
 
 mod agent;
 mod claim;
+mod family;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kaon_schema::message::{AgentInfo, Class, Holding, Recall, Resize, ResizeBulk};
-use kaon_schema::{AgentId, ClaimId, LeaseId, Quota, Resources};
+use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(super) use self::agent::{AgentReservation, TierAgent};
 pub(super) use self::claim::{StarvationRank, TierClaim};
+pub(super) use self::family::{Family, FamilyId, HeldSlots, Lender, WaitingSlots};
 use super::fit_index::{FitIndex, NeedId};
 use super::shares::{ClaimShare, Shares};
 use super::{CANDIDATES, ClaimTerms, bulk};
@@ -27,6 +29,8 @@ pub(super) struct TierLease {
     /// Whether its holder has had the chance to fill it. Recalling it sooner could pass a slot back and forth
     /// with no task ever running in it.
     pub settled: bool,
+    /// The part of each slot's cpus that waiting tasks have lent.
+    pub borrowed: MilliCpus,
     /// What its next order says of the tasks in those slots.
     recall: Recall,
 }
@@ -69,6 +73,8 @@ pub(super) struct TierState {
     /// Agents whose free resources may have changed.
     pub changed: FxHashSet<AgentId>,
     pub reserved_and_changed: BTreeSet<AgentId>,
+    pub families: BTreeMap<FamilyId, Family>,
+    pub changed_families: BTreeSet<FamilyId>,
     pub bulk_claims: BTreeSet<ClaimId>,
     pub refused_and_changed: BTreeSet<AgentId>,
     /// What has changed of bulk leases in this pass, in order.
@@ -101,6 +107,8 @@ impl TierState {
             starving_with_agent: BTreeSet::new(),
             changed: FxHashSet::default(),
             reserved_and_changed: BTreeSet::new(),
+            families: BTreeMap::new(),
+            changed_families: BTreeSet::new(),
             bulk_claims: BTreeSet::new(),
             refused_and_changed: BTreeSet::new(),
             bulk_resizes: Vec::new(),
@@ -151,8 +159,56 @@ impl TierState {
             .filter(|agent| claim.accepts(*agent) && self.agents[agent].attainable().covers(claim.terms.slot))
     }
 
+    /// What one of a lease's slots takes of its agent, and so what comes free with it.
     pub fn slot_of(&self, lease: &TierLease) -> Resources {
-        self.claims[&lease.claim].terms.slot
+        self.claims[&lease.claim].terms.slot.without_cpus(lease.borrowed)
+    }
+
+    /// The family of the claims that a lease's tasks open.
+    pub fn family_of(&self, id: LeaseId) -> FamilyId {
+        self.leases.get(&id).map_or(FamilyId::Lease(id), |lease| self.claims[&lease.claim].family)
+    }
+
+    /// How many of a lease's slots are waiting for their descendants.
+    pub fn waiting_slots(&self, id: LeaseId) -> u32 {
+        let family = self.families.get(&self.family_of(id));
+        family.and_then(|family| family.waiting.get(&id)).map_or(0, WaitingSlots::count)
+    }
+
+    /// How many of a claim's slots are neither recalled nor waiting.
+    pub fn running_slots(&self, claim: ClaimId) -> u32 {
+        let running = |&id: &LeaseId| self.leases[&id].slots.saturating_sub(self.waiting_slots(id));
+        self.claims[&claim].leases.iter().map(running).sum()
+    }
+
+    /// Records how many of a lease's slots one side says are waiting. `held` is absent for a lease that has ended.
+    pub fn set_waiting(
+        &mut self,
+        family_id: FamilyId,
+        id: LeaseId,
+        held: Option<HeldSlots>,
+        lender: Lender,
+        slots: u32,
+    ) {
+        let family = self.families.entry(family_id).or_default();
+        family.is_active = true;
+        self.changed_families.insert(family_id);
+        let old = family.waiting.remove(&id);
+        let new = held.map(|held| {
+            let (by_tasks, by_holder) = old.map_or((0, 0), |old| (old.by_tasks, old.by_holder));
+            match lender {
+                Lender::Tasks => WaitingSlots { held, by_tasks: slots, by_holder },
+                Lender::Holder => WaitingSlots { held, by_tasks, by_holder: slots },
+            }
+        });
+        family.waiting.extend(new.filter(|new| new.count() > 0).map(|new| (id, new)));
+        if let Some(old) = old.filter(|old| old.count() > new.map_or(0, |new| new.count())) {
+            family.resumed.insert(id);
+            // A reservation may have spared the slots that were waiting.
+            if self.agents.contains_key(&old.held.agent) {
+                self.change_agent(old.held.agent, |_| {});
+            }
+        }
     }
 
     pub fn usage(&self, user: UserId) -> UserUsage {
@@ -342,7 +398,17 @@ impl TierState {
             self.bulk_claims.insert(id);
         }
         let need = self.fit_index.add_claim(terms.least(), &terms.on);
-        self.claims.insert(id, TierClaim::new(terms, need, eligible, turn));
+        let family = match (&terms.parent, terms.direct) {
+            (Some(parent), _) => self.family_of(parent.lease),
+            (None, Some(conn)) => FamilyId::Client(terms.holder, conn),
+            (None, None) => FamilyId::Claim(id),
+        };
+        if family != FamilyId::Claim(id) {
+            let family = self.families.entry(family).or_default();
+            family.claims.insert(id);
+            family.is_active |= terms.parent.is_some() || terms.takes_no_cpus;
+        }
+        self.claims.insert(id, TierClaim::new(terms, family, need, eligible, turn));
         self.change_claim(id, |_| {});
     }
 
@@ -382,7 +448,16 @@ impl TierState {
         if self.claims[&claim].terms.is_bulk {
             return bulk::grant(self, claim, agent);
         }
-        let is_steady = |&(id, of): &(&LeaseId, &ClaimId)| *of == claim && self.leases[id].recalled == 0;
+        let terms = &self.claims[&claim].terms;
+        let uncharged = if terms.takes_no_cpus { terms.slot.milli_cpus } else { MilliCpus(0) };
+        self.grant_borrowing(claim, agent, slots, uncharged);
+    }
+
+    /// The same, where that much of each slot's cpus is lent by waiting tasks, and only the rest is free.
+    pub fn grant_borrowing(&mut self, claim: ClaimId, agent: AgentId, slots: u32, borrowed: MilliCpus) {
+        let is_steady = |&(id, of): &(&LeaseId, &ClaimId)| {
+            *of == claim && (self.leases[id].recalled, self.leases[id].borrowed) == (0, borrowed)
+        };
         let steady = self.agents[&agent].leases.iter().find(is_steady).map(|(&id, _)| id);
         let id = steady.unwrap_or(self.next_lease);
         if steady.is_none() {
@@ -394,25 +469,32 @@ impl TierState {
             slots: 0,
             recalled: 0,
             settled: false,
+            borrowed,
             recall: Recall::Finish,
         });
         self.resized.entry(id).or_insert(lease.slots);
         lease.slots += slots;
         lease.settled = false;
+        let family = self.families.get_mut(&self.claims[&claim].family);
+        if let Some(waiting) = family.and_then(|family| family.waiting.get_mut(&id)) {
+            waiting.held.count += slots;
+        }
 
-        let (slot, turn) = (self.claims[&claim].terms.slot, self.take_turn());
-        let is_service = self.claims[&claim].is_service();
+        let (slot, turn) = (self.claims[&claim].terms.slot.without_cpus(borrowed), self.take_turn());
+        let is_pinned = self.claims[&claim].is_pinned();
         self.change_agent(agent, |agent| {
             assert!(agent.free.covers(slot * slots), "only what is free is granted");
             agent.held += slot * slots;
-            if is_service {
-                agent.for_services += slot * slots;
+            if is_pinned {
+                agent.pinned += slot * slots;
             }
             agent.leases.insert(id, claim);
         });
         self.change_claim(claim, |claim| {
             claim.granted += slots;
             claim.held += slots;
+            claim.granted_borrowed.0 += borrowed.0 * u64::from(slots);
+            claim.held_borrowed.0 += borrowed.0 * u64::from(slots);
             claim.turn = turn;
             claim.leases.insert(id);
         });
@@ -433,14 +515,17 @@ impl TierState {
         let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.slots > 0 && slots > 0) else {
             return;
         };
-        let (slots, claim) = (slots.min(lease.slots), lease.claim);
+        let (slots, claim, borrowed) = (slots.min(lease.slots), lease.claim, lease.borrowed);
         self.resized.entry(id).or_insert(lease.slots);
         lease.slots -= slots;
         lease.recalled += slots;
         if let Some(agent) = self.agents.get_mut(&lease.agent) {
-            agent.recalled += self.claims[&claim].terms.slot * slots;
+            agent.recalled += self.claims[&claim].terms.slot.without_cpus(borrowed) * slots;
         }
-        self.change_claim(claim, |claim| claim.granted -= slots);
+        self.change_claim(claim, |claim| {
+            claim.granted -= slots;
+            claim.granted_borrowed.0 -= borrowed.0 * u64::from(slots);
+        });
     }
 
     /// Like [`Self::recall`], and says what happens to the tasks in all of the lease's recalled slots.
@@ -456,19 +541,20 @@ impl TierState {
     /// Records that an agent has freed recalled slots. It can free no more than was recalled from it.
     pub fn free(&mut self, agent: AgentId, id: LeaseId, slots: u32) {
         let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.agent == agent) else { return };
-        let (slots, claim) = (slots.min(lease.recalled), lease.claim);
+        let (slots, claim, borrowed) = (slots.min(lease.recalled), lease.claim, lease.borrowed);
         lease.recalled -= slots;
         let is_empty = lease.slots + lease.recalled == 0;
         if is_empty {
             self.leases.remove(&id);
             self.resized.remove(&id);
         }
-        let (slot, is_service) = (self.claims[&claim].terms.slot, self.claims[&claim].is_service());
+        let (slot, is_pinned) =
+            (self.claims[&claim].terms.slot.without_cpus(borrowed), self.claims[&claim].is_pinned());
         self.change_agent(agent, |agent| {
             agent.held -= slot * slots;
             agent.recalled -= slot * slots;
-            if is_service {
-                agent.for_services -= slot * slots;
+            if is_pinned {
+                agent.pinned -= slot * slots;
             }
             if is_empty {
                 agent.leases.remove(&id);
@@ -476,6 +562,7 @@ impl TierState {
         });
         self.change_claim(claim, |claim| {
             claim.held -= slots;
+            claim.held_borrowed.0 -= borrowed.0 * u64::from(slots);
             if is_empty {
                 claim.leases.remove(&id);
             }
@@ -515,7 +602,9 @@ impl TierState {
             if lease.slots == known && recall == Recall::Finish {
                 return None;
             }
-            let ClaimTerms { user, holder, slot, direct, class, .. } = self.claims[&lease.claim].terms;
+            let ClaimTerms { user, holder, slot, direct, affinity, class, ref parent, .. } =
+                self.claims[&lease.claim].terms;
+            let user = self.users.get(user);
             let (epoch, incarnation) = (self.epoch, self.agents[&lease.agent].incarnation);
             let resize = Resize {
                 lease: id,
@@ -525,10 +614,15 @@ impl TierState {
                 claim: lease.claim,
                 slot,
                 slots: lease.slots,
-                direct,
+                direct: direct.is_some(),
+                affinity,
                 class,
-                account: Some(self.users.get(user).map(|it| it.account()).unwrap_or_default()),
+                account: Some(user.map(|it| it.account()).unwrap_or_default()),
                 recall,
+                borrowed_milli_cpus: lease.borrowed,
+                credential_key: user.map(|it| it.credential_key.clone()).unwrap_or_default(),
+                parent: parent.as_deref().filter(|_| direct.is_some()).cloned(),
+                master: String::new(),
             };
             Some((lease.agent, resize))
         };
@@ -582,14 +676,19 @@ impl TierState {
         let claim = self.claims.get_mut(&id).expect("leases and reservations are for known claims");
         self.starving.remove(&claim.rank(id));
         self.starving_with_agent.remove(&claim.rank(id));
-        let (user, slot, granted, held) = (claim.terms.user, claim.terms.slot, claim.granted, claim.held);
+        let (user, granted, held) = (claim.terms.user, claim.granted, claim.held);
+        let (granted_borrowed, held_borrowed) = (claim.granted_borrowed, claim.held_borrowed);
         let in_bulk = claim.bulk.sum;
         change(claim);
         claim.bulk.has_refused_all = claim.terms.is_bulk && claim.bulk.refused.len() >= self.agents.len();
         if (granted, held, in_bulk) != (claim.granted, claim.held, claim.bulk.sum) {
             let usage = self.usage.entry(user).or_default();
-            let [old, new] = [slot * held + in_bulk, slot * claim.held + claim.bulk.sum];
-            usage.granted = usage.granted - slot * granted - in_bulk + slot * claim.granted + claim.bulk.sum;
+            let [old, new] = [
+                claim.charge(held, held_borrowed) + in_bulk,
+                claim.charge(claim.held, claim.held_borrowed) + claim.bulk.sum,
+            ];
+            usage.granted -= claim.charge(granted, granted_borrowed) + in_bulk;
+            usage.granted += claim.charge(claim.granted, claim.granted_borrowed) + claim.bulk.sum;
             usage.held = usage.held - old + new;
             if !claim.is_service() {
                 usage.for_jobs = usage.for_jobs - old + new;
@@ -601,7 +700,16 @@ impl TierState {
         if self.users.get(user).is_some_and(|it| !it.quota.is_unlimited()) {
             self.limited_and_changed.insert(user);
         }
-        if claim.closed && claim.held == 0 {
+        let is_spent = claim.closed && claim.held == 0;
+        if let Some(family) = self.families.get_mut(&claim.family) {
+            if is_spent {
+                family.claims.remove(&id);
+            }
+            if family.is_active || family.claims.is_empty() {
+                self.changed_families.insert(claim.family);
+            }
+        }
+        if is_spent {
             self.fit_index.remove_claim(claim.need);
             self.conditional.remove(&id);
             self.without_mem.remove(&id);
@@ -617,7 +725,7 @@ impl TierState {
             return;
         }
         // A share counts what is promised and not what is leaving, so no imbalance is corrected twice.
-        let used = claim.terms.slot * (claim.granted + claim.reserved) + claim.bulk.sum;
+        let used = claim.charge(claim.granted + claim.reserved, claim.granted_borrowed) + claim.bulk.sum;
         self.shares.set(
             id,
             Some(ClaimShare {

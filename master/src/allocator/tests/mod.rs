@@ -1,6 +1,7 @@
 //! The allocator against model agents, which check every order as real ones do.
 
 mod bulk;
+mod lending;
 mod scale;
 mod sharing;
 
@@ -138,7 +139,8 @@ impl World {
                 .leases
                 .values()
                 .filter(|it| it.agent == *agent && is_revocable(&it.order) == is_revocable(order));
-            let used = on_agent.fold(Resources::default(), |sum, lease| sum + lease.order.slot * lease.held);
+            let used =
+                on_agent.fold(Resources::default(), |sum, lease| sum + lease.order.charge() * lease.held);
             assert!(self.agents[agent].covers(used), "{agent:?} is over-committed");
             self.unfilled.push((order.claim, order.lease));
         }
