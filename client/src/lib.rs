@@ -86,8 +86,8 @@ pub use kaon_schema::message::{
     AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, Unfit,
 };
 pub use kaon_schema::{
-    Chunk, Constraint, JobId, Kind, MilliCpus, Named, Outcome, Range, Report, Resources, Row, Stream,
-    TaskState, limits,
+    Chunk, Constraint, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, Range, Report, Resources, Row,
+    Stream, TaskState, limits,
 };
 
 pub use crate::calls::{Blob, Call, CallError, Pool};

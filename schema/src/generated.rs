@@ -2295,6 +2295,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Amount<'a> {
 impl<'a> Amount<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_COUNT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_THOUSANDTHS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2308,6 +2309,7 @@ impl<'a> Amount<'a> {
     let mut builder = AmountBuilder::new(_fbb);
     builder.add_count(args.count);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_thousandths(args.thousandths);
     builder.finish()
   }
 
@@ -2326,6 +2328,14 @@ impl<'a> Amount<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Amount::VT_COUNT, Some(0)).unwrap()}
   }
+  /// Only in Resources: thousandths of an item, beyond `count`. A task asks either for whole items, or for a share of one.
+  #[inline]
+  pub fn thousandths(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Amount::VT_THOUSANDTHS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Amount<'_> {
@@ -2336,6 +2346,7 @@ impl ::flatbuffers::Verifiable for Amount<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<u64>("count", Self::VT_COUNT, false)?
+     .visit_field::<u16>("thousandths", Self::VT_THOUSANDTHS, false)?
      .finish();
     Ok(())
   }
@@ -2343,6 +2354,7 @@ impl ::flatbuffers::Verifiable for Amount<'_> {
 pub struct AmountArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub count: u64,
+    pub thousandths: u16,
 }
 impl<'a> Default for AmountArgs<'a> {
   #[inline]
@@ -2350,6 +2362,7 @@ impl<'a> Default for AmountArgs<'a> {
     AmountArgs {
       name: None,
       count: 0,
+      thousandths: 0,
     }
   }
 }
@@ -2366,6 +2379,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AmountBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_count(&mut self, count: u64) {
     self.fbb_.push_slot::<u64>(Amount::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn add_thousandths(&mut self, thousandths: u16) {
+    self.fbb_.push_slot::<u16>(Amount::VT_THOUSANDTHS, thousandths, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AmountBuilder<'a, 'b, A> {
@@ -2387,6 +2404,7 @@ impl ::core::fmt::Debug for Amount<'_> {
     let mut ds = f.debug_struct("Amount");
       ds.field("name", &self.name());
       ds.field("count", &self.count());
+      ds.field("thousandths", &self.thousandths());
       ds.finish()
   }
 }
@@ -7555,6 +7573,7 @@ impl<'a> Resize<'a> {
   pub const VT_PARENT: ::flatbuffers::VOffsetT = 30;
   pub const VT_MASTER: ::flatbuffers::VOffsetT = 32;
   pub const VT_AFFINITY: ::flatbuffers::VOffsetT = 34;
+  pub const VT_SHARED_ITEM: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7566,6 +7585,7 @@ impl<'a> Resize<'a> {
     args: &'args ResizeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Resize<'bldr>> {
     let mut builder = ResizeBuilder::new(_fbb);
+    builder.add_shared_item(args.shared_item);
     builder.add_borrowed_milli_cpus(args.borrowed_milli_cpus);
     builder.add_claim(args.claim);
     builder.add_incarnation(args.incarnation);
@@ -7705,6 +7725,14 @@ impl<'a> Resize<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Resize::VT_AFFINITY, Some(0)).unwrap()}
   }
+  /// If the slot has a share of an item: the tasks of all leases with this number get the same item.
+  #[inline]
+  pub fn shared_item(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Resize::VT_SHARED_ITEM, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Resize<'_> {
@@ -7729,6 +7757,7 @@ impl ::flatbuffers::Verifiable for Resize<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Credential>>("parent", Self::VT_PARENT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("master", Self::VT_MASTER, false)?
      .visit_field::<u32>("affinity", Self::VT_AFFINITY, false)?
+     .visit_field::<u64>("shared_item", Self::VT_SHARED_ITEM, false)?
      .finish();
     Ok(())
   }
@@ -7750,6 +7779,7 @@ pub struct ResizeArgs<'a> {
     pub parent: Option<::flatbuffers::WIPOffset<Credential<'a>>>,
     pub master: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub affinity: u32,
+    pub shared_item: u64,
 }
 impl<'a> Default for ResizeArgs<'a> {
   #[inline]
@@ -7771,6 +7801,7 @@ impl<'a> Default for ResizeArgs<'a> {
       parent: None,
       master: None,
       affinity: 0,
+      shared_item: 0,
     }
   }
 }
@@ -7845,6 +7876,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResizeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Resize::VT_AFFINITY, affinity, 0);
   }
   #[inline]
+  pub fn add_shared_item(&mut self, shared_item: u64) {
+    self.fbb_.push_slot::<u64>(Resize::VT_SHARED_ITEM, shared_item, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResizeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ResizeBuilder {
@@ -7878,6 +7913,7 @@ impl ::core::fmt::Debug for Resize<'_> {
       ds.field("parent", &self.parent());
       ds.field("master", &self.master());
       ds.field("affinity", &self.affinity());
+      ds.field("shared_item", &self.shared_item());
       ds.finish()
   }
 }
@@ -8762,6 +8798,7 @@ impl<'a> FormerLease<'a> {
   pub const VT_SLOT: ::flatbuffers::VOffsetT = 8;
   pub const VT_SLOTS: ::flatbuffers::VOffsetT = 10;
   pub const VT_USER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SHARED_ITEM: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8773,6 +8810,7 @@ impl<'a> FormerLease<'a> {
     args: &'args FormerLeaseArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FormerLease<'bldr>> {
     let mut builder = FormerLeaseBuilder::new(_fbb);
+    builder.add_shared_item(args.shared_item);
     builder.add_lease(args.lease);
     if let Some(x) = args.user { builder.add_user(x); }
     builder.add_slots(args.slots);
@@ -8817,6 +8855,13 @@ impl<'a> FormerLease<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(FormerLease::VT_USER, None)}
   }
+  #[inline]
+  pub fn shared_item(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(FormerLease::VT_SHARED_ITEM, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for FormerLease<'_> {
@@ -8830,6 +8875,7 @@ impl ::flatbuffers::Verifiable for FormerLease<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("slot", Self::VT_SLOT, false)?
      .visit_field::<u32>("slots", Self::VT_SLOTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<u64>("shared_item", Self::VT_SHARED_ITEM, false)?
      .finish();
     Ok(())
   }
@@ -8840,6 +8886,7 @@ pub struct FormerLeaseArgs<'a> {
     pub slot: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub slots: u32,
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub shared_item: u64,
 }
 impl<'a> Default for FormerLeaseArgs<'a> {
   #[inline]
@@ -8850,6 +8897,7 @@ impl<'a> Default for FormerLeaseArgs<'a> {
       slot: None,
       slots: 0,
       user: None,
+      shared_item: 0,
     }
   }
 }
@@ -8880,6 +8928,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FormerLeaseBuilder<'a, 'b, A>
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FormerLease::VT_USER, user);
   }
   #[inline]
+  pub fn add_shared_item(&mut self, shared_item: u64) {
+    self.fbb_.push_slot::<u64>(FormerLease::VT_SHARED_ITEM, shared_item, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FormerLeaseBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     FormerLeaseBuilder {
@@ -8902,6 +8954,7 @@ impl ::core::fmt::Debug for FormerLease<'_> {
       ds.field("slot", &self.slot());
       ds.field("slots", &self.slots());
       ds.field("user", &self.user());
+      ds.field("shared_item", &self.shared_item());
       ds.finish()
   }
 }

@@ -25,6 +25,12 @@ number! {
     LeaseId
 }
 
+number! {
+    /// One item of an agent, such as a GPU, for as long as any lease has a share of it. It is the id of the first such
+    /// lease, and 0 in a lease that has no share.
+    SharedItemId
+}
+
 impl LeaseId {
     /// The first lease of an epoch.
     pub fn first_of(epoch: u32) -> Self {

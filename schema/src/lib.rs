@@ -24,18 +24,19 @@ mod resources;
 mod row;
 mod stream;
 mod supervision;
+mod thousandths;
 
 pub use container::{Container, Volume};
 pub use envelope::{Envelope, Item};
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
-pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, home_shard, is_agent_name};
+pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, SharedItemId, home_shard, is_agent_name};
 pub use job::{
     Filler, Filling, Form, GuardedScript, Handover, Hole, InvalidJob, Policy, ProcessAttributes, Range,
     Stdin, Template, Word, check_input, check_job_name, check_step_name, count_tasks,
 };
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
-pub use named::{Amount, Kind, Named};
+pub use named::{Amount, Kind, MilliItems, Named};
 pub use quota::Quota;
 pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};

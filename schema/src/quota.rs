@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytesize::ByteSize;
 
-use crate::{Amount, Kind, MilliCpus, Named, Resources};
+use crate::{Amount, Kind, MilliCpus, MilliItems, Named, Resources};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Limited {
@@ -18,7 +18,7 @@ impl Limited {
         match self {
             Self::Cpus => resources.milli_cpus.0,
             Self::Mem => resources.mem_bytes,
-            Self::Named(kind) => resources.named.get(kind).into(),
+            Self::Named(kind) => resources.named.get(kind).0,
         }
     }
 }
@@ -40,7 +40,8 @@ impl Quota {
             if limits.len() == 10 || limits.iter().any(|(other, _)| *other == limited) {
                 return Err("give at most 10 limits, each once");
             }
-            limits.push((limited, *count));
+            let unit = if matches!(limited, Limited::Named(_)) { MilliItems::ONE.0 } else { 1 };
+            limits.push((limited, count.saturating_mul(unit)));
         }
         Ok(Self(limits))
     }
@@ -67,9 +68,10 @@ impl Quota {
         {
             (Limited::Cpus, over) => Resources::new(MilliCpus(over), 0),
             (Limited::Mem, over) => Resources::new(MilliCpus(0), over),
-            (Limited::Named(kind), over) => {
-                Resources { named: Named::new([(kind, over as u32)]).unwrap_or_default(), ..Resources::NONE }
-            }
+            (Limited::Named(kind), over) => Resources {
+                named: Named::new([(kind, MilliItems(over))]).unwrap_or_default(),
+                ..Resources::NONE
+            },
         };
         self.0.iter().map(over).fold(Resources::NONE, |sum, over| sum + over)
     }
@@ -81,7 +83,7 @@ impl fmt::Display for Quota {
         let words = self.0.iter().map(|&(limited, most)| match limited {
             Limited::Cpus => format!("cpus={}", MilliCpus(most)),
             Limited::Mem => format!("mem={}", ByteSize(most).display().iec().to_string().replace(' ', "")),
-            Limited::Named(kind) => format!("{}={most}", kind.name()),
+            Limited::Named(kind) => format!("{}={}", kind.name(), MilliItems(most)),
         });
         out.write_str(&Vec::from_iter(words).join(","))
     }

@@ -6,8 +6,8 @@ use std::str::FromStr;
 
 use bytesize::ByteSize;
 
-use crate::Named;
 use crate::pack::{number, table};
+use crate::{Named, thousandths};
 
 number! {
     /// Thousandths of a cpu.
@@ -30,20 +30,13 @@ impl FromStr for MilliCpus {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const HINT: &str =
             "give a number of cpus from 0.001 to 1000000 with at most three decimals, such as 0.5";
-        let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-        let fraction = fraction.trim_end_matches('0');
-        let digits = format!("{whole}{fraction:0<3}");
-        if fraction.len() > 3 || !digits.bytes().all(|byte| byte.is_ascii_digit()) {
-            return Err(HINT);
-        }
-        digits.parse().ok().map(Self).filter(|cpus| (Self(1)..=Self::MAX).contains(cpus)).ok_or(HINT)
+        thousandths::parse(text).map(Self).filter(|cpus| (Self(1)..=Self::MAX).contains(cpus)).ok_or(HINT)
     }
 }
 
 impl fmt::Display for MilliCpus {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text = format!("{}.{:03}", self.0 / 1000, self.0 % 1000);
-        out.write_str(text.trim_end_matches('0').trim_end_matches('.'))
+        thousandths::write(self.0, out)
     }
 }
 
@@ -80,7 +73,7 @@ impl Resources {
     pub fn is_valid(self) -> bool {
         (MilliCpus(1)..=MilliCpus::MAX).contains(&self.milli_cpus)
             && self.mem_bytes <= Self::MAX_MEM_BYTES
-            && self.named.iter().all(|(_, count)| count <= Named::MOST)
+            && self.named.check().is_ok()
     }
 
     /// Whether `other` fits in this.
@@ -114,7 +107,7 @@ impl Resources {
     /// The amount of each resource that this may have, and `other`'s of the same.
     #[inline]
     fn beside(&self, other: &Self) -> impl Iterator<Item = (u64, u64)> {
-        let named = self.named.iter().map(|(kind, count)| (count.into(), other.named.get(kind).into()));
+        let named = self.named.iter().map(|(kind, count)| (count.0, other.named.get(kind).0));
         [(self.milli_cpus.0, other.milli_cpus.0), (self.mem_bytes, other.mem_bytes)].into_iter().chain(named)
     }
 

@@ -72,6 +72,13 @@ fn take_stdin() -> io::Result<OwnedFd> {
     Ok(socket)
 }
 
+/// The same for the file of device locks, which comes as stdout.
+fn take_stdout() -> io::Result<OwnedFd> {
+    let file = io::stdout().as_fd().try_clone_to_owned()?;
+    rustix::stdio::dup2_stdout(std::fs::File::options().write(true).open("/dev/null")?)?;
+    Ok(file)
+}
+
 struct LauncherLoop<'a> {
     agent: &'a str,
     link: Link,
@@ -93,7 +100,7 @@ impl<'a> LauncherLoop<'a> {
         let signals = syscalls::signal_fd(HANDLED_SIGNALS)?;
         epoll::add(poller, &link, EventData::new_u64(LINK), EventFlags::IN)?;
         epoll::add(poller, &signals, EventData::new_u64(SIGNALS), EventFlags::IN)?;
-        let isolator = Isolator::new(setup, poller)?;
+        let isolator = Isolator::new(setup, poller, take_stdout()?)?;
         let tasks = TaskTable::new(Starter::new(poller, setup.open_files), isolator, setup)?;
         Ok(Self {
             agent: &setup.agent,

@@ -29,6 +29,7 @@ mod sys;
 mod tasks;
 
 pub use self::devices::inventory;
+pub use self::devices::locks::new_device_locks;
 pub use self::environment::images::TaskRoot;
 pub use self::event_loop::run;
 pub use self::process::assignment::Assignment;

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
@@ -24,6 +24,8 @@ pub(crate) struct LauncherSupervisor {
     setup: String,
     /// The cpus of launchers, and so of tasks. Absent where they get the agent's own.
     cpus: Option<CpuList>,
+    /// The file whose locks say which devices are taken. Each launcher gets it as its stdout.
+    device_locks: OwnedFd,
     orphans: Mutex<Orphans>,
     pub stopping: AtomicBool,
 }
@@ -33,6 +35,7 @@ impl LauncherSupervisor {
         Ok(Arc::new(Self {
             setup: toml::to_string(setup).map_err(io::Error::other)?,
             cpus,
+            device_locks: launcher::new_device_locks()?,
             orphans: Mutex::new(Orphans::adopt()?),
             stopping: AtomicBool::new(false),
         }))
@@ -71,7 +74,7 @@ impl LauncherSupervisor {
             .arg(launcher::SUBCOMMAND)
             .env(launcher::SETUP_VARIABLE, &self.setup)
             .current_dir("/");
-        let child = command.stdin(OwnedFd::from(theirs)).stdout(Stdio::null()).spawn()?;
+        let child = command.stdin(OwnedFd::from(theirs)).stdout(self.device_locks.try_clone()?).spawn()?;
         Ok((child, Link::local(ours, "the launcher")))
     }
 }

@@ -47,7 +47,7 @@ class Agent(NamedTuple):
     enforces: list[str]
     http: str
     resources: dict[str, int]
-    leased_resources: dict[str, int]
+    leased_resources: dict[str, float]
 
 
 class Client:

@@ -9,7 +9,7 @@ from typing import Any
 Text = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Word = Text | int | float
 Environment = Mapping[str, Word | None]
-Resources = Mapping[str, int] | str
+Resources = Mapping[str, float] | str
 Time = float | str | timedelta
 
 Converter = Callable[[Any], list[str]]
@@ -55,7 +55,15 @@ def paths(values: Iterable[Text] | Text) -> list[str]:
 
 
 def counts(values: Resources) -> list[str]:
-    return [values] if isinstance(values, str) else [f"{name}={count}" for name, count in values.items()]
+    """A share such as 1/3 is rounded down to thousandths, so that three of them fit."""
+    if isinstance(values, str):
+        return [values]
+    return [f"{name}={_thousandths(count)}" for name, count in values.items()]
+
+
+def _thousandths(count: float) -> float:
+    is_share = isinstance(count, float) and 0.001 <= count < 1
+    return int(count * 1000 + 1e-6) / 1000 if is_share else count
 
 
 def variables(values: Environment) -> list[str]:

@@ -100,7 +100,7 @@ pub fn explanation(info: &JobInfo, reasons: &[Reason]) -> Value {
 }
 
 fn named(named: &Named) -> Map<String, Value> {
-    named.iter().map(|(kind, count)| (kind.name().into(), count.into())).collect()
+    named.iter().map(|(kind, count)| (kind.name().into(), thousandths(count.0))).collect()
 }
 
 /// Microseconds since 1970, as a date and a time.
@@ -111,8 +111,12 @@ pub fn time(us: u64) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
-/// A whole number has no decimal point.
 fn cpus(MilliCpus(milli): MilliCpus) -> Value {
+    thousandths(milli)
+}
+
+/// A whole number has no decimal point.
+fn thousandths(milli: u64) -> Value {
     if milli.is_multiple_of(1000) { json!(milli / 1000) } else { json!(milli as f64 / 1000.0) }
 }
 

@@ -96,7 +96,7 @@ pub static KEYS: &[SpecKey] = &[
         |spec, value| set(&mut spec.needs.mem_bytes, values::size(text(value))?)),
     TaskKey::new("pids", Integer, "N", "The most processes and threads in it",
         |spec, value| set(&mut spec.pids, Some(values::count(text(value))?))),
-    TaskKey::new("resource", Counts, "NAME=N", "How many it needs of a resource that agents offer, such as gpu=1; repeatable",
+    TaskKey::new("resource", Counts, "NAME=N", "How many it needs of a resource that agents offer, such as gpu=1, or gpu=0.25 for a share of one; repeatable",
         add_resource).plural("resources"),
     TaskKey::new("ports", Integer, "N", "N free ports, as $PORT0 and so on",
         |spec, value| set(&mut spec.ports, values::count(text(value))?)),
@@ -144,7 +144,7 @@ pub static KEYS: &[SpecKey] = &[
 fn add_resource(spec: &mut TaskSpec, value: &OsStr) -> Result<(), &'static str> {
     let need = Named::parse_need(&text(value))?;
     spec.needs.named = Named::new(spec.needs.named.iter().chain([need]))?;
-    Ok(())
+    spec.needs.named.check()
 }
 
 impl TaskSpec {

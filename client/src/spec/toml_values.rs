@@ -334,6 +334,14 @@ struct KeyValue<'a, T: 'static> {
     target: &'a mut T,
 }
 
+impl<'de> DeserializeSeed<'de> for ScalarVisitor {
+    type Value = String;
+
+    fn deserialize<D: Deserializer<'de>>(self, value: D) -> Result<String, D::Error> {
+        value.deserialize_any(self)
+    }
+}
+
 impl<T> KeyValue<'_, T> {
     fn set<E: de::Error>(&mut self, text: &str) -> Result<(), E> {
         self.key
@@ -379,7 +387,9 @@ impl<'de, T> Visitor<'de> for KeyValue<'_, T> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut table: A) -> Result<(), A::Error> {
-        while let Some((name, Text(value))) = table.next_entry::<String, _>()? {
+        let takes_fractions = matches!(self.key.value_type, ValueType::Counts);
+        while let Some(name) = table.next_key::<String>()? {
+            let value = table.next_value_seed(ScalarVisitor { takes_fractions })?;
             if name.contains('=') {
                 return Err(de::Error::custom(format!("{name:?} can't be a name; leave out the `=`")));
             }

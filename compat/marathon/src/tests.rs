@@ -35,7 +35,7 @@ fn each_field_reaches_the_service() {
     let (service, apply) = (read(&full()).unwrap(), applied(&full()));
     assert_eq!((&*service.name, service.instances, service.ports), ("shop_web", Some(2), 2));
     assert_eq!((apply.needs.milli_cpus.0, apply.needs.mem_bytes), (250, 64 << 20));
-    assert_eq!(apply.needs.named.get("gpu".parse().unwrap()), 1);
+    assert_eq!(apply.needs.named.get("gpu".parse().unwrap()), 1.into());
     assert_eq!(
         Vec::from_iter(service.on.iter().map(ToString::to_string)),
         ["rack=a", "name!=x", "name!=y.z"]

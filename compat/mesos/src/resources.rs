@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::{AddAssign, SubAssign};
 
-use kaon_schema::{Kind, MilliCpus, Named, Resources};
+use kaon_schema::{Kind, MilliCpus, MilliItems, Named, Resources};
 use rangemap::RangeSet;
 use serde::de::IgnoredAny;
 use serde::ser::SerializeMap;
@@ -170,7 +170,7 @@ impl ResourceSet {
             _ if !milli.is_multiple_of(1000) => return Err("it is counted in whole units".into()),
             other => {
                 let kind: Kind = if other == "gpus" { "gpu" } else { other }.parse()?;
-                let count = sum.named.get(kind).saturating_add((milli / 1000).try_into().unwrap_or(u32::MAX));
+                let count = MilliItems(sum.named.get(kind).0.saturating_add(milli));
                 sum.named = Named::new(sum.named.iter().filter(|it| it.0 != kind).chain([(kind, count)]))?;
             }
         }
@@ -214,7 +214,8 @@ fn scalars(resources: Resources, disk: u64) -> impl Iterator<Item = (Cow<'static
     let mem = ((u128::from(resources.mem_bytes) * 1000 + 999) / u128::from(MIB)) as u64;
     let usual = [("cpus", resources.milli_cpus.0), ("mem", mem), ("disk", disk)];
     let name = |kind: Kind| if kind.name() == "gpu" { "gpus" } else { kind.name() }.to_owned();
-    let named = Vec::from_iter(resources.named.iter().map(|(kind, count)| (name(kind).into(), count.into())));
+    let named =
+        Vec::from_iter(resources.named.iter().map(|(kind, count)| (name(kind).into(), count.0 as f64 / 1e3)));
     usual.into_iter().map(|(name, milli)| (name.into(), milli as f64 / 1e3)).chain(named)
 }
 

@@ -85,7 +85,11 @@ pub struct ExactResources(u64, u64, Vec<(String, u32)>);
 
 impl From<Resources> for ExactResources {
     fn from(Resources { milli_cpus, mem_bytes, named }: Resources) -> Self {
-        Self(milli_cpus.0, mem_bytes, named.iter().map(|(kind, count)| (kind.name().into(), count)).collect())
+        Self(
+            milli_cpus.0,
+            mem_bytes,
+            named.iter().map(|(kind, count)| (kind.name().into(), count.whole() as u32)).collect(),
+        )
     }
 }
 

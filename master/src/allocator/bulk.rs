@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use kaon_schema::message::{Class, ResizeBulk};
-use kaon_schema::{AgentId, ClaimId, MilliCpus, Resources};
+use kaon_schema::{AgentId, ClaimId, MilliCpus, MilliItems, Resources};
 
 use super::state::TierState;
 
@@ -52,7 +52,9 @@ pub(super) fn on_offer(tier: &TierState, claim: ClaimId, id: AgentId) -> Resourc
         room -= beyond;
     }
     let over_quota = tier.quota(terms.user).map(|it| it.excess(tier.usage(terms.user).held + room));
-    room - over_quota.unwrap_or_default()
+    room -= over_quota.unwrap_or_default();
+    // Its holder knows nothing of shares.
+    Resources { named: room.named.map(|_, count| MilliItems(count.0 - count.share().0)), ..room }
 }
 
 pub(super) fn grant(tier: &mut TierState, claim: ClaimId, agent: AgentId) {

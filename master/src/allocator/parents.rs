@@ -109,8 +109,18 @@ impl ParentLeases {
             if !is_new && !self.former_by_agent.remove(&(agent, id)) {
                 continue;
             }
-            self.former.remove(&id);
-            if lease.slots > 0 && lease.slot.is_valid() {
+            let old = self.former.remove(&id);
+            let is_held = lease.slots > 0 && lease.slot.is_valid();
+            if lease.shared_item.0 > 0
+                && lease.class != Class::Revocable
+                && tiers[0].agents.contains_key(&agent)
+            {
+                let slots = [old.map_or(0, |(_, old)| old.slots), if is_held { lease.slots } else { 0 }];
+                tiers[0].change_agent(agent, |it| {
+                    it.shared_items.change(lease.shared_item, &lease.slot.named, slots[0], slots[1])
+                });
+            }
+            if is_held {
                 self.former_by_agent.insert((agent, id));
                 self.former.insert(id, (agent, lease));
             }

@@ -69,6 +69,7 @@ impl Membership {
         if !kaon_schema::is_agent_name(&name)
             || endpoint_bytes > MAX_ENDPOINT_BYTES
             || !resources.is_valid()
+            || resources.named.share().is_some()
             || kaon_schema::check_labels(&labels).is_err()
             || !http_is_valid
         {

@@ -38,6 +38,7 @@ use crate::pending::PendingRequests;
 use crate::store::{LoadedService, StoreChange};
 
 /// What a service has decided. It goes through the journal at the end of the turn.
+#[allow(clippy::large_enum_variant)]
 pub(crate) enum ServiceDecision {
     Write(StoreChange),
     /// It is sent once the writes ahead of it are stored.

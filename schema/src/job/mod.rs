@@ -88,7 +88,9 @@ pub enum InvalidJob {
     TemplateTooLarge(usize),
     #[error("only the one task of an attached job can have its client's stdin")]
     Stdin,
-    #[error("a task may ask for 0.001 to 1000000 cpus, and up to 256 TiB of memory")]
+    #[error(
+        "a task may ask for 0.001 to 1000000 cpus, up to 256 TiB of memory, and whole items or a share of one"
+    )]
     Needs,
     #[error("a task may have at most {} retries", limits::RETRIES)]
     Retries,

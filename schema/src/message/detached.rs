@@ -32,6 +32,7 @@ table! {
         slot: Resources,
         slots: u32,
         user: String,
+        shared_item: crate::SharedItemId,
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Account, Credential};
 use crate::pack::{choice, table};
-use crate::{Chunk, ClaimId, JobId, LeaseId, MilliCpus, Report, Resources, Template};
+use crate::{Chunk, ClaimId, JobId, LeaseId, MilliCpus, Report, Resources, SharedItemId, Template};
 
 choice! {
     /// What a lease is for.
@@ -58,6 +58,8 @@ table! {
         master: String,
         /// Direct leases with the same number go to the same shard of the agent.
         affinity: u32,
+        /// If the slot has a share of an item: the tasks of all leases with this number get the same item.
+        shared_item: SharedItemId,
     }
 }
 

@@ -43,6 +43,39 @@ fn no_two_tasks_share_an_item_whichever_launcher_starts_them() {
 }
 
 #[test]
+fn shares_of_every_kind_of_work_fill_one_gpu_and_outlast_a_restart() {
+    let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
+    cluster.add_agent("a", &["--cpus", "8", "--shards", "2", "--resource", "gpu=4,7"]);
+    let script = format!("{SHOW} >> {}; {}", scratch.file("seen"), scratch.gate("end"));
+    let file = format!("name = 'filed'\nshell = true\ncommand = '{script}'\nresources = {{ gpu = 0.25 }}\n");
+    fs::write(scratch.path("service.toml"), file).unwrap();
+    about(&cluster, &format!("service apply {}", scratch.file("service.toml"))).exits(0);
+    let first = submitted(&cluster, "--shell --resource gpu=0.25", &[&script]);
+    wait_until("both to start", || scratch.lines("seen").len() == 2);
+    let later = submitted(&cluster, &format!("--shell --resource gpu=0.5 --after {first}"), &[SHOW]);
+    assert_eq!(about(&cluster, "agents --json").json()[0]["leased_resources"]["gpu"], 0.5);
+    cluster.restart_master();
+
+    let mut job = calls::job();
+    job.needs.named = Named::new([Named::parse_need("gpu=0.25").unwrap()]).unwrap();
+    let pool = cluster.client().into_pool(&job).unwrap();
+    assert_eq!(calls::text(pool.call(format!("sh {SHOW}"))), "4\n");
+    let shown = |flags: &str| on(&cluster, &format!("--shell {flags}"), &[SHOW]).finish().exits(0).stdout;
+    assert_eq!(["--resource gpu=0.25 --direct", "--resource gpu=1"].map(shown), ["4\n", "7\n"]);
+    assert_eq!(scratch.lines("seen"), ["4", "4"]);
+    about(&cluster, "service stop filed").exits(0);
+    scratch.create("end");
+    about(&cluster, &format!("wait {later}")).exits(0);
+    assert!(["4\n", "7\n"].contains(&&*about(&cluster, &format!("logs {later}")).stdout));
+}
+
+#[test]
+fn a_bad_share_is_refused_with_its_hint() {
+    local("--resource gpu=1.5", &["true"]).finish().exits(2).says("a share of one item from 0.001 to 0.999");
+    local("--resource gpu=0.5 --resource fpga=0.5", &["true"]).finish().exits(2).says("only one resource");
+}
+
+#[test]
 fn a_countable_resource_bounds_how_many_run() {
     let (mut cluster, scratch) = (cluster(&[]), Scratch::new());
     fs::write(scratch.path("agent.toml"), "resource = ['seats=1']\n").unwrap();

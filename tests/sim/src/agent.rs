@@ -9,16 +9,17 @@ use std::time::Duration;
 use kaon_agent::{AgentEvent, AgentShard, DialRequest, PRIMARY_SHARD, RetirementPolicy, WorkerSenders};
 use kaon_runtime::{ConnId, Leadership, NewConnection, Sender, ShardSenders};
 use kaon_schema::message::{Attach, Join};
-use kaon_schema::{Message, MilliCpus, Resources};
+use kaon_schema::{Message, MilliCpus, MilliItems, Resources, SharedItemId};
 
 use crate::launcher::ModelLauncher;
 use crate::master::{AGENT_TIMEOUT, SimMaster};
 use crate::net::{Net, SimEvent, SimNode};
 use crate::shard::DrivenShard;
-use crate::truth::Truth;
+use crate::truth::{Truth, gpus};
 
 /// The numbers of the dialer's wakes: this one, or that of a shard whose launcher is to start.
 const JOIN: u64 = u64::MAX;
+const GPUS: u32 = 2;
 
 pub struct SimAgent {
     number: usize,
@@ -36,7 +37,7 @@ pub struct SimAgent {
 
 impl SimAgent {
     pub fn start(number: usize, incarnation: u64, cpus: u32, net: &mut Net) -> Self {
-        let resources = Resources::new(MilliCpus::whole(cpus), 0);
+        let resources = Resources { named: gpus(GPUS.into()), ..Resources::new(MilliCpus::whole(cpus), 0) };
         let join = Join {
             name: Self::name_of(number),
             identity: number as u64,
@@ -102,6 +103,18 @@ impl SimAgent {
             self.join.resources.milli_cpus.0,
             self.launchers.iter().flatten().map(ModelLauncher::held_milli_cpus).sum(),
         )
+    }
+
+    /// Checks that the slots of its launchers' leases fit on its GPUs.
+    pub fn check_gpus(&self) {
+        let mut taken = BTreeMap::<_, u64>::new();
+        for (item, amount) in self.launchers.iter().flatten().flat_map(ModelLauncher::held_gpus) {
+            *taken.entry(item).or_default() += amount.0;
+        }
+        let whole = MilliItems(taken.remove(&SharedItemId(0)).unwrap_or(0)).whole();
+        let fits =
+            taken.values().all(|&it| it <= MilliItems::ONE.0) && whole + taken.len() as u64 <= GPUS.into();
+        assert!(fits, "{} has leased {whole} whole GPUs and the shares {taken:?}", self.name());
     }
 
     pub fn stop(&mut self, net: &mut Net) {

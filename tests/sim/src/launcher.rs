@@ -7,7 +7,7 @@ use std::time::Duration;
 use kaon_agent::launcher::{Assignment, Queued, Queues, TaskRoot};
 use kaon_runtime::{ConnId, lease_token};
 use kaon_schema::message::{Assign, Credential, Task, Watch};
-use kaon_schema::{Chunk, LeaseId, Message, Outcome, Report, Stream};
+use kaon_schema::{Chunk, LeaseId, Message, MilliItems, Outcome, Report, SharedItemId, Stream};
 
 use crate::agent::SimAgent;
 use crate::executor::ModelExecutor;
@@ -19,6 +19,7 @@ struct ModelLease {
     /// Without those that it has borrowed.
     milli_cpus: u64,
     is_borrowing: bool,
+    gpus: Option<(SharedItemId, MilliItems)>,
     held: u32,
     assign: Assign,
 }
@@ -64,6 +65,12 @@ impl ModelLauncher {
 
     pub fn held_milli_cpus(&self) -> u64 {
         self.leases.values().map(|lease| lease.milli_cpus * u64::from(lease.held)).sum()
+    }
+
+    pub fn held_gpus(&self) -> impl Iterator<Item = (SharedItemId, MilliItems)> {
+        let held =
+            |it: &ModelLease| it.gpus.map(|(item, each)| (item, MilliItems(each.0 * u64::from(it.held))));
+        self.leases.values().filter_map(held)
     }
 
     pub fn running_milli_cpus(&self) -> u64 {
@@ -195,6 +202,7 @@ impl ModelLauncher {
                 lease.milli_cpus = order.charge().milli_cpus.0;
                 lease.is_borrowing = order.borrowed_milli_cpus.0 > 0;
                 assert!(!lease.is_borrowing || order.direct, "a job that no task started has borrowed");
+                lease.gpus = order.slot.named.iter().next().map(|(_, amount)| (order.shared_item, amount));
                 lease.held = lease.held.max(order.slots);
                 self.queues.on_resize(&order);
             }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use fastrand::Rng;
-use kaon_schema::{LeaseId, MilliCpus, Outcome, Policy, Range, Report, Resources, Template};
+use kaon_schema::{
+    LeaseId, MilliCpus, MilliItems, Named, Outcome, Policy, Range, Report, Resources, Template,
+};
 
 pub const ENDLESS_US: u64 = u64::MAX >> 8;
 
@@ -50,7 +52,10 @@ impl JobPlan {
         let at_most_once = kind != JobKind::Pool && rng.u8(..4) == 0;
         let has_inputs = kind == JobKind::Pool || (is_detached && rng.bool());
         let (first, step) = if has_inputs { (0, 1) } else { (rng.u64(..9), rng.u64(1..4)) };
-        let needs = Resources::new(MilliCpus([500, 1000, 1000, 2000][rng.usize(..4)]), 0);
+        let needs = Resources {
+            named: gpus(MilliItems([0, 0, 0, 0, 250, 600, 1000][rng.usize(..7)])),
+            ..Resources::new(MilliCpus([500, 1000, 1000, 2000][rng.usize(..4)]), 0)
+        };
         let (max_failures, max_running) =
             ((rng.u8(..6) == 0).then(|| rng.u64(1..4)), (rng.u8(..4) == 0).then(|| rng.u32(1..4)));
         let policy = Policy {
@@ -276,6 +281,10 @@ impl Truth {
         };
         assert!(is_true, "client {client} got an untrue result: {report:?}");
     }
+}
+
+pub fn gpus(amount: MilliItems) -> Named {
+    Named::new([("gpu".parse().expect("it is a name"), amount)]).expect("it is one kind")
 }
 
 /// The program of a client's job, which tells a launcher whose it is.

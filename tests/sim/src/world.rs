@@ -209,6 +209,7 @@ impl SimWorld {
                     running <= held && held <= cpus,
                     "agent {at} is over-committed: {running} in {held} of {cpus}"
                 );
+                agent.check_gpus();
                 if agent.is_stopping && agent.launchers.iter().all(Option::is_none) {
                     self.kill_agent(at);
                 }

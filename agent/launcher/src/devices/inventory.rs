@@ -15,8 +15,7 @@ const HIP: &str = "HIP_VISIBLE_DEVICES";
 /// Those that list GPUs. The numbers in the first two count among the GPUs that the third leaves.
 const GPU_LISTS: [&str; 3] = [CUDA, HIP, "ROCR_VISIBLE_DEVICES"];
 const GPU_ORDER: &str = "CUDA_DEVICE_ORDER";
-/// A task holds a descriptor for each of its items.
-const MAX_ITEMS: usize = 256;
+pub(super) const MAX_ITEMS: usize = 256;
 const ITEM_BYTES: usize = 128;
 
 /// One `--resource` of an agent.

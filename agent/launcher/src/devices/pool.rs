@@ -1,20 +1,20 @@
-//! Gives a task devices of its own, such as GPUs, and the variables that name them.
+//! Gives a task devices, such as GPUs, or a share of one, and the variables that name them.
 
 use std::io;
+use std::os::fd::OwnedFd;
 
-use kaon_schema::{Kind, Named};
+use kaon_schema::{Kind, MilliItems, Named, SharedItemId};
 
 use super::container::{ContainerDevices, LIBRARY_DIRECTORY};
-use super::inventory::DeviceList;
-use crate::sys::descriptors::CountedFd;
-use crate::sys::host_lock::lock_name;
+use super::inventory::{DeviceList, MAX_ITEMS};
+use super::locks::DeviceLocks;
 
-/// One task's devices of one resource, which none of its agent's launchers gives to another while this lives.
+/// One task's devices of one resource, which are taken while this lives.
 pub(crate) struct DeviceGrant {
     pub kind: String,
     pub are_gpus: bool,
     pub names: Vec<String>,
-    _locks: Vec<CountedFd>,
+    _locks: Option<DeviceLocks>,
 }
 
 /// A variable that comes with a task's devices.
@@ -34,26 +34,26 @@ pub(crate) enum Precedence {
 }
 
 pub(crate) struct DevicePool {
-    /// Tells this agent's locks from another's.
-    agent_key: String,
+    /// See [`super::locks`].
+    lock_file: OwnedFd,
     kinds: Vec<(Kind, DeviceList)>,
 }
 
 impl DevicePool {
-    pub fn new(agent_key: &str, lists: &[DeviceList]) -> Self {
+    pub fn new(lock_file: OwnedFd, lists: &[DeviceList]) -> Self {
         let kinds = lists.iter().filter_map(|list| Some((list.kind.parse().ok()?, list.clone())));
-        Self { agent_key: agent_key.to_owned(), kinds: kinds.collect() }
+        Self { lock_file, kinds: kinds.collect() }
     }
 
-    /// How many devices a task gets.
+    /// How many descriptors a task's devices take.
     pub fn count(&self, needs: &Named) -> usize {
-        self.kinds.iter().map(|(kind, _)| needs.get(*kind) as usize).sum()
+        self.kinds.iter().filter(|(kind, _)| needs.get(*kind).0 > 0).count()
     }
 
-    /// While other tasks have them, it fails as [`io::ErrorKind::ResourceBusy`].
-    pub fn take(&self, needs: &Named) -> io::Result<Vec<DeviceGrant>> {
-        let needed = self.kinds.iter().filter(|(kind, _)| needs.get(*kind) > 0);
-        needed.map(|(kind, list)| self.grant(list, needs.get(*kind) as usize)).collect()
+    /// `item` is that of the task's lease. While other tasks have the devices, it fails as [`io::ErrorKind::ResourceBusy`].
+    pub fn take(&self, needs: &Named, item: SharedItemId) -> io::Result<Vec<DeviceGrant>> {
+        let needed = self.kinds.iter().enumerate().filter(|(_, (kind, _))| needs.get(*kind).0 > 0);
+        needed.map(|(at, (kind, list))| self.grant(at, list, needs.get(*kind), item)).collect()
     }
 
     /// For a task that has these grants, and these devices if it is a container.
@@ -103,26 +103,32 @@ impl DevicePool {
         variables
     }
 
-    fn grant(&self, list: &DeviceList, count: usize) -> io::Result<DeviceGrant> {
-        let lock = |(at, name): (usize, &String)| match lock_name(&format!(
-            "kaon-item-{}-{}-{at}",
-            self.agent_key, list.kind
-        )) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => None,
-            other => Some(other.map(|lock| (name.clone(), lock))),
+    /// `list` is at the index `at` among the kinds.
+    fn grant(
+        &self,
+        at: usize,
+        list: &DeviceList,
+        amount: MilliItems,
+        item: SharedItemId,
+    ) -> io::Result<DeviceGrant> {
+        let (locks, first) = (DeviceLocks::open(&self.lock_file)?, (at * MAX_ITEMS) as i64);
+        let devices = first..first + list.names.len() as i64;
+        let taken = match amount.whole() {
+            0 => Vec::from_iter(locks.take_share(devices, item)?),
+            count => locks.take_whole(devices, count as usize)?,
         };
-        let (names, _locks): (Vec<_>, Vec<_>) =
-            list.names.iter().enumerate().filter_map(lock).take(count).collect::<io::Result<_>>()?;
-        if names.len() < count {
+        let names =
+            Vec::from_iter(taken.iter().filter_map(|it| list.names.get((it - first) as usize)).cloned());
+        if (names.len() as u64) < amount.whole().max(1) {
             return Err(io::ErrorKind::ResourceBusy.into());
         }
-        Ok(DeviceGrant { kind: list.kind.clone(), are_gpus: list.are_gpus(), names, _locks })
+        Ok(DeviceGrant { kind: list.kind.clone(), are_gpus: list.are_gpus(), names, _locks: Some(locks) })
     }
 }
 
 #[cfg(test)]
 impl DeviceGrant {
     pub fn of(kind: &str, name: &str) -> Self {
-        Self { kind: kind.into(), are_gpus: false, names: vec![name.into()], _locks: Vec::new() }
+        Self { kind: kind.into(), are_gpus: false, names: vec![name.into()], _locks: None }
     }
 }

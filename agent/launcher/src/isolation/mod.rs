@@ -40,7 +40,7 @@ pub(crate) struct Isolator {
 }
 
 impl Isolator {
-    pub fn new(setup: &Setup, poller: BorrowedFd<'_>) -> io::Result<Self> {
+    pub fn new(setup: &Setup, poller: BorrowedFd<'_>, device_locks: OwnedFd) -> io::Result<Self> {
         let mut cgroups = setup.cgroups.clone().map(|tree| CgroupPool::new(tree, poller)).transpose()?;
         if setup.watches
             && let Some(cgroups) = &mut cgroups
@@ -51,7 +51,7 @@ impl Isolator {
             cgroups,
             images: ImageCache::new(setup.roots.clone().map(Into::into)),
             workdirs: WorkdirCache::new(),
-            devices: DevicePool::new(&setup.agent_key, &setup.items),
+            devices: DevicePool::new(device_locks, &setup.items),
             ports: PortPool::new(),
             cores: CorePool::detect(setup.agent_pid)?,
         })

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{Freed, Kill, LauncherToAgent, Output, Reports, Resize, Returned, Task, Tasks};
-use kaon_schema::{Chunk, ClaimId, LeaseId, Report, Resources, limits};
+use kaon_schema::{Chunk, ClaimId, LeaseId, Report, Resources, SharedItemId, limits};
 use rustc_hash::FxHashMap;
 
 use crate::process::assignment::Assignment;
@@ -24,6 +24,8 @@ pub struct Queued {
     pub assignment: Rc<Assignment>,
     /// The size of its slot.
     pub slot: Resources,
+    /// The item that its slot has a share of, if it has one.
+    pub shared_item: SharedItemId,
     /// When it was queued.
     pub since: Instant,
 }
@@ -159,6 +161,7 @@ impl Queues {
                 task,
                 assignment: assignment.clone(),
                 slot: lease.slot,
+                shared_item: lease.first_order.shared_item,
                 since: now,
             };
             lease.queue.extend(tasks.by_ref().take(room).map(queued));

@@ -97,7 +97,7 @@ impl<'a> Starter<'a> {
         };
         let ports = (0..assignment.template.ports).map(port).collect::<io::Result<Vec<_>>>()?;
         let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
-        let grants = isolator.devices.take(&slot.named)?;
+        let grants = isolator.devices.take(&slot.named, queued.shared_item)?;
         let devices = match &assignment.template.container {
             Some(container) => {
                 ContainerDevices::find(&grants, &container.volumes).map_err(io::Error::other)?

@@ -159,6 +159,7 @@ impl<'a> TaskTable<'a> {
             task: Task { index: check.index, attempt: check.attempt, input: Vec::new() },
             assignment: Rc::new(task.assignment.for_script(&script.target, script.timeout_us)),
             slot: task.needs,
+            shared_item: Default::default(),
             since: Instant::now(),
         };
         let command = ExecCommand::new(queued.assignment.clone(), &queued.task, &task.resources);
@@ -480,7 +481,7 @@ impl<'a> TaskTable<'a> {
         resources: TaskResources,
         StartTime { instant: started, monotonic_ns: spawned_ns }: StartTime,
     ) -> u64 {
-        let (Queued { lease, task, assignment, slot, since }, SpawnedProcess { id, pid, captures }) =
+        let (Queued { lease, task, assignment, slot, since, .. }, SpawnedProcess { id, pid, captures }) =
             (queued, process);
         let report = Report {
             index: task.index,

@@ -13,7 +13,7 @@ mod former;
 use kaon_schema::message::{
     AgentToMaster, Class, FormerLease, Freed, Recall, Resize, ResizeBulk, Slack, Vacant,
 };
-use kaon_schema::{LeaseId, MilliCpus, Resources};
+use kaon_schema::{LeaseId, MilliCpus, Resources, SharedItemId};
 use rustc_hash::FxHashMap;
 
 pub use self::bulk::{BulkAmounts, BulkLeases, BulkShare};
@@ -51,6 +51,7 @@ struct LedgerEntry {
     /// What each slot takes, which is without its `borrowed` cpus.
     slot: Resources,
     borrowed: MilliCpus,
+    shared_item: SharedItemId,
     slots: u32,
     recalled: u32,
     /// Whether it is from a former session, and so unknown to the master.
@@ -62,7 +63,14 @@ struct LedgerEntry {
 impl LedgerEntry {
     fn as_former(&self, lease: LeaseId) -> FormerLease {
         let slot = self.slot + Resources::new(self.borrowed, 0);
-        FormerLease { lease, class: self.class, slot, slots: self.recalled, user: self.user.clone() }
+        FormerLease {
+            lease,
+            class: self.class,
+            slot,
+            slots: self.recalled,
+            user: self.user.clone(),
+            shared_item: self.shared_item,
+        }
     }
 }
 
@@ -117,6 +125,7 @@ impl Ledger {
             class,
             slot,
             borrowed,
+            shared_item: order.shared_item,
             slots: 0,
             recalled: 0,
             is_former: false,
@@ -126,6 +135,7 @@ impl Ledger {
         let growth = order.slots.saturating_sub(old.slots);
         let has_other_terms = (old.holder, old.class, old.slot, old.borrowed)
             != (holder, class, slot, borrowed)
+            || old.shared_item != order.shared_item
             || !order.slot.is_valid()
             || borrowed > order.slot.milli_cpus;
         let changes_nothing =

@@ -22,7 +22,7 @@ pub(super) fn stored(version: &ServiceVersion) -> Option<Map<String, Value>> {
 
 pub(super) fn definition(info: &ServiceInfo, of: Option<&ServiceVersion>) -> Map<String, Value> {
     let mut app = of.and_then(stored).unwrap_or_else(|| {
-        let gpus = "gpu".parse().map_or(0, |kind| info.needs.named.get(kind));
+        let gpus = "gpu".parse().map_or(0, |kind| info.needs.named.get(kind).whole());
         let container = json!({"type": "DOCKER", "docker": {"image": info.image}, "volumes": []});
         fields(json!({
             "cmd": info.command, "cpus": info.needs.milli_cpus.0 as f64 / 1000.0, "gpus": gpus, "disk": 0.0,

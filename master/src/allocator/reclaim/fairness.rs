@@ -106,7 +106,7 @@ fn slots_to_make_room(tier: &TierState, id: LeaseId, poor: ClaimId) -> Option<u3
         Some(_) => return None,
     };
     let needed = claim.terms.slot * (reserved + 1);
-    let missing = needed + agent.granted() - (agent.total - agent.occupied);
+    let missing = needed + agent.granted() + agent.stranded() - (agent.total - agent.occupied);
     let slots = missing.slots_to_cover(tier.slot_of(lease));
     let enough = slots <= recallable(tier, id, poor) && (tier.slot_of(lease) * slots).covers(missing);
     (lease.settled && claim.accepts(lease.agent) && enough && agent.attainable().covers(needed))

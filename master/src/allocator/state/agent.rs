@@ -5,13 +5,16 @@ use std::collections::BTreeMap;
 use kaon_schema::message::{AgentInfo, Class};
 use kaon_schema::{ClaimId, LeaseId, MilliCpus, Resources};
 
+use super::shared_items::SharedItems;
 use crate::allocator::fit_index::FitEntry;
 
 pub(in crate::allocator) struct TierAgent {
     pub incarnation: u64,
     pub info: AgentInfo,
     pub total: Resources,
+    /// Of a named resource, only what one slot could use; see [`SharedItems::usable`].
     pub free: Resources,
+    pub shared_items: SharedItems,
     /// What this tier can't lease: what the agent's earlier sessions still hold, or in the revocable tier all that isn't spare.
     pub occupied: Resources,
     /// How much of that each user has, in each class.
@@ -43,6 +46,7 @@ impl TierAgent {
             occupied: info.resources,
             info,
             free: Resources::NONE,
+            shared_items: SharedItems::default(),
             inherited: BTreeMap::new(),
             held: Resources::NONE,
             pinned: Resources::NONE,
@@ -80,6 +84,11 @@ impl TierAgent {
     /// Whether a slot fits, if waiting tasks lend that much of its cpus.
     pub fn could_lend(&self, slot: Resources, borrowed: MilliCpus) -> bool {
         !self.is_draining && self.total.covers(slot) && self.free.covers(slot.without_cpus(borrowed))
+    }
+
+    /// The room on shared items that no lease holds, and that isn't part of `free`.
+    pub fn stranded(&self) -> Resources {
+        if self.shared_items.is_empty() { Resources::NONE } else { self.leasable() - self.held - self.free }
     }
 
     pub fn in_bulk(&self) -> Resources {

@@ -110,7 +110,7 @@ impl TierClaim {
 
     /// Whether what it waits for could be the very resources that a claim on these terms takes.
     pub fn competes_with(&self, other: &ClaimTerms) -> bool {
-        let is_shared = |(kind, _)| other.slot.named.get(kind) > 0;
+        let is_shared = |(kind, _)| other.slot.named.get(kind).0 > 0;
         (self.terms.on.is_empty() || self.terms.on == other.on) && self.terms.slot.named.iter().all(is_shared)
     }
 

@@ -4,12 +4,13 @@
 mod agent;
 mod claim;
 mod family;
+mod shared_items;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use kaon_schema::message::{AgentInfo, Class, Holding, Recall, Resize, ResizeBulk};
-use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources};
+use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources, SharedItemId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(super) use self::agent::{AgentReservation, TierAgent};
@@ -31,6 +32,8 @@ pub(super) struct TierLease {
     pub settled: bool,
     /// The part of each slot's cpus that waiting tasks have lent.
     pub borrowed: MilliCpus,
+    /// The item that its slots have shares of, if they have any.
+    pub shared_item: SharedItemId,
     /// What its next order says of the tasks in those slots.
     recall: Recall,
 }
@@ -444,6 +447,7 @@ impl TierState {
     }
 
     /// Grants slots that are free. Only a lease with no recall under way grows, so `Freed` is never ambiguous.
+    /// Slots with shares of an item are granted only as far as one item has room.
     pub fn grant(&mut self, claim: ClaimId, agent: AgentId, slots: u32) {
         if self.claims[&claim].terms.is_bulk {
             return bulk::grant(self, claim, agent);
@@ -455,9 +459,17 @@ impl TierState {
 
     /// The same, where that much of each slot's cpus is lent by waiting tasks, and only the rest is free.
     pub fn grant_borrowing(&mut self, claim: ClaimId, agent: AgentId, slots: u32, borrowed: MilliCpus) {
-        let is_steady = |&(id, of): &(&LeaseId, &ClaimId)| {
-            *of == claim && (self.leases[id].recalled, self.leases[id].borrowed) == (0, borrowed)
+        let (shared_item, slots) = match self.claims[&claim].terms.slot.named.share() {
+            Some((kind, share)) => {
+                let (item, room) =
+                    self.agents[&agent].shared_items.place(kind, share, SharedItemId(self.next_lease.0));
+                (item, slots.min(room))
+            }
+            None => (SharedItemId::default(), slots),
         };
+        let is_like =
+            |it: &TierLease| (it.recalled, it.borrowed, it.shared_item) == (0, borrowed, shared_item);
+        let is_steady = |&(id, of): &(&LeaseId, &ClaimId)| *of == claim && is_like(&self.leases[id]);
         let steady = self.agents[&agent].leases.iter().find(is_steady).map(|(&id, _)| id);
         let id = steady.unwrap_or(self.next_lease);
         if steady.is_none() {
@@ -470,6 +482,7 @@ impl TierState {
             recalled: 0,
             settled: false,
             borrowed,
+            shared_item,
             recall: Recall::Finish,
         });
         self.resized.entry(id).or_insert(lease.slots);
@@ -485,6 +498,7 @@ impl TierState {
         self.change_agent(agent, |agent| {
             assert!(agent.free.covers(slot * slots), "only what is free is granted");
             agent.held += slot * slots;
+            agent.shared_items.change(shared_item, &slot.named, 0, slots);
             if is_pinned {
                 agent.pinned += slot * slots;
             }
@@ -542,6 +556,7 @@ impl TierState {
     pub fn free(&mut self, agent: AgentId, id: LeaseId, slots: u32) {
         let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.agent == agent) else { return };
         let (slots, claim, borrowed) = (slots.min(lease.recalled), lease.claim, lease.borrowed);
+        let shared_item = lease.shared_item;
         lease.recalled -= slots;
         let is_empty = lease.slots + lease.recalled == 0;
         if is_empty {
@@ -552,6 +567,7 @@ impl TierState {
             (self.claims[&claim].terms.slot.without_cpus(borrowed), self.claims[&claim].is_pinned());
         self.change_agent(agent, |agent| {
             agent.held -= slot * slots;
+            agent.shared_items.change(shared_item, &slot.named, slots, 0);
             agent.recalled -= slot * slots;
             if is_pinned {
                 agent.pinned -= slot * slots;
@@ -616,6 +632,7 @@ impl TierState {
                 slots: lease.slots,
                 direct: direct.is_some(),
                 affinity,
+                shared_item: lease.shared_item,
                 class,
                 account: Some(user.map(|it| it.account()).unwrap_or_default()),
                 recall,
@@ -657,6 +674,9 @@ impl TierState {
         let offered = agent.on_offer();
         let result = change(agent);
         agent.free = agent.leasable() - agent.held;
+        if !agent.free.named.is_empty() {
+            agent.free.named = agent.shared_items.usable(&agent.free.named);
+        }
         self.changed.insert(id);
         if agent.reservation.is_some() {
             self.reserved_and_changed.insert(id);

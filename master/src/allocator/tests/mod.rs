@@ -3,6 +3,7 @@
 mod bulk;
 mod lending;
 mod scale;
+mod shared_items;
 mod sharing;
 
 use std::collections::BTreeMap;
@@ -10,7 +11,7 @@ use std::sync::Arc;
 
 use kaon_dispatch::AllocatorRequest;
 use kaon_schema::message::{AgentInfo, Class, Freed, PutUser, Recall, Resize, Role, Slack, UserInfo};
-use kaon_schema::{AgentId, Amount, ClaimId, LeaseId, MilliCpus, Named, Resources};
+use kaon_schema::{AgentId, Amount, ClaimId, Kind, LeaseId, MilliCpus, MilliItems, Named, Resources};
 use proptest::prelude::*;
 
 use super::{Allocator, ClaimTerms, UserId, UserTable};
@@ -47,8 +48,12 @@ fn size(cpus: u32, mem_bytes: u64) -> Resources {
     Resources::new(MilliCpus::whole(cpus), mem_bytes)
 }
 
-fn with_gpus(size: Resources, count: u32) -> Resources {
-    Resources { named: Named::new([("gpu".parse().unwrap(), count)]).unwrap(), ..size }
+fn gpu() -> Kind {
+    "gpu".parse().unwrap()
+}
+
+fn with_gpus(size: Resources, count: impl Into<MilliItems>) -> Resources {
+    Resources { named: Named::new([(gpu(), count)]).unwrap(), ..size }
 }
 
 fn quota(name: &str, count: u32) -> Vec<Amount> {
@@ -142,6 +147,23 @@ impl World {
             let used =
                 on_agent.fold(Resources::default(), |sum, lease| sum + lease.order.charge() * lease.held);
             assert!(self.agents[agent].covers(used), "{agent:?} is over-committed");
+            let on_agent = self
+                .leases
+                .values()
+                .filter(|it| it.agent == *agent && is_revocable(&it.order) == is_revocable(order));
+            let (mut shared, mut whole) = (BTreeMap::<_, u64>::new(), 0);
+            for ModelLease { order, held, .. } in on_agent {
+                let gpus = (order.slot * *held).named.get(gpu());
+                match order.slot.named.share() {
+                    Some(_) => *shared.entry(order.shared_item).or_default() += gpus.0,
+                    None => whole += gpus.whole(),
+                }
+            }
+            assert!(shared.values().all(|&taken| taken <= 1000), "an item is over-committed");
+            assert!(
+                whole + shared.len() as u64 <= self.agents[agent].named.get(gpu()).whole(),
+                "too many items"
+            );
             self.unfilled.push((order.claim, order.lease));
         }
         !orders.is_empty()
@@ -334,7 +356,7 @@ proptest! {
                 }),
                 (2..6, None) => {
                     claims.insert(pick, next_id);
-                    let slot = with_gpus(size(cpus, pick % 3), u32::from(count % 4 == 1));
+                    let slot = with_gpus(size(cpus, pick % 3), MilliItems([0, 1000, 0, 250, 0, 1000, 600, 0, 500][count as usize]));
                     let (class, priority) = (Class::ALL[next_id as usize % 3], count as i32 % 3);
                     let is_preemptible = class == Class::Batch && cpus % 2 == 1;
                     world.open_on(next_id, ClaimTerms { class, priority, is_preemptible, ..terms(pick as u32 % 2, slot) }, count);

@@ -1,6 +1,6 @@
 //! The rows of a job, and of the states of its tasks.
 
-use kaon_schema::{Constraint, JobId, MilliCpus, Named, Policy, Resources};
+use kaon_schema::{Constraint, JobId, MilliCpus, MilliItems, Named, Policy, Resources};
 use serde::{Deserialize, Serialize};
 
 use super::{OwnerName, RowKind, may_be_absent};
@@ -88,6 +88,9 @@ pub(crate) struct StoredJobState {
     /// The digest and the size of the files that a retry sent. They replace the template's.
     #[serde(deserialize_with = "may_be_absent")]
     pub bundle: Option<(String, u64)>,
+    /// The resource of which each task has less than one item, and its thousandths.
+    #[serde(deserialize_with = "may_be_absent")]
+    share: Option<(String, u64)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -101,6 +104,7 @@ pub(crate) struct StoredJobEnd {
 impl StoredJobState {
     pub fn new(policy: &Policy, timeout_us: Option<u64>) -> Self {
         let Policy { needs, retries, max_failures, max_running, at_most_once, priority } = *policy;
+        let whole = needs.named.iter().filter(|(_, count)| count.whole() > 0);
         let (milli_cpus, mem_bytes) = (needs.milli_cpus.0, needs.mem_bytes);
         Self {
             milli_cpus,
@@ -115,7 +119,8 @@ impl StoredJobState {
             is_canceled: false,
             end: None,
             priority,
-            named: needs.named.iter().map(|(kind, count)| (kind.name().into(), count)).collect(),
+            named: whole.map(|(kind, count)| (kind.name().into(), count.whole() as u32)).collect(),
+            share: needs.named.share().map(|(kind, share)| (kind.name().into(), share.0)),
             on: Vec::new(),
             manifest: Vec::new(),
             bundle: None,
@@ -126,7 +131,9 @@ impl StoredJobState {
         let Self {
             milli_cpus, mem_bytes, retries, max_failures, max_running, at_most_once, priority, ..
         } = *self;
-        let named = self.named.iter().filter_map(|(name, count)| Some((name.parse().ok()?, *count)));
+        let whole = self.named.iter().map(|(name, count)| (name, MilliItems::from(*count)));
+        let share = self.share.iter().map(|(name, share)| (name, MilliItems(*share)));
+        let named = whole.chain(share).filter_map(|(name, count)| Some((name.parse().ok()?, count)));
         let needs = Resources {
             milli_cpus: MilliCpus(milli_cpus),
             mem_bytes,
