@@ -8,7 +8,7 @@ use kaon_schema::message::{AddImage, AskImages, RemoveImage};
 pub use kaon_schema::message::{ImageBlob, ImageInfo};
 
 use crate::connection::upload::{to_wire, upload};
-use crate::connection::{answer, ask, wraps_connection};
+use crate::connection::{BlobUse, answer, ask, wraps_connection};
 use crate::spec::image_name;
 use crate::{BadJob, Error, RetryingConnection};
 
@@ -44,9 +44,9 @@ impl Images {
             imported_us: 0,
         };
         self.connection.with_retries(|connection, _| {
-            manifest
-                .blobs()
-                .try_for_each(|blob| upload(connection, blob, &mut import.archive, &import.path, false))?;
+            manifest.blobs().try_for_each(|blob| {
+                upload(connection, blob, &mut import.archive, &import.path, BlobUse::Image)
+            })?;
             let mut list = answer!(connection.exchange(AddImage { image: image.clone() })?, ImageList)?;
             Ok(list.images.pop().ok_or(LinkError::Unexpected("ImageList"))?)
         })

@@ -87,7 +87,7 @@ pub use kaon_schema::message::{
 };
 pub use kaon_schema::{
     Chunk, Constraint, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, Range, Report, Resources, Row,
-    Stream, TaskState, limits,
+    Stream, TaskState, is_batch, limits, lines_of_batch,
 };
 
 pub use crate::calls::{Blob, Call, CallError, Pool};
@@ -97,8 +97,8 @@ pub use crate::error::Error;
 pub use crate::result::TaskResult;
 pub use crate::run::{Event, Remote, Rest, Run};
 pub use crate::spec::{
-    BadJob, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source, TaskSpec, Tasks,
-    Variable, Volume, fold_name, shell_operator, values,
+    ArgumentList, BadJob, Batch, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source,
+    TaskSpec, Tasks, Variable, Volume, fold_name, shell_operator, values,
 };
 
 /// Ignores poisoning: a caller's panic, as in a waker, never leaves the locked state half changed.

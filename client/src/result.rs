@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use kaon_schema::{JobId, Outcome, Report, Row, TaskState};
+use kaon_schema::{JobId, Outcome, Report, Row, TaskState, lines_of_batch};
 
 /// The one result of a task.
 #[derive(Clone, Debug)]
@@ -12,7 +12,7 @@ pub struct TaskResult {
     pub job: JobId,
     /// Among a graph's results: the name of the step, whose id `job` is.
     pub step: Option<Arc<str>>,
-    /// Its input, in a job that has inputs.
+    /// Its input, in a job that has inputs. That may be a [batch](crate::is_batch), or the description of a block.
     pub input: Option<Vec<u8>>,
     /// Whether that is a [`Row`].
     pub has_named_input: bool,
@@ -35,11 +35,22 @@ impl TaskResult {
         Row::parse(self.input.as_deref().filter(|_| self.has_named_input)?).ok()
     }
 
-    /// Its input for a person: the line, or a row's values with spaces between them.
+    /// Its input for a person: the line, or a batch's lines or a row's values with spaces between them.
     pub fn input_words(&self) -> Option<Vec<u8>> {
+        self.input.as_deref().map(|input| Self::words_of(input, self.row()))
+    }
+
+    pub(crate) fn words_of(input: &[u8], row: Option<Row<'_>>) -> Vec<u8> {
         let values =
             |row: Row<'_>| Vec::from_iter(row.fields().map(|(_, value)| value)).join(" ").into_bytes();
-        self.row().map(values).or_else(|| self.input.clone())
+        let lines = |input: &[u8]| Vec::from_iter(lines_of_batch(input)).join(&b' ');
+        row.map(values).unwrap_or_else(|| lines(input))
+    }
+
+    /// For a task of a [warm](crate::TaskSpec::warm) job that was started cold: why it was.
+    pub fn cold_start(&self) -> Option<&str> {
+        let has_run = matches!(self.report.outcome, Outcome::Exited | Outcome::Signaled);
+        Some(&*self.report.message).filter(|why| has_run && !why.is_empty())
     }
 
     /// A stable word for why it did not succeed.
@@ -65,6 +76,7 @@ impl TaskResult {
             Outcome::Evicted => "evicted",
             Outcome::BadContainer => "bad_container",
             Outcome::Blocked => "dependency_failed",
+            Outcome::BadFile => "bad_file",
         }
     }
 

@@ -3,6 +3,7 @@
 mod benchmarks;
 mod chain;
 mod crowd;
+mod delay_line;
 mod echo_server;
 mod floor;
 mod measure;

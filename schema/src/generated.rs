@@ -6,13 +6,15 @@ extern crate alloc;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_FILLER: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_FILLER: u8 = 2;
+pub const ENUM_MAX_FILLER: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_FILLER: [Filler; 3] = [
+pub const ENUM_VALUES_FILLER: [Filler; 5] = [
   Filler::Index,
   Filler::Input,
   Filler::Field,
+  Filler::Number,
+  Filler::Slot,
 ];
 
 /// A Field is the value of a key, in a job whose inputs are JSON objects.
@@ -24,13 +26,17 @@ impl Filler {
   pub const Index: Self = Self(0);
   pub const Input: Self = Self(1);
   pub const Field: Self = Self(2);
+  pub const Number: Self = Self(3);
+  pub const Slot: Self = Self(4);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 4;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Index,
     Self::Input,
     Self::Field,
+    Self::Number,
+    Self::Slot,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -38,6 +44,8 @@ impl Filler {
       Self::Index => Some("Index"),
       Self::Input => Some("Input"),
       Self::Field => Some("Field"),
+      Self::Number => Some("Number"),
+      Self::Slot => Some("Slot"),
       _ => None,
     }
   }
@@ -282,10 +290,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for CheckKind {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_OUTCOME: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_OUTCOME: u8 = 14;
+pub const ENUM_MAX_OUTCOME: u8 = 15;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_OUTCOME: [Outcome; 15] = [
+pub const ENUM_VALUES_OUTCOME: [Outcome; 16] = [
   Outcome::Exited,
   Outcome::Signaled,
   Outcome::TimedOut,
@@ -301,6 +309,7 @@ pub const ENUM_VALUES_OUTCOME: [Outcome; 15] = [
   Outcome::Evicted,
   Outcome::BadContainer,
   Outcome::Blocked,
+  Outcome::BadFile,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -323,9 +332,10 @@ impl Outcome {
   pub const Evicted: Self = Self(12);
   pub const BadContainer: Self = Self(13);
   pub const Blocked: Self = Self(14);
+  pub const BadFile: Self = Self(15);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 14;
+  pub const ENUM_MAX: u8 = 15;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Exited,
     Self::Signaled,
@@ -342,6 +352,7 @@ impl Outcome {
     Self::Evicted,
     Self::BadContainer,
     Self::Blocked,
+    Self::BadFile,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -361,6 +372,7 @@ impl Outcome {
       Self::Evicted => Some("Evicted"),
       Self::BadContainer => Some("BadContainer"),
       Self::Blocked => Some("Blocked"),
+      Self::BadFile => Some("BadFile"),
       _ => None,
     }
   }
@@ -1749,10 +1761,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 112;
+pub const ENUM_MAX_BODY: u8 = 113;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 113] = [
+pub const ENUM_VALUES_BODY: [Body; 114] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1866,6 +1878,7 @@ pub const ENUM_VALUES_BODY: [Body; 113] = [
   Body::Resume,
   Body::Credential,
   Body::Lend,
+  Body::ReadReturned,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1986,9 +1999,10 @@ impl Body {
   pub const Resume: Self = Self(110);
   pub const Credential: Self = Self(111);
   pub const Lend: Self = Self(112);
+  pub const ReadReturned: Self = Self(113);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 112;
+  pub const ENUM_MAX: u8 = 113;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2103,6 +2117,7 @@ impl Body {
     Self::Resume,
     Self::Credential,
     Self::Lend,
+    Self::ReadReturned,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2220,6 +2235,7 @@ impl Body {
       Self::Resume => Some("Resume"),
       Self::Credential => Some("Credential"),
       Self::Lend => Some("Lend"),
+      Self::ReadReturned => Some("ReadReturned"),
       _ => None,
     }
   }
@@ -5057,6 +5073,17 @@ impl<'a> Template<'a> {
   pub const VT_ATTRIBUTES: ::flatbuffers::VOffsetT = 52;
   pub const VT_STDIN: ::flatbuffers::VOffsetT = 54;
   pub const VT_MERGES_STDERR: ::flatbuffers::VOffsetT = 56;
+  pub const VT_HAS_BATCHES: ::flatbuffers::VOffsetT = 58;
+  pub const VT_HAS_BLOCKS: ::flatbuffers::VOffsetT = 60;
+  pub const VT_HAS_TASK_FILES: ::flatbuffers::VOffsetT = 62;
+  pub const VT_TASK_DATA: ::flatbuffers::VOffsetT = 64;
+  pub const VT_RETURNS: ::flatbuffers::VOffsetT = 66;
+  pub const VT_RETURN_FOLDERS: ::flatbuffers::VOffsetT = 68;
+  pub const VT_EARLIER_STEPS: ::flatbuffers::VOffsetT = 70;
+  pub const VT_NUMBERING: ::flatbuffers::VOffsetT = 72;
+  pub const VT_FORK_SERVER: ::flatbuffers::VOffsetT = 74;
+  pub const VT_STDOUT_HANDOVER: ::flatbuffers::VOffsetT = 76;
+  pub const VT_HAS_WIDE_WINDOWS: ::flatbuffers::VOffsetT = 78;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5070,6 +5097,13 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.stdout_handover { builder.add_stdout_handover(x); }
+    if let Some(x) = args.fork_server { builder.add_fork_server(x); }
+    if let Some(x) = args.numbering { builder.add_numbering(x); }
+    if let Some(x) = args.earlier_steps { builder.add_earlier_steps(x); }
+    if let Some(x) = args.return_folders { builder.add_return_folders(x); }
+    if let Some(x) = args.returns { builder.add_returns(x); }
+    if let Some(x) = args.task_data { builder.add_task_data(x); }
     if let Some(x) = args.stdin { builder.add_stdin(x); }
     if let Some(x) = args.attributes { builder.add_attributes(x); }
     if let Some(x) = args.sandbox { builder.add_sandbox(x); }
@@ -5087,6 +5121,10 @@ impl<'a> Template<'a> {
     if let Some(x) = args.env { builder.add_env(x); }
     if let Some(x) = args.inherited_env { builder.add_inherited_env(x); }
     if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.add_has_wide_windows(args.has_wide_windows);
+    builder.add_has_task_files(args.has_task_files);
+    builder.add_has_blocks(args.has_blocks);
+    builder.add_has_batches(args.has_batches);
     builder.add_merges_stderr(args.merges_stderr);
     builder.add_has_named_inputs(args.has_named_inputs);
     builder.add_preemptible(args.preemptible);
@@ -5311,6 +5349,93 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_MERGES_STDERR, Some(false)).unwrap()}
   }
+  /// Each input is several lines, each ended by a NUL. A word of argv that has an Input hole is repeated for each.
+  #[inline]
+  pub fn has_batches(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_HAS_BATCHES, Some(false)).unwrap()}
+  }
+  /// Each task's data is its stdin.
+  #[inline]
+  pub fn has_blocks(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_HAS_BLOCKS, Some(false)).unwrap()}
+  }
+  /// Each task's data is a tar of files that it starts with.
+  #[inline]
+  pub fn has_task_files(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_HAS_TASK_FILES, Some(false)).unwrap()}
+  }
+  /// Of a detached job: the blob with its tasks' data. An attached job's client streams that itself.
+  #[inline]
+  pub fn task_data(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(Template::VT_TASK_DATA, None)}
+  }
+  /// Patterns for the files that come back from each task that succeeds.
+  #[inline]
+  pub fn returns(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word>>>>(Template::VT_RETURNS, None)}
+  }
+  /// Folders that are made for those files before a task starts.
+  #[inline]
+  pub fn return_folders(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word>>>>(Template::VT_RETURN_FOLDERS, None)}
+  }
+  /// Only the master sets this.
+  #[inline]
+  pub fn earlier_steps(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EarlierStep<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EarlierStep>>>>(Template::VT_EARLIER_STEPS, None)}
+  }
+  /// The indexes of the tasks whose numbers are 1, 2 and so on. If absent, a task's number is its index plus 1.
+  #[inline]
+  pub fn numbering(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Range<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Range>>>>(Template::VT_NUMBERING, None)}
+  }
+  #[inline]
+  pub fn fork_server(&self) -> Option<ForkServer<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ForkServer>>(Template::VT_FORK_SERVER, None)}
+  }
+  /// How an agent on the client's own host gets the client's stdout, for the job's one task to write to.
+  #[inline]
+  pub fn stdout_handover(&self) -> Option<Handover<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Handover>>(Template::VT_STDOUT_HANDOVER, None)}
+  }
+  /// The windows of its output are 8 MiB, for the lease and for the job.
+  #[inline]
+  pub fn has_wide_windows(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Template::VT_HAS_WIDE_WINDOWS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -5346,6 +5471,17 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<ProcessAttributes>>("attributes", Self::VT_ATTRIBUTES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Stdin>>("stdin", Self::VT_STDIN, false)?
      .visit_field::<bool>("merges_stderr", Self::VT_MERGES_STDERR, false)?
+     .visit_field::<bool>("has_batches", Self::VT_HAS_BATCHES, false)?
+     .visit_field::<bool>("has_blocks", Self::VT_HAS_BLOCKS, false)?
+     .visit_field::<bool>("has_task_files", Self::VT_HAS_TASK_FILES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("task_data", Self::VT_TASK_DATA, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Word>>>>("returns", Self::VT_RETURNS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Word>>>>("return_folders", Self::VT_RETURN_FOLDERS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<EarlierStep>>>>("earlier_steps", Self::VT_EARLIER_STEPS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Range>>>>("numbering", Self::VT_NUMBERING, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ForkServer>>("fork_server", Self::VT_FORK_SERVER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("stdout_handover", Self::VT_STDOUT_HANDOVER, false)?
+     .visit_field::<bool>("has_wide_windows", Self::VT_HAS_WIDE_WINDOWS, false)?
      .finish();
     Ok(())
   }
@@ -5378,6 +5514,17 @@ pub struct TemplateArgs<'a> {
     pub attributes: Option<::flatbuffers::WIPOffset<ProcessAttributes<'a>>>,
     pub stdin: Option<::flatbuffers::WIPOffset<Stdin<'a>>>,
     pub merges_stderr: bool,
+    pub has_batches: bool,
+    pub has_blocks: bool,
+    pub has_task_files: bool,
+    pub task_data: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+    pub returns: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word<'a>>>>>,
+    pub return_folders: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Word<'a>>>>>,
+    pub earlier_steps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EarlierStep<'a>>>>>,
+    pub numbering: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Range<'a>>>>>,
+    pub fork_server: Option<::flatbuffers::WIPOffset<ForkServer<'a>>>,
+    pub stdout_handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
+    pub has_wide_windows: bool,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -5410,6 +5557,17 @@ impl<'a> Default for TemplateArgs<'a> {
       attributes: None,
       stdin: None,
       merges_stderr: false,
+      has_batches: false,
+      has_blocks: false,
+      has_task_files: false,
+      task_data: None,
+      returns: None,
+      return_folders: None,
+      earlier_steps: None,
+      numbering: None,
+      fork_server: None,
+      stdout_handover: None,
+      has_wide_windows: false,
     }
   }
 }
@@ -5528,6 +5686,50 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Template::VT_MERGES_STDERR, merges_stderr, false);
   }
   #[inline]
+  pub fn add_has_batches(&mut self, has_batches: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_HAS_BATCHES, has_batches, false);
+  }
+  #[inline]
+  pub fn add_has_blocks(&mut self, has_blocks: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_HAS_BLOCKS, has_blocks, false);
+  }
+  #[inline]
+  pub fn add_has_task_files(&mut self, has_task_files: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_HAS_TASK_FILES, has_task_files, false);
+  }
+  #[inline]
+  pub fn add_task_data(&mut self, task_data: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(Template::VT_TASK_DATA, task_data);
+  }
+  #[inline]
+  pub fn add_returns(&mut self, returns: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Word<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_RETURNS, returns);
+  }
+  #[inline]
+  pub fn add_return_folders(&mut self, return_folders: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Word<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_RETURN_FOLDERS, return_folders);
+  }
+  #[inline]
+  pub fn add_earlier_steps(&mut self, earlier_steps: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<EarlierStep<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_EARLIER_STEPS, earlier_steps);
+  }
+  #[inline]
+  pub fn add_numbering(&mut self, numbering: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Range<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Template::VT_NUMBERING, numbering);
+  }
+  #[inline]
+  pub fn add_fork_server(&mut self, fork_server: ::flatbuffers::WIPOffset<ForkServer<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ForkServer>>(Template::VT_FORK_SERVER, fork_server);
+  }
+  #[inline]
+  pub fn add_stdout_handover(&mut self, stdout_handover: ::flatbuffers::WIPOffset<Handover<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Handover>>(Template::VT_STDOUT_HANDOVER, stdout_handover);
+  }
+  #[inline]
+  pub fn add_has_wide_windows(&mut self, has_wide_windows: bool) {
+    self.fbb_.push_slot::<bool>(Template::VT_HAS_WIDE_WINDOWS, has_wide_windows, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -5572,6 +5774,301 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("attributes", &self.attributes());
       ds.field("stdin", &self.stdin());
       ds.field("merges_stderr", &self.merges_stderr());
+      ds.field("has_batches", &self.has_batches());
+      ds.field("has_blocks", &self.has_blocks());
+      ds.field("has_task_files", &self.has_task_files());
+      ds.field("task_data", &self.task_data());
+      ds.field("returns", &self.returns());
+      ds.field("return_folders", &self.return_folders());
+      ds.field("earlier_steps", &self.earlier_steps());
+      ds.field("numbering", &self.numbering());
+      ds.field("fork_server", &self.fork_server());
+      ds.field("stdout_handover", &self.stdout_handover());
+      ds.field("has_wide_windows", &self.has_wide_windows());
+      ds.finish()
+  }
+}
+pub enum EarlierStepOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An earlier step of a graph, whose returned files a step's tasks start with.
+pub struct EarlierStep<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for EarlierStep<'a> {
+  type Inner = EarlierStep<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> EarlierStep<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BY_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RANGES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ROUND: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    EarlierStep { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EarlierStepArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<EarlierStep<'bldr>> {
+    let mut builder = EarlierStepBuilder::new(_fbb);
+    builder.add_job(args.job);
+    builder.add_round(args.round);
+    if let Some(x) = args.ranges { builder.add_ranges(x); }
+    builder.add_by_index(args.by_index);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(EarlierStep::VT_JOB, Some(0)).unwrap()}
+  }
+  /// Each task gets only the files of the task with the same index.
+  #[inline]
+  pub fn by_index(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(EarlierStep::VT_BY_INDEX, Some(false)).unwrap()}
+  }
+  /// The indexes of its tasks.
+  #[inline]
+  pub fn ranges(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Range<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Range>>>>(EarlierStep::VT_RANGES, None)}
+  }
+  /// How many times the step that gets the files has been retried.
+  #[inline]
+  pub fn round(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(EarlierStep::VT_ROUND, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for EarlierStep<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<bool>("by_index", Self::VT_BY_INDEX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Range>>>>("ranges", Self::VT_RANGES, false)?
+     .visit_field::<u32>("round", Self::VT_ROUND, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EarlierStepArgs<'a> {
+    pub job: u64,
+    pub by_index: bool,
+    pub ranges: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Range<'a>>>>>,
+    pub round: u32,
+}
+impl<'a> Default for EarlierStepArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    EarlierStepArgs {
+      job: 0,
+      by_index: false,
+      ranges: None,
+      round: 0,
+    }
+  }
+}
+
+pub struct EarlierStepBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EarlierStepBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(EarlierStep::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_by_index(&mut self, by_index: bool) {
+    self.fbb_.push_slot::<bool>(EarlierStep::VT_BY_INDEX, by_index, false);
+  }
+  #[inline]
+  pub fn add_ranges(&mut self, ranges: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Range<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(EarlierStep::VT_RANGES, ranges);
+  }
+  #[inline]
+  pub fn add_round(&mut self, round: u32) {
+    self.fbb_.push_slot::<u32>(EarlierStep::VT_ROUND, round, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EarlierStepBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EarlierStepBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<EarlierStep<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for EarlierStep<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("EarlierStep");
+      ds.field("job", &self.job());
+      ds.field("by_index", &self.by_index());
+      ds.field("ranges", &self.ranges());
+      ds.field("round", &self.round());
+      ds.finish()
+  }
+}
+pub enum ForkServerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A process that forks a job's tasks, in place of an exec for each. It is started as a task would be, with these changes.
+pub struct ForkServer<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ForkServer<'a> {
+  type Inner = ForkServer<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ForkServer<'a> {
+  pub const VT_ARGUMENTS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WORDS_AFTER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VARIABLE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ForkServer { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ForkServerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ForkServer<'bldr>> {
+    let mut builder = ForkServerBuilder::new(_fbb);
+    if let Some(x) = args.variable { builder.add_variable(x); }
+    builder.add_words_after(args.words_after);
+    if let Some(x) = args.arguments { builder.add_arguments(x); }
+    builder.finish()
+  }
+
+
+  /// They are inserted before the last `words_after` words of the template's argv.
+  #[inline]
+  pub fn arguments(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ForkServer::VT_ARGUMENTS, None)}
+  }
+  #[inline]
+  pub fn words_after(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ForkServer::VT_WORDS_AFTER, Some(0)).unwrap()}
+  }
+  /// A further NAME=VALUE.
+  #[inline]
+  pub fn variable(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ForkServer::VT_VARIABLE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ForkServer<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("arguments", Self::VT_ARGUMENTS, false)?
+     .visit_field::<u32>("words_after", Self::VT_WORDS_AFTER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("variable", Self::VT_VARIABLE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ForkServerArgs<'a> {
+    pub arguments: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub words_after: u32,
+    pub variable: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ForkServerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ForkServerArgs {
+      arguments: None,
+      words_after: 0,
+      variable: None,
+    }
+  }
+}
+
+pub struct ForkServerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ForkServerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_arguments(&mut self, arguments: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ForkServer::VT_ARGUMENTS, arguments);
+  }
+  #[inline]
+  pub fn add_words_after(&mut self, words_after: u32) {
+    self.fbb_.push_slot::<u32>(ForkServer::VT_WORDS_AFTER, words_after, 0);
+  }
+  #[inline]
+  pub fn add_variable(&mut self, variable: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ForkServer::VT_VARIABLE, variable);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ForkServerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ForkServerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ForkServer<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ForkServer<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ForkServer");
+      ds.field("arguments", &self.arguments());
+      ds.field("words_after", &self.words_after());
+      ds.field("variable", &self.variable());
       ds.finish()
   }
 }
@@ -5597,6 +6094,8 @@ impl<'a> Policy<'a> {
   pub const VT_MAX_RUNNING: ::flatbuffers::VOffsetT = 10;
   pub const VT_AT_MOST_ONCE: ::flatbuffers::VOffsetT = 12;
   pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 14;
+  pub const VT_FAILS_FAST: ::flatbuffers::VOffsetT = 16;
+  pub const VT_DELAY_US: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5608,11 +6107,13 @@ impl<'a> Policy<'a> {
     args: &'args PolicyArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Policy<'bldr>> {
     let mut builder = PolicyBuilder::new(_fbb);
+    builder.add_delay_us(args.delay_us);
     if let Some(x) = args.max_failures { builder.add_max_failures(x); }
     builder.add_priority(args.priority);
     if let Some(x) = args.max_running { builder.add_max_running(x); }
     builder.add_retries(args.retries);
     if let Some(x) = args.needs { builder.add_needs(x); }
+    builder.add_fails_fast(args.fails_fast);
     builder.add_at_most_once(args.at_most_once);
     builder.finish()
   }
@@ -5662,6 +6163,22 @@ impl<'a> Policy<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(Policy::VT_PRIORITY, Some(0)).unwrap()}
   }
+  /// At max_failures, the running tasks are ended too.
+  #[inline]
+  pub fn fails_fast(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Policy::VT_FAILS_FAST, Some(false)).unwrap()}
+  }
+  /// The least time between two starts.
+  #[inline]
+  pub fn delay_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Policy::VT_DELAY_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Policy<'_> {
@@ -5676,6 +6193,8 @@ impl ::flatbuffers::Verifiable for Policy<'_> {
      .visit_field::<u32>("max_running", Self::VT_MAX_RUNNING, false)?
      .visit_field::<bool>("at_most_once", Self::VT_AT_MOST_ONCE, false)?
      .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
+     .visit_field::<bool>("fails_fast", Self::VT_FAILS_FAST, false)?
+     .visit_field::<u64>("delay_us", Self::VT_DELAY_US, false)?
      .finish();
     Ok(())
   }
@@ -5687,6 +6206,8 @@ pub struct PolicyArgs<'a> {
     pub max_running: Option<u32>,
     pub at_most_once: bool,
     pub priority: i32,
+    pub fails_fast: bool,
+    pub delay_us: u64,
 }
 impl<'a> Default for PolicyArgs<'a> {
   #[inline]
@@ -5698,6 +6219,8 @@ impl<'a> Default for PolicyArgs<'a> {
       max_running: None,
       at_most_once: false,
       priority: 0,
+      fails_fast: false,
+      delay_us: 0,
     }
   }
 }
@@ -5732,6 +6255,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PolicyBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<i32>(Policy::VT_PRIORITY, priority, 0);
   }
   #[inline]
+  pub fn add_fails_fast(&mut self, fails_fast: bool) {
+    self.fbb_.push_slot::<bool>(Policy::VT_FAILS_FAST, fails_fast, false);
+  }
+  #[inline]
+  pub fn add_delay_us(&mut self, delay_us: u64) {
+    self.fbb_.push_slot::<u64>(Policy::VT_DELAY_US, delay_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PolicyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PolicyBuilder {
@@ -5755,6 +6286,8 @@ impl ::core::fmt::Debug for Policy<'_> {
       ds.field("max_running", &self.max_running());
       ds.field("at_most_once", &self.at_most_once());
       ds.field("priority", &self.priority());
+      ds.field("fails_fast", &self.fails_fast());
+      ds.field("delay_us", &self.delay_us());
       ds.finish()
   }
 }
@@ -6406,6 +6939,7 @@ impl<'a> Chunk<'a> {
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 8;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 10;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_OF_FILES: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6421,6 +6955,7 @@ impl<'a> Chunk<'a> {
     builder.add_index(args.index);
     if let Some(x) = args.bytes { builder.add_bytes(x); }
     builder.add_attempt(args.attempt);
+    builder.add_is_of_files(args.is_of_files);
     builder.add_stream(args.stream);
     builder.finish()
   }
@@ -6462,6 +6997,14 @@ impl<'a> Chunk<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Chunk::VT_OFFSET, Some(0)).unwrap()}
   }
+  /// The bytes are not of `stream`, but of a tar of the files that the task returns.
+  #[inline]
+  pub fn is_of_files(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Chunk::VT_IS_OF_FILES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Chunk<'_> {
@@ -6475,6 +7018,7 @@ impl ::flatbuffers::Verifiable for Chunk<'_> {
      .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<bool>("is_of_files", Self::VT_IS_OF_FILES, false)?
      .finish();
     Ok(())
   }
@@ -6485,6 +7029,7 @@ pub struct ChunkArgs<'a> {
     pub stream: Stream,
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub offset: u64,
+    pub is_of_files: bool,
 }
 impl<'a> Default for ChunkArgs<'a> {
   #[inline]
@@ -6495,6 +7040,7 @@ impl<'a> Default for ChunkArgs<'a> {
       stream: Stream::Stdout,
       bytes: None,
       offset: 0,
+      is_of_files: false,
     }
   }
 }
@@ -6525,6 +7071,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChunkBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Chunk::VT_OFFSET, offset, 0);
   }
   #[inline]
+  pub fn add_is_of_files(&mut self, is_of_files: bool) {
+    self.fbb_.push_slot::<bool>(Chunk::VT_IS_OF_FILES, is_of_files, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChunkBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ChunkBuilder {
@@ -6547,6 +7097,7 @@ impl ::core::fmt::Debug for Chunk<'_> {
       ds.field("stream", &self.stream());
       ds.field("bytes", &self.bytes());
       ds.field("offset", &self.offset());
+      ds.field("is_of_files", &self.is_of_files());
       ds.finish()
   }
 }
@@ -9705,6 +10256,7 @@ impl<'a> Task<'a> {
   pub const VT_INDEX: ::flatbuffers::VOffsetT = 4;
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 6;
   pub const VT_INPUT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SLOT: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9717,6 +10269,7 @@ impl<'a> Task<'a> {
   ) -> ::flatbuffers::WIPOffset<Task<'bldr>> {
     let mut builder = TaskBuilder::new(_fbb);
     builder.add_index(args.index);
+    builder.add_slot(args.slot);
     if let Some(x) = args.input { builder.add_input(x); }
     builder.add_attempt(args.attempt);
     builder.finish()
@@ -9744,6 +10297,14 @@ impl<'a> Task<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Task::VT_INPUT, None)}
   }
+  /// If the template has a Slot hole: a number from 1 that no other running task of the job has.
+  #[inline]
+  pub fn slot(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Task::VT_SLOT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Task<'_> {
@@ -9755,6 +10316,7 @@ impl ::flatbuffers::Verifiable for Task<'_> {
      .visit_field::<u64>("index", Self::VT_INDEX, false)?
      .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("input", Self::VT_INPUT, false)?
+     .visit_field::<u32>("slot", Self::VT_SLOT, false)?
      .finish();
     Ok(())
   }
@@ -9763,6 +10325,7 @@ pub struct TaskArgs<'a> {
     pub index: u64,
     pub attempt: u32,
     pub input: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub slot: u32,
 }
 impl<'a> Default for TaskArgs<'a> {
   #[inline]
@@ -9771,6 +10334,7 @@ impl<'a> Default for TaskArgs<'a> {
       index: 0,
       attempt: 0,
       input: None,
+      slot: 0,
     }
   }
 }
@@ -9793,6 +10357,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_INPUT, input);
   }
   #[inline]
+  pub fn add_slot(&mut self, slot: u32) {
+    self.fbb_.push_slot::<u32>(Task::VT_SLOT, slot, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TaskBuilder {
@@ -9813,6 +10381,7 @@ impl ::core::fmt::Debug for Task<'_> {
       ds.field("index", &self.index());
       ds.field("attempt", &self.attempt());
       ds.field("input", &self.input());
+      ds.field("slot", &self.slot());
       ds.finish()
   }
 }
@@ -11000,6 +11569,11 @@ impl<'a> StreamCredit<'a> {
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 10;
   pub const VT_CONSUMED: ::flatbuffers::VOffsetT = 12;
   pub const VT_LIMIT: ::flatbuffers::VOffsetT = 14;
+  pub const VT_IS_TASK_DATA: ::flatbuffers::VOffsetT = 16;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 18;
+  pub const VT_BLOB: ::flatbuffers::VOffsetT = 20;
+  pub const VT_RETURNED_BY: ::flatbuffers::VOffsetT = 22;
+  pub const VT_IS_CLOSED: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11008,15 +11582,20 @@ impl<'a> StreamCredit<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args StreamCreditArgs
+    args: &'args StreamCreditArgs<'args>
   ) -> ::flatbuffers::WIPOffset<StreamCredit<'bldr>> {
     let mut builder = StreamCreditBuilder::new(_fbb);
+    builder.add_returned_by(args.returned_by);
+    builder.add_index(args.index);
     builder.add_limit(args.limit);
     builder.add_consumed(args.consumed);
     builder.add_stream(args.stream);
     builder.add_lease(args.lease);
     builder.add_claim(args.claim);
     builder.add_job(args.job);
+    if let Some(x) = args.blob { builder.add_blob(x); }
+    builder.add_is_closed(args.is_closed);
+    builder.add_is_task_data(args.is_task_data);
     builder.finish()
   }
 
@@ -11066,6 +11645,45 @@ impl<'a> StreamCredit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(StreamCredit::VT_LIMIT, Some(0)).unwrap()}
   }
+  /// The stream has the data of the task of `index`, and not the client's stdin.
+  #[inline]
+  pub fn is_task_data(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(StreamCredit::VT_IS_TASK_DATA, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_INDEX, Some(0)).unwrap()}
+  }
+  /// The next three pass only from a launcher to its agent, for a detached job. This is the template's task_data.
+  #[inline]
+  pub fn blob(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(StreamCredit::VT_BLOB, None)}
+  }
+  /// The stream has the files that the task of `index` in this job has returned.
+  #[inline]
+  pub fn returned_by(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_RETURNED_BY, Some(0)).unwrap()}
+  }
+  /// No more is wanted.
+  #[inline]
+  pub fn is_closed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(StreamCredit::VT_IS_CLOSED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for StreamCredit<'_> {
@@ -11080,19 +11698,29 @@ impl ::flatbuffers::Verifiable for StreamCredit<'_> {
      .visit_field::<u64>("stream", Self::VT_STREAM, false)?
      .visit_field::<u64>("consumed", Self::VT_CONSUMED, false)?
      .visit_field::<u64>("limit", Self::VT_LIMIT, false)?
+     .visit_field::<bool>("is_task_data", Self::VT_IS_TASK_DATA, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("blob", Self::VT_BLOB, false)?
+     .visit_field::<u64>("returned_by", Self::VT_RETURNED_BY, false)?
+     .visit_field::<bool>("is_closed", Self::VT_IS_CLOSED, false)?
      .finish();
     Ok(())
   }
 }
-pub struct StreamCreditArgs {
+pub struct StreamCreditArgs<'a> {
     pub job: u64,
     pub claim: u64,
     pub lease: u64,
     pub stream: u64,
     pub consumed: u64,
     pub limit: u64,
+    pub is_task_data: bool,
+    pub index: u64,
+    pub blob: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+    pub returned_by: u64,
+    pub is_closed: bool,
 }
-impl<'a> Default for StreamCreditArgs {
+impl<'a> Default for StreamCreditArgs<'a> {
   #[inline]
   fn default() -> Self {
     StreamCreditArgs {
@@ -11102,6 +11730,11 @@ impl<'a> Default for StreamCreditArgs {
       stream: 0,
       consumed: 0,
       limit: 0,
+      is_task_data: false,
+      index: 0,
+      blob: None,
+      returned_by: 0,
+      is_closed: false,
     }
   }
 }
@@ -11136,6 +11769,26 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StreamCreditBuilder<'a, 'b, A
     self.fbb_.push_slot::<u64>(StreamCredit::VT_LIMIT, limit, 0);
   }
   #[inline]
+  pub fn add_is_task_data(&mut self, is_task_data: bool) {
+    self.fbb_.push_slot::<bool>(StreamCredit::VT_IS_TASK_DATA, is_task_data, false);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_blob(&mut self, blob: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(StreamCredit::VT_BLOB, blob);
+  }
+  #[inline]
+  pub fn add_returned_by(&mut self, returned_by: u64) {
+    self.fbb_.push_slot::<u64>(StreamCredit::VT_RETURNED_BY, returned_by, 0);
+  }
+  #[inline]
+  pub fn add_is_closed(&mut self, is_closed: bool) {
+    self.fbb_.push_slot::<bool>(StreamCredit::VT_IS_CLOSED, is_closed, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StreamCreditBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StreamCreditBuilder {
@@ -11159,6 +11812,11 @@ impl ::core::fmt::Debug for StreamCredit<'_> {
       ds.field("stream", &self.stream());
       ds.field("consumed", &self.consumed());
       ds.field("limit", &self.limit());
+      ds.field("is_task_data", &self.is_task_data());
+      ds.field("index", &self.index());
+      ds.field("blob", &self.blob());
+      ds.field("returned_by", &self.returned_by());
+      ds.field("is_closed", &self.is_closed());
       ds.finish()
   }
 }
@@ -11185,6 +11843,7 @@ impl<'a> StreamData<'a> {
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 10;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 12;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 14;
+  pub const VT_ERROR: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11200,6 +11859,7 @@ impl<'a> StreamData<'a> {
     builder.add_stream(args.stream);
     builder.add_lease(args.lease);
     builder.add_job(args.job);
+    if let Some(x) = args.error { builder.add_error(x); }
     if let Some(x) = args.bytes { builder.add_bytes(x); }
     builder.add_last(args.last);
     builder.finish()
@@ -11248,6 +11908,14 @@ impl<'a> StreamData<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(StreamData::VT_LAST, Some(false)).unwrap()}
   }
+  /// With `last`: why the stream has ended early.
+  #[inline]
+  pub fn error(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StreamData::VT_ERROR, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for StreamData<'_> {
@@ -11262,6 +11930,7 @@ impl ::flatbuffers::Verifiable for StreamData<'_> {
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("error", Self::VT_ERROR, false)?
      .finish();
     Ok(())
   }
@@ -11273,6 +11942,7 @@ pub struct StreamDataArgs<'a> {
     pub offset: u64,
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub last: bool,
+    pub error: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for StreamDataArgs<'a> {
   #[inline]
@@ -11284,6 +11954,7 @@ impl<'a> Default for StreamDataArgs<'a> {
       offset: 0,
       bytes: None,
       last: false,
+      error: None,
     }
   }
 }
@@ -11318,6 +11989,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StreamDataBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(StreamData::VT_LAST, last, false);
   }
   #[inline]
+  pub fn add_error(&mut self, error: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StreamData::VT_ERROR, error);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StreamDataBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StreamDataBuilder {
@@ -11341,6 +12016,7 @@ impl ::core::fmt::Debug for StreamData<'_> {
       ds.field("offset", &self.offset());
       ds.field("bytes", &self.bytes());
       ds.field("last", &self.last());
+      ds.field("error", &self.error());
       ds.finish()
   }
 }
@@ -11365,6 +12041,7 @@ impl<'a> Dependency<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
   pub const VT_STEP: ::flatbuffers::VOffsetT = 6;
   pub const VT_BY_INDEX: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_ANY_END: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11378,6 +12055,7 @@ impl<'a> Dependency<'a> {
     let mut builder = DependencyBuilder::new(_fbb);
     builder.add_job(args.job);
     builder.add_step(args.step);
+    builder.add_is_any_end(args.is_any_end);
     builder.add_by_index(args.by_index);
     builder.finish()
   }
@@ -11405,6 +12083,14 @@ impl<'a> Dependency<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Dependency::VT_BY_INDEX, Some(false)).unwrap()}
   }
+  /// The job only has to end, in any way.
+  #[inline]
+  pub fn is_any_end(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Dependency::VT_IS_ANY_END, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Dependency<'_> {
@@ -11416,6 +12102,7 @@ impl ::flatbuffers::Verifiable for Dependency<'_> {
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<u32>("step", Self::VT_STEP, false)?
      .visit_field::<bool>("by_index", Self::VT_BY_INDEX, false)?
+     .visit_field::<bool>("is_any_end", Self::VT_IS_ANY_END, false)?
      .finish();
     Ok(())
   }
@@ -11424,6 +12111,7 @@ pub struct DependencyArgs {
     pub job: u64,
     pub step: u32,
     pub by_index: bool,
+    pub is_any_end: bool,
 }
 impl<'a> Default for DependencyArgs {
   #[inline]
@@ -11432,6 +12120,7 @@ impl<'a> Default for DependencyArgs {
       job: 0,
       step: 0,
       by_index: false,
+      is_any_end: false,
     }
   }
 }
@@ -11454,6 +12143,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DependencyBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(Dependency::VT_BY_INDEX, by_index, false);
   }
   #[inline]
+  pub fn add_is_any_end(&mut self, is_any_end: bool) {
+    self.fbb_.push_slot::<bool>(Dependency::VT_IS_ANY_END, is_any_end, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DependencyBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     DependencyBuilder {
@@ -11474,6 +12167,7 @@ impl ::core::fmt::Debug for Dependency<'_> {
       ds.field("job", &self.job());
       ds.field("step", &self.step());
       ds.field("by_index", &self.by_index());
+      ds.field("is_any_end", &self.is_any_end());
       ds.finish()
   }
 }
@@ -14427,6 +15121,7 @@ impl<'a> SentFiles<'a> {
   pub const VT_JOBS: ::flatbuffers::VOffsetT = 4;
   pub const VT_MANIFEST: ::flatbuffers::VOffsetT = 6;
   pub const VT_PARCEL: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TASK_DATA: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14438,6 +15133,7 @@ impl<'a> SentFiles<'a> {
     args: &'args SentFilesArgs<'args>
   ) -> ::flatbuffers::WIPOffset<SentFiles<'bldr>> {
     let mut builder = SentFilesBuilder::new(_fbb);
+    if let Some(x) = args.task_data { builder.add_task_data(x); }
     if let Some(x) = args.parcel { builder.add_parcel(x); }
     if let Some(x) = args.manifest { builder.add_manifest(x); }
     if let Some(x) = args.jobs { builder.add_jobs(x); }
@@ -14468,6 +15164,14 @@ impl<'a> SentFiles<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(SentFiles::VT_PARCEL, None)}
   }
+  /// In a retry, this replaces the template's task_data.
+  #[inline]
+  pub fn task_data(&self) -> Option<ImageBlob<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ImageBlob>>(SentFiles::VT_TASK_DATA, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SentFiles<'_> {
@@ -14479,6 +15183,7 @@ impl ::flatbuffers::Verifiable for SentFiles<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("jobs", Self::VT_JOBS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("manifest", Self::VT_MANIFEST, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("parcel", Self::VT_PARCEL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("task_data", Self::VT_TASK_DATA, false)?
      .finish();
     Ok(())
   }
@@ -14487,6 +15192,7 @@ pub struct SentFilesArgs<'a> {
     pub jobs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub manifest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub parcel: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
+    pub task_data: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
 }
 impl<'a> Default for SentFilesArgs<'a> {
   #[inline]
@@ -14495,6 +15201,7 @@ impl<'a> Default for SentFilesArgs<'a> {
       jobs: None,
       manifest: None,
       parcel: None,
+      task_data: None,
     }
   }
 }
@@ -14517,6 +15224,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SentFilesBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(SentFiles::VT_PARCEL, parcel);
   }
   #[inline]
+  pub fn add_task_data(&mut self, task_data: ::flatbuffers::WIPOffset<ImageBlob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ImageBlob>>(SentFiles::VT_TASK_DATA, task_data);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SentFilesBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SentFilesBuilder {
@@ -14537,6 +15248,7 @@ impl ::core::fmt::Debug for SentFiles<'_> {
       ds.field("jobs", &self.jobs());
       ds.field("manifest", &self.manifest());
       ds.field("parcel", &self.parcel());
+      ds.field("task_data", &self.task_data());
       ds.finish()
   }
 }
@@ -15926,6 +16638,137 @@ impl ::core::fmt::Debug for OutputPage<'_> {
       ds.field("bytes", &self.bytes());
       ds.field("lacks", &self.lacks());
       ds.field("next", &self.next());
+      ds.finish()
+  }
+}
+pub enum ReadReturnedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the tar of the files that a task has returned. Answered by OutputPage. It is empty unless the task succeeded.
+pub struct ReadReturned<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadReturned<'a> {
+  type Inner = ReadReturned<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadReturned<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadReturned { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadReturnedArgs
+  ) -> ::flatbuffers::WIPOffset<ReadReturned<'bldr>> {
+    let mut builder = ReadReturnedBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    builder.add_index(args.index);
+    builder.add_job(args.job);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadReturned::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadReturned::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadReturned::VT_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadReturned<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadReturnedArgs {
+    pub job: u64,
+    pub index: u64,
+    pub offset: u64,
+}
+impl<'a> Default for ReadReturnedArgs {
+  #[inline]
+  fn default() -> Self {
+    ReadReturnedArgs {
+      job: 0,
+      index: 0,
+      offset: 0,
+    }
+  }
+}
+
+pub struct ReadReturnedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadReturnedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(ReadReturned::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(ReadReturned::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(ReadReturned::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadReturnedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadReturnedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadReturned<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadReturned<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadReturned");
+      ds.field("job", &self.job());
+      ds.field("index", &self.index());
+      ds.field("offset", &self.offset());
       ds.finish()
   }
 }
@@ -22578,6 +23421,7 @@ impl<'a> PutBlob<'a> {
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_PARCEL: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_TRANSIENT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22592,6 +23436,7 @@ impl<'a> PutBlob<'a> {
     builder.add_offset(args.offset);
     if let Some(x) = args.bytes { builder.add_bytes(x); }
     if let Some(x) = args.blob { builder.add_blob(x); }
+    builder.add_is_transient(args.is_transient);
     builder.add_is_parcel(args.is_parcel);
     builder.finish()
   }
@@ -22626,6 +23471,14 @@ impl<'a> PutBlob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(PutBlob::VT_IS_PARCEL, Some(false)).unwrap()}
   }
+  /// The parcel is for an attached job, which ends with its master. So the master keeps no copy for the next one.
+  #[inline]
+  pub fn is_transient(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PutBlob::VT_IS_TRANSIENT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for PutBlob<'_> {
@@ -22638,6 +23491,7 @@ impl ::flatbuffers::Verifiable for PutBlob<'_> {
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
      .visit_field::<bool>("is_parcel", Self::VT_IS_PARCEL, false)?
+     .visit_field::<bool>("is_transient", Self::VT_IS_TRANSIENT, false)?
      .finish();
     Ok(())
   }
@@ -22647,6 +23501,7 @@ pub struct PutBlobArgs<'a> {
     pub offset: u64,
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub is_parcel: bool,
+    pub is_transient: bool,
 }
 impl<'a> Default for PutBlobArgs<'a> {
   #[inline]
@@ -22656,6 +23511,7 @@ impl<'a> Default for PutBlobArgs<'a> {
       offset: 0,
       bytes: None,
       is_parcel: false,
+      is_transient: false,
     }
   }
 }
@@ -22682,6 +23538,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PutBlobBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(PutBlob::VT_IS_PARCEL, is_parcel, false);
   }
   #[inline]
+  pub fn add_is_transient(&mut self, is_transient: bool) {
+    self.fbb_.push_slot::<bool>(PutBlob::VT_IS_TRANSIENT, is_transient, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PutBlobBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     PutBlobBuilder {
@@ -22703,6 +23563,7 @@ impl ::core::fmt::Debug for PutBlob<'_> {
       ds.field("offset", &self.offset());
       ds.field("bytes", &self.bytes());
       ds.field("is_parcel", &self.is_parcel());
+      ds.field("is_transient", &self.is_transient());
       ds.finish()
   }
 }
@@ -22726,6 +23587,7 @@ impl<'a> ReadBlob<'a> {
   pub const VT_DIGEST: ::flatbuffers::VOffsetT = 4;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_PARCEL: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MOST_BYTES: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22738,6 +23600,7 @@ impl<'a> ReadBlob<'a> {
   ) -> ::flatbuffers::WIPOffset<ReadBlob<'bldr>> {
     let mut builder = ReadBlobBuilder::new(_fbb);
     builder.add_offset(args.offset);
+    builder.add_most_bytes(args.most_bytes);
     if let Some(x) = args.digest { builder.add_digest(x); }
     builder.add_is_parcel(args.is_parcel);
     builder.finish()
@@ -22765,6 +23628,14 @@ impl<'a> ReadBlob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ReadBlob::VT_IS_PARCEL, Some(false)).unwrap()}
   }
+  /// If not 0, the most bytes that are wanted.
+  #[inline]
+  pub fn most_bytes(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ReadBlob::VT_MOST_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadBlob<'_> {
@@ -22776,6 +23647,7 @@ impl ::flatbuffers::Verifiable for ReadBlob<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("digest", Self::VT_DIGEST, false)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<bool>("is_parcel", Self::VT_IS_PARCEL, false)?
+     .visit_field::<u32>("most_bytes", Self::VT_MOST_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -22784,6 +23656,7 @@ pub struct ReadBlobArgs<'a> {
     pub digest: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub offset: u64,
     pub is_parcel: bool,
+    pub most_bytes: u32,
 }
 impl<'a> Default for ReadBlobArgs<'a> {
   #[inline]
@@ -22792,6 +23665,7 @@ impl<'a> Default for ReadBlobArgs<'a> {
       digest: None,
       offset: 0,
       is_parcel: false,
+      most_bytes: 0,
     }
   }
 }
@@ -22814,6 +23688,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadBlobBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(ReadBlob::VT_IS_PARCEL, is_parcel, false);
   }
   #[inline]
+  pub fn add_most_bytes(&mut self, most_bytes: u32) {
+    self.fbb_.push_slot::<u32>(ReadBlob::VT_MOST_BYTES, most_bytes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadBlobBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReadBlobBuilder {
@@ -22834,6 +23712,7 @@ impl ::core::fmt::Debug for ReadBlob<'_> {
       ds.field("digest", &self.digest());
       ds.field("offset", &self.offset());
       ds.field("is_parcel", &self.is_parcel());
+      ds.field("most_bytes", &self.most_bytes());
       ds.finish()
   }
 }
@@ -22856,6 +23735,7 @@ impl<'a> ::flatbuffers::Follow<'a> for BlobPiece<'a> {
 impl<'a> BlobPiece<'a> {
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WARNING: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22868,6 +23748,7 @@ impl<'a> BlobPiece<'a> {
   ) -> ::flatbuffers::WIPOffset<BlobPiece<'bldr>> {
     let mut builder = BlobPieceBuilder::new(_fbb);
     builder.add_offset(args.offset);
+    if let Some(x) = args.warning { builder.add_warning(x); }
     if let Some(x) = args.bytes { builder.add_bytes(x); }
     builder.finish()
   }
@@ -22887,6 +23768,14 @@ impl<'a> BlobPiece<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(BlobPiece::VT_BYTES, None)}
   }
+  /// Something about an upload that its user should hear.
+  #[inline]
+  pub fn warning(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(BlobPiece::VT_WARNING, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for BlobPiece<'_> {
@@ -22897,6 +23786,7 @@ impl ::flatbuffers::Verifiable for BlobPiece<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("warning", Self::VT_WARNING, false)?
      .finish();
     Ok(())
   }
@@ -22904,6 +23794,7 @@ impl ::flatbuffers::Verifiable for BlobPiece<'_> {
 pub struct BlobPieceArgs<'a> {
     pub offset: u64,
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub warning: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for BlobPieceArgs<'a> {
   #[inline]
@@ -22911,6 +23802,7 @@ impl<'a> Default for BlobPieceArgs<'a> {
     BlobPieceArgs {
       offset: 0,
       bytes: None,
+      warning: None,
     }
   }
 }
@@ -22927,6 +23819,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BlobPieceBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BlobPiece::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn add_warning(&mut self, warning: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BlobPiece::VT_WARNING, warning);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BlobPieceBuilder<'a, 'b, A> {
@@ -22948,6 +23844,7 @@ impl ::core::fmt::Debug for BlobPiece<'_> {
     let mut ds = f.debug_struct("BlobPiece");
       ds.field("offset", &self.offset());
       ds.field("bytes", &self.bytes());
+      ds.field("warning", &self.warning());
       ds.finish()
   }
 }
@@ -23281,6 +24178,8 @@ impl<'a> WantTaskEnvironment<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_FOR_CONTAINERS: ::flatbuffers::VOffsetT = 10;
   pub const VT_IS_FOR_SANDBOXES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_NEEDS_SCRATCH: ::flatbuffers::VOffsetT = 14;
+  pub const VT_EARLIER_STEPS: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23293,8 +24192,10 @@ impl<'a> WantTaskEnvironment<'a> {
   ) -> ::flatbuffers::WIPOffset<WantTaskEnvironment<'bldr>> {
     let mut builder = WantTaskEnvironmentBuilder::new(_fbb);
     builder.add_job(args.job);
+    if let Some(x) = args.earlier_steps { builder.add_earlier_steps(x); }
     if let Some(x) = args.parcel { builder.add_parcel(x); }
     if let Some(x) = args.account { builder.add_account(x); }
+    builder.add_needs_scratch(args.needs_scratch);
     builder.add_is_for_sandboxes(args.is_for_sandboxes);
     builder.add_is_for_containers(args.is_for_containers);
     builder.finish()
@@ -23338,6 +24239,22 @@ impl<'a> WantTaskEnvironment<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(WantTaskEnvironment::VT_IS_FOR_SANDBOXES, Some(false)).unwrap()}
   }
+  /// The job gets a scratch folder even if it has no parcel.
+  #[inline]
+  pub fn needs_scratch(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WantTaskEnvironment::VT_NEEDS_SCRATCH, Some(false)).unwrap()}
+  }
+  /// All that these have returned is put in it.
+  #[inline]
+  pub fn earlier_steps(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EarlierStep<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EarlierStep>>>>(WantTaskEnvironment::VT_EARLIER_STEPS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for WantTaskEnvironment<'_> {
@@ -23351,6 +24268,8 @@ impl ::flatbuffers::Verifiable for WantTaskEnvironment<'_> {
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<bool>("is_for_containers", Self::VT_IS_FOR_CONTAINERS, false)?
      .visit_field::<bool>("is_for_sandboxes", Self::VT_IS_FOR_SANDBOXES, false)?
+     .visit_field::<bool>("needs_scratch", Self::VT_NEEDS_SCRATCH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<EarlierStep>>>>("earlier_steps", Self::VT_EARLIER_STEPS, false)?
      .finish();
     Ok(())
   }
@@ -23361,6 +24280,8 @@ pub struct WantTaskEnvironmentArgs<'a> {
     pub job: u64,
     pub is_for_containers: bool,
     pub is_for_sandboxes: bool,
+    pub needs_scratch: bool,
+    pub earlier_steps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<EarlierStep<'a>>>>>,
 }
 impl<'a> Default for WantTaskEnvironmentArgs<'a> {
   #[inline]
@@ -23371,6 +24292,8 @@ impl<'a> Default for WantTaskEnvironmentArgs<'a> {
       job: 0,
       is_for_containers: false,
       is_for_sandboxes: false,
+      needs_scratch: false,
+      earlier_steps: None,
     }
   }
 }
@@ -23401,6 +24324,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantTaskEnvironmentBuilder<'a
     self.fbb_.push_slot::<bool>(WantTaskEnvironment::VT_IS_FOR_SANDBOXES, is_for_sandboxes, false);
   }
   #[inline]
+  pub fn add_needs_scratch(&mut self, needs_scratch: bool) {
+    self.fbb_.push_slot::<bool>(WantTaskEnvironment::VT_NEEDS_SCRATCH, needs_scratch, false);
+  }
+  #[inline]
+  pub fn add_earlier_steps(&mut self, earlier_steps: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<EarlierStep<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WantTaskEnvironment::VT_EARLIER_STEPS, earlier_steps);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantTaskEnvironmentBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WantTaskEnvironmentBuilder {
@@ -23423,6 +24354,8 @@ impl ::core::fmt::Debug for WantTaskEnvironment<'_> {
       ds.field("job", &self.job());
       ds.field("is_for_containers", &self.is_for_containers());
       ds.field("is_for_sandboxes", &self.is_for_sandboxes());
+      ds.field("needs_scratch", &self.needs_scratch());
+      ds.field("earlier_steps", &self.earlier_steps());
       ds.finish()
   }
 }
@@ -26739,6 +27672,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_returned(&self) -> Option<ReadReturned<'a>> {
+    if self.body_type() == Body::ReadReturned {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadReturned::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -26861,6 +27809,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Resume => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Resume>>("Body::Resume", pos),
           Body::Credential => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Credential>>("Body::Credential", pos),
           Body::Lend => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lend>>("Body::Lend", pos),
+          Body::ReadReturned => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadReturned>>("Body::ReadReturned", pos),
           _ => Ok(()),
         }
      })?
@@ -27694,6 +28643,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Lend => {
           if let Some(x) = self.body_as_lend() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadReturned => {
+          if let Some(x) = self.body_as_read_returned() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

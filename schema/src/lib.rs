@@ -31,8 +31,9 @@ pub use envelope::{Envelope, Item};
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, SharedItemId, home_shard, is_agent_name};
 pub use job::{
-    Filler, Filling, Form, GuardedScript, Handover, Hole, InvalidJob, Policy, ProcessAttributes, Range,
-    Stdin, Template, Word, check_input, check_job_name, check_step_name, count_tasks,
+    EarlierStep, Filler, Filling, ForkServer, Form, GuardedScript, Handover, Hole, InvalidJob, Policy,
+    ProcessAttributes, Range, Stdin, TaskDataIndex, Template, Word, check_input, check_job_name,
+    check_step_name, count_tasks, is_batch, lines_of_batch,
 };
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;

@@ -39,6 +39,8 @@ pub const STEPS: usize = 4096;
 /// The commands, environments and dependencies of one graph's steps.
 pub const GRAPH_BYTES: usize = 64 * MIB;
 
+/// Tasks of a detached job that each have a block, or files of their own.
+pub const TASKS_WITH_DATA: u64 = 1_000_000;
 /// The record of one job's sent files.
 pub const MANIFEST_BYTES: usize = MIB;
 
@@ -77,10 +79,14 @@ pub const JOB_WINDOW_BYTES: u64 = 4 * MIB as u64;
 pub const RESULT_BYTES: u64 = 128;
 /// Output that one lease may send ahead of its holder's credit.
 pub const LEASE_WINDOW_BYTES: u64 = 512 * KIB as u64;
+/// Both windows, for the one task of a job. It fills a link of 400 MB/s that has a round trip of 40 ms.
+pub const WIDE_WINDOW_BYTES: u64 = 8 * MIB as u64;
 /// What a stream may send ahead of its reader: at first, and at most.
 pub const STREAM_FIRST_BYTES: u64 = 64 * KIB as u64;
 /// See [`STREAM_FIRST_BYTES`].
 pub const STREAM_WINDOW_BYTES: u64 = 4 * MIB as u64;
+/// What the streams of one launcher's blocks, or of its tasks' files, may send ahead together.
+pub const TASK_STREAMS_BYTES: u64 = 16 * MIB as u64;
 /// How much of a pipe a client keeps after its task has read it, so that the task can run again.
 pub const STDIN_REPLAY_BYTES: u64 = 16 * MIB as u64;
 /// Tasks that may be queued in one lease, beyond its slots.

@@ -36,6 +36,8 @@ choice! {
         BadContainer,
         /// What it depends on did not succeed.
         Blocked,
+        /// Its block or its files didn't reach it, or a file that it had to return didn't come back.
+        BadFile,
     }
 }
 
@@ -217,6 +219,8 @@ table! {
         bytes: Vec<u8>,
         /// Where in its stream it starts.
         offset: u64,
+        /// Whether the bytes are not of `stream`, but of a tar of the files that the task returns.
+        is_of_files: bool,
     }
 }
 

@@ -24,6 +24,12 @@ impl StreamWindow {
         consumed.saturating_add(ahead)
     }
 
+    /// The limit for a task's block or files, which are sure to be read. That many streams share one budget.
+    pub fn limit_among(streams: usize, consumed: u64) -> u64 {
+        let share = limits::TASK_STREAMS_BYTES / streams.max(1) as u64;
+        consumed.saturating_add(share.clamp(limits::STREAM_FIRST_BYTES, limits::STREAM_WINDOW_BYTES))
+    }
+
     /// Takes a credit, as far as it can be true: a window never shrinks, and never exceeds its bound.
     pub fn on_credit(&mut self, credit: &StreamCredit) {
         self.consumed = credit.consumed.clamp(self.consumed, self.sent);

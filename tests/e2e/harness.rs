@@ -228,6 +228,18 @@ impl Scratch {
         format!("until [ -e {} ]; do sleep 0.01; done", self.file(name))
     }
 
+    /// Writes a file, and makes its folders.
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        std::fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Runs a command in it.
+    #[track_caller]
+    pub fn run(&self, mut command: Command) -> Ran {
+        command.current_dir(self.path("")).finish()
+    }
+
     pub fn create(&self, name: &str) {
         File::create(self.path(name)).unwrap();
     }

@@ -24,10 +24,11 @@ use crate::process::variables::add_lease_variables;
 use crate::setup::{SETUP_VARIABLE, Setup};
 use crate::sys::descriptors::DescriptorUse;
 use crate::sys::{PROCESS_NAME, syscalls};
+use crate::task_files;
 use crate::tasks::queues::Queues;
 use crate::tasks::starter::Starter;
-use crate::tasks::stdin;
 use crate::tasks::table::{SHORTAGE_PAUSE, TaskTable};
+use crate::tasks::{fork_servers, stdin};
 
 /// The poller's tokens for the agent's socket and for signals.
 const LINK: u64 = u64::MAX;
@@ -130,12 +131,16 @@ impl<'a> LauncherLoop<'a> {
                 match data.u64() {
                     LINK => self.read_link(now)?,
                     SIGNALS => self.read_signals(now),
+                    task_files::TOKEN => self.tasks.files.on_readable(),
                     token @ OOM_TOKENS.. => {
                         if let Some(cgroups) = &mut self.tasks.isolator.cgroups {
                             cgroups.on_oom_event(token, now);
                         }
                     }
                     pipe @ stdin::TOKENS.. => self.tasks.stdin_pipes.on_writable(pipe, now),
+                    token @ fork_servers::TOKENS.. => {
+                        self.tasks.on_fork_server(token - fork_servers::TOKENS, now)
+                    }
                     pipe if flags.contains(EventFlags::IN) => self.tasks.on_readable(pipe),
                     _ => {}
                 }
@@ -196,7 +201,7 @@ impl<'a> LauncherLoop<'a> {
             }
             AgentToLauncher::RunCheck(check) => self.on_check(check),
             AgentToLauncher::Tasks(tasks) => self.queues.on_tasks(tasks, now),
-            AgentToLauncher::StreamData(data) => self.tasks.on_stream_data(&data, now),
+            AgentToLauncher::StreamData(data) => self.tasks.on_stream_data(data, now),
             AgentToLauncher::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),
             AgentToLauncher::Window(window) => self.queues.on_window(window.lease, window.bytes),
             AgentToLauncher::Kill(kill) => {

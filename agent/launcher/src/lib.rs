@@ -10,6 +10,7 @@
 //! |---|---|
 //! | `event_loop` | Waits for messages, pipes and signals |
 //! | `tasks/` | Takes a task from its queue to its report |
+//! | `task_files/` | Gives a task a folder of its own with its files, and sends back what it returns |
 //! | `isolation/` | Decides what cgroup and container a task gets, and guards the agent's memory |
 //! | `process/` | Builds a command, clones, and runs the child up to its exec |
 //! | `environment/` | The image, account and scratch folder that a job's tasks start with |
@@ -26,6 +27,7 @@ mod process;
 mod resources;
 mod setup;
 mod sys;
+mod task_files;
 mod tasks;
 
 pub use self::devices::inventory;

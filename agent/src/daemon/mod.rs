@@ -28,7 +28,7 @@ use crate::extension::{AgentFacts, NewExtension};
 use crate::leases::services::logs::LogWriter;
 use crate::leases::services::prober;
 use crate::mailbox::{AgentEvent, PRIMARY_SHARD, RetirementPolicy};
-use crate::provision::{Dial, ImageConfig, ImageFetcher, Provisioner, TaskEnvironmentConfig};
+use crate::provision::{Dial, ImageConfig, ImageFetcher, Provisioner, TaskEnvironmentConfig, send_task_data};
 use crate::session::{Dialer, MasterEndpoint};
 use crate::shard::{AgentShard, WorkerSenders};
 use crate::usage::{UsageCollector, UsagePublisher};
@@ -99,6 +99,7 @@ impl Agent {
         }
         let provisioner = Arc::new(Provisioner::new(setup.task_environments, dial.clone()));
         workers.start_provisioner(provisioner.clone())?;
+        workers.start_task_data_sender(dial.clone())?;
         if let Some(config) = setup.images {
             workers.start_image_fetcher(ImageFetcher::new(config, dial.clone()))?;
         }
@@ -226,6 +227,13 @@ impl WorkerStarter {
         self.senders.provisioner = sender;
         let shards = self.shards.clone();
         spawn_pinned("provisioner".into(), None, move || provisioner.run(&requests, shards)).map(drop)
+    }
+
+    fn start_task_data_sender(&mut self, dial: Dial) -> io::Result<()> {
+        let (sender, requests) = Sender::to_thread();
+        self.senders.task_data = sender;
+        let shards = self.shards.clone();
+        spawn_pinned("task-data".into(), None, move || send_task_data(dial, &requests, &shards)).map(drop)
     }
 
     fn start_image_fetcher(&mut self, fetcher: ImageFetcher) -> io::Result<()> {

@@ -5,9 +5,11 @@ use std::time::{Duration, Instant};
 /// How long a holder may keep a task or an executor waiting in a slot that was recalled.
 pub(super) const HOLDER_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// The sender waits while `WINDOW` units or more are unacknowledged.
+/// The sender waits while a window of units or more are unacknowledged.
 #[derive(Default)]
 pub(super) struct HolderCredit<const WINDOW: u64> {
+    /// The window, where that isn't `WINDOW`.
+    pub other_window: Option<u64>,
     unacknowledged: u64,
     blocked_since: Option<Instant>,
 }
@@ -15,14 +17,14 @@ pub(super) struct HolderCredit<const WINDOW: u64> {
 impl<const WINDOW: u64> HolderCredit<WINDOW> {
     pub fn on_sent(&mut self, units: u64, now: Instant) {
         self.unacknowledged = self.unacknowledged.saturating_add(units);
-        if self.unacknowledged >= WINDOW {
+        if self.unacknowledged >= self.other_window.unwrap_or(WINDOW) {
             self.blocked_since.get_or_insert(now);
         }
     }
 
     pub fn on_acknowledged(&mut self, units: u64) {
         self.unacknowledged = self.unacknowledged.saturating_sub(units);
-        if self.unacknowledged < WINDOW {
+        if self.unacknowledged < self.other_window.unwrap_or(WINDOW) {
             self.blocked_since = None;
         }
     }

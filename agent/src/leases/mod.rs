@@ -41,6 +41,7 @@ pub(crate) use self::peers::{LeasePeers, WorkerRequest};
 use self::schedule::StepSchedule;
 use self::services::logs::{self, LogRequest};
 use self::tasks::DurableOutbox;
+use crate::provision::TaskDataRequest;
 use crate::usage::UsageEvent;
 
 const REVOKED: &str = "its token was revoked";
@@ -199,6 +200,12 @@ impl LeaseTable {
         match &mut message {
             LauncherToAgent::Freed(freed) => {
                 self.on_freed(id, freed.slots);
+                return None;
+            }
+            // A detached job has no client, so its tasks' data comes from the master's store.
+            LauncherToAgent::StreamCredit(credit) if matches!(lease.kind, LeaseKind::DurableTasks(_)) => {
+                let request = TaskDataRequest::Credit(Box::new(std::mem::take(credit)));
+                self.peers.worker_requests.push(WorkerRequest::TaskData(request));
                 return None;
             }
             LauncherToAgent::Reports(reports) if runs_commands => {
@@ -432,6 +439,7 @@ impl LeaseTable {
             self.peers.close_masters(io);
         }
         self.outbox.on_launcher_lost();
+        self.peers.worker_requests.push(WorkerRequest::TaskData(TaskDataRequest::LauncherLost));
         self.metrics.on_launcher_lost();
         self.schedule = StepSchedule::default();
         for (id, lease) in self.leases.drain() {

@@ -86,7 +86,10 @@ impl OutputFlow {
             HolderToAgent::Kill(Kill { index: None, .. }) => self.on_ending(),
             HolderToAgent::Tasks(_) => self.is_ending = false,
             // A new job has a new window.
-            HolderToAgent::Assign(_) => self.on_credit(u64::MAX),
+            HolderToAgent::Assign(assign) => {
+                self.credit.other_window = Some(assign.template.lease_window_bytes());
+                self.on_credit(u64::MAX);
+            }
             _ => {}
         }
         Forward::ToLauncher

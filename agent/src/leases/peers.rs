@@ -11,6 +11,7 @@ use super::effect::{Forward, LeaseEffect, dropped};
 use super::lease::AgentLease;
 use super::services::logs::LogRequest;
 use super::services::prober::HealthProbe;
+use crate::provision::TaskDataRequest;
 use crate::usage::UsageEvent;
 
 /// Twice what an executor may ask for at once. Its socket's backlog is the agent's memory, and not its own.
@@ -20,6 +21,7 @@ const EXECUTOR_BACKLOG_BYTES: usize = 2 * limits::PIECE_WINDOW * limits::PIECE_B
 pub(crate) enum WorkerRequest {
     Image(WantImage),
     TaskEnvironment(WantTaskEnvironment),
+    TaskData(TaskDataRequest),
     CgroupUsage(UsageEvent),
     Log(LogRequest),
     Probe(HealthProbe),

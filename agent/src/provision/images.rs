@@ -9,10 +9,9 @@ use std::time::{Duration, Instant};
 
 use kaon_image::{Blob, Cache, Fetched, ImageManifest, Registry, UnpackedImage};
 use kaon_runtime::{BlockingPool, ShardSenders};
-use kaon_schema::STORE_SHARD;
 use kaon_schema::message::{AskImages, ImageBlob, ImageInfo, ImageRoot, WantImage};
 
-use super::blobs::{self, MasterSource};
+use super::blobs::MasterSource;
 use super::{Dial, ProvisionError, new_pool, serve_requests};
 use crate::mailbox::AgentEvent;
 
@@ -77,6 +76,8 @@ impl ImageFetcher {
         }
         let (fetcher, mut sender, wanted) = (self.clone(), shards.to(shard).clone(), want.clone());
         let queued = self.pool.spawn(move || {
+            // That makes room, if the disk is short.
+            fetcher.collect();
             let root = fetcher.fetch(&wanted);
             sender.send_blocking(fetcher.answer(wanted, root));
             fetcher.collect();
@@ -89,9 +90,8 @@ impl ImageFetcher {
     fn fetch(&self, want: &WantImage) -> Result<UnpackedImage, ProvisionError> {
         let remembered = || self.cache.get(&self.cache.cached_tag(&want.name)?.0).ok()?;
         // A stalled master is waited for, unless there is a copy to go on with.
-        let link = if remembered().is_some() { (self.dial)(STORE_SHARD) } else { blobs::connect(&self.dial) };
-        let imported = match link {
-            Ok(link) => self.fetch_imported(want, MasterSource { link, is_for_bundles: false })?,
+        let imported = match MasterSource::of_images(&self.dial, remembered().is_none()) {
+            Ok(master) => self.fetch_imported(want, master)?,
             // Only the master knows whether the name is its own, so no registry is asked in its place.
             Err(error) => Some(remembered().ok_or_else(|| format!("can't reach the master at {error}"))?),
         };
@@ -177,7 +177,8 @@ impl ImageFetcher {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .retain(|(since, _)| since.elapsed() < handover);
-        if let Err(error) = self.cache.collect(self.config.keep) {
+        let keep = if super::is_disk_short(&self.config.cache_dir, 0) { handover } else { self.config.keep };
+        if let Err(error) = self.cache.collect(keep) {
             tracing::warn!(%error, "can't delete unused images");
         }
     }

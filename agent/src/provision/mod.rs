@@ -6,8 +6,10 @@ mod blobs;
 mod images;
 mod removal;
 mod scratch;
+mod task_data;
 mod task_environments;
 
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
@@ -16,6 +18,7 @@ use kaon_runtime::{BlockingPool, DialError, Link};
 
 pub use self::images::ImageConfig;
 pub(crate) use self::images::ImageFetcher;
+pub(crate) use self::task_data::{TaskDataRequest, send_task_data};
 pub(crate) use self::task_environments::Provisioner;
 pub use self::task_environments::TaskEnvironmentConfig;
 
@@ -29,6 +32,14 @@ pub type Dial = Arc<dyn Fn(u32) -> Result<Link, DialError> + Send + Sync>;
 /// Its text is shown to the job's user.
 type ProvisionError = Box<dyn std::error::Error>;
 
+/// Whether less than a tenth of a disk, or of 10 GiB, would be free with that much more on it. Caches then give way.
+fn is_disk_short(dir: &Path, more_bytes: u64) -> bool {
+    rustix::fs::statvfs(dir).is_ok_and(|disk| {
+        let reserve = (disk.f_blocks * disk.f_frsize).min(10 << 30) / 10;
+        disk.f_bavail * disk.f_frsize < more_bytes.saturating_add(reserve)
+    })
+}
+
 fn new_pool() -> BlockingPool {
     BlockingPool::new("fetch", MAX_THREADS, MAX_QUEUED)
 }
@@ -41,7 +52,7 @@ fn serve_requests<R>(
     mut handle: impl FnMut(R),
     collect: impl Fn(),
 ) {
-    let interval = (retention / 4).clamp(Duration::from_secs(1), Duration::from_secs(3600));
+    let interval = (retention / 4).clamp(Duration::from_secs(1), Duration::from_secs(60));
     let mut next_collection = Instant::now() + interval;
     loop {
         match requests.recv_timeout(next_collection.saturating_duration_since(Instant::now())) {

@@ -1,5 +1,6 @@
 //! Prepares the task environments that launchers ask for: the Unix account that a job's tasks run as, and their scratch
-//! folder. That holds the job's bundle, a tar of the files that were sent with it, which is fetched from the master.
+//! folder. That holds the job's bundle, a tar of the files that were sent with it, and what the earlier steps of its graph
+//! have returned. Both are fetched from the master.
 
 use std::fmt::Display;
 use std::fs::Permissions;
@@ -12,14 +13,15 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use kaon_blobs::BlobStore;
+use kaon_image::bundle::Unpacker;
 use kaon_image::{Blob, BlobSource};
 use kaon_runtime::{BlockingPool, ShardSenders};
-use kaon_schema::limits;
 use kaon_schema::message::{TaskEnvironment, WantTaskEnvironment};
+use kaon_schema::{EarlierStep, limits};
 
-use super::blobs::{self, MasterSource};
+use super::blobs::{MasterSource, StoredBytes};
 use super::scratch::{FolderOwner, ScratchFolders, ScratchPaths, default_parent};
-use super::{Dial, ProvisionError, account, new_pool, serve_requests};
+use super::{Dial, ProvisionError, account, is_disk_short, new_pool, serve_requests};
 use crate::mailbox::AgentEvent;
 
 /// How long a scratch folder outlasts its job's last lease here, at most and at least. The least gives a launcher
@@ -80,7 +82,11 @@ impl Provisioner {
     ) {
         let retention = self.config.keep.clamp(MIN_RETENTION, MAX_RETENTION);
         let on_request = |(shard, want): (u32, WantTaskEnvironment)| {
-            let pool = if want.bundle.is_some() { &self.fetches } else { &self.lookups };
+            let pool = if want.bundle.is_some() || !want.earlier_steps.is_empty() {
+                &self.fetches
+            } else {
+                &self.lookups
+            };
             let (provisioner, mut sender, wanted) = (self.clone(), shards.to(shard).clone(), want.clone());
             let queued = pool.spawn(move || {
                 let prepared = provisioner.prepare(&wanted);
@@ -90,38 +96,61 @@ impl Provisioner {
                 shards.to(shard).send_blocking(answer(want, Err(error.into())));
             }
         };
-        serve_requests(requests, retention, on_request, || self.collect(retention));
+        serve_requests(requests, retention, on_request, || {
+            self.collect(retention, self.config.keep.max(retention));
+            self.make_room(0);
+        });
     }
 
     fn prepare(&self, want: &WantTaskEnvironment) -> Result<TaskEnvironment, ProvisionError> {
         let login = account::look_up(&want.account, &self.config.private)?;
         let owner = login.as_ref().map(|login| (login.uid, login.gid));
         let key = |content: &dyn Display| format!("{} {owner:?} {content} {}", want.job.0, want.account.user);
-        let ScratchPaths { files, lock } = match &want.bundle {
-            Some(bundle) => {
-                let blob = Blob { digest: bundle.digest.parse()?, bytes: bundle.bytes };
-                let fill = |dir: &Path| {
-                    self.unpack(&blob, dir, owner)?;
-                    // An image may name any user. The folder above this keeps others out.
-                    let is_open = want.is_for_containers && owner.is_none();
-                    Ok(std::fs::set_permissions(
-                        dir,
-                        Permissions::from_mode(if is_open { 0o777 } else { 0o755 }),
-                    )?)
-                };
-                let folder = self.scratch_folders.provide(key(&blob.digest), owner, Duration::ZERO, fill);
-                folder.map_err(|error| format!("can't get the files that were sent: {error}"))?
-            }
-            None if want.is_for_sandboxes => {
-                self.scratch_folders.provide(key(&"sandboxes"), owner, self.config.keep, |_| Ok(()))?
-            }
-            None => return Ok(TaskEnvironment { login, ..TaskEnvironment::default() }),
+        let ScratchPaths { files, lock } = if want.needs_scratch || want.bundle.is_some() {
+            let digest = want.bundle.as_ref().map_or("", |bundle| &bundle.digest);
+            let round = want.earlier_steps.first().map_or(0, |step| step.round);
+            let fill = |dir: &Path| self.fill(want, dir, owner);
+            self.scratch_folders.provide(key(&format!("{digest} {round}")), owner, Duration::ZERO, fill)?
+        } else if want.is_for_sandboxes {
+            self.scratch_folders.provide(key(&"sandboxes"), owner, self.config.keep, |_| Ok(()))?
+        } else {
+            return Ok(TaskEnvironment { login, ..TaskEnvironment::default() });
         };
         let [scratch, lock] = [files, lock].map(|path| path.into_os_string().into_vec());
         Ok(TaskEnvironment { login, scratch, lock, ..TaskEnvironment::default() })
     }
 
+    fn fill(&self, want: &WantTaskEnvironment, dir: &Path, owner: FolderOwner) -> Result<(), ProvisionError> {
+        if let Some(bundle) = &want.bundle {
+            let blob = Blob { digest: bundle.digest.parse()?, bytes: bundle.bytes };
+            self.unpack(&blob, dir, owner)
+                .map_err(|error| format!("can't get the files that were sent: {error}"))?;
+        }
+        let mut master = MasterSource::of_bundles(self.dial.clone());
+        for &EarlierStep { job, ref ranges, .. } in &want.earlier_steps {
+            let mut unpacker = Unpacker::new(dir, owner);
+            for index in ranges.iter().copied().flatten() {
+                let unpacked = unpacker.add(master.reader(StoredBytes::Returned { job, index, offset: 0 }));
+                unpacked.map_err(|error| {
+                    format!("can't get what task {index} of job {} returned: {error}", job.0)
+                })?;
+            }
+        }
+        // An image may name any user. The folder above this keeps others out.
+        let is_open = want.is_for_containers && owner.is_none();
+        Ok(std::fs::set_permissions(dir, Permissions::from_mode(if is_open { 0o777 } else { 0o755 }))?)
+    }
+
+    /// Deletes the bundles and the scratch folders that nothing uses, if the disk would be short with that much more.
+    fn make_room(&self, bytes: u64) {
+        if is_disk_short(&self.config.scratch_dir, bytes) {
+            self.collect(MIN_RETENTION, MIN_RETENTION);
+        }
+    }
+
     fn unpack(&self, blob: &Blob, dir: &Path, owner: FolderOwner) -> Result<(), ProvisionError> {
+        // It needs room for the tar, and for its files.
+        self.make_room(2 * blob.bytes.min(u64::MAX / 2));
         let cache = BlobStore::new(self.scratch_folders.cache_dir().ok_or("the agent is stopping")?);
         let digit = usize::from_str_radix(&blob.digest.hex()[..1], 16)?;
         let turn = self.fetch_locks[digit].lock().unwrap_or_else(PoisonError::into_inner);
@@ -134,10 +163,8 @@ impl Provisioner {
     }
 
     fn fetch(&self, blob: &Blob, cache: &BlobStore) -> Result<(), ProvisionError> {
-        let link =
-            blobs::connect(&self.dial).map_err(|error| format!("can't reach the master at {error}"))?;
         let (mut master, mut upload) =
-            (MasterSource { link, is_for_bundles: true }, cache.upload(blob.clone())?);
+            (MasterSource::of_bundles(self.dial.clone()), cache.upload(blob.clone())?);
         let (mut content, mut piece) = (master.open(blob)?, vec![0; limits::BATCH_BYTES]);
         loop {
             match content.read(&mut piece) {
@@ -156,10 +183,11 @@ impl Provisioner {
         Ok(())
     }
 
-    fn collect(&self, retention: Duration) {
+    /// Deletes the folders and the bundles that have been unused for these times.
+    fn collect(&self, retention: Duration, keep: Duration) {
         self.scratch_folders.collect(retention);
         let cache = self.scratch_folders.cache_dir().map(BlobStore::new);
-        if let Some(Err(error)) = cache.map(|cache| cache.collect_unused(self.config.keep.max(retention))) {
+        if let Some(Err(error)) = cache.map(|cache| cache.collect_unused(keep)) {
             tracing::warn!(%error, "can't delete unused files");
         }
     }

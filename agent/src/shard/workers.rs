@@ -9,6 +9,7 @@ use kaon_schema::message::{WantImage, WantTaskEnvironment};
 use crate::leases::WorkerRequest;
 use crate::leases::services::logs::LogRequest;
 use crate::leases::services::prober::HealthProbe;
+use crate::provision::TaskDataRequest;
 use crate::session::DialRequest;
 use crate::usage::UsageEvent;
 
@@ -16,9 +17,10 @@ use crate::usage::UsageEvent;
 #[derive(Clone)]
 pub struct WorkerSenders {
     pub(crate) dialer: Sender<DialRequest>,
-    /// Each request to these two names the shard that wants the answer.
+    /// Each request to these three names the shard that wants the answer.
     pub(crate) images: Sender<(u32, WantImage)>,
     pub(crate) provisioner: Sender<(u32, WantTaskEnvironment)>,
+    pub(crate) task_data: Sender<(u32, TaskDataRequest)>,
     pub(crate) collector: Sender<UsageEvent>,
     pub(crate) logs: Sender<LogRequest>,
     pub(crate) prober: Sender<HealthProbe>,
@@ -32,6 +34,7 @@ impl WorkerSenders {
             dialer,
             images: Sender::to_thread().0,
             provisioner: Sender::to_thread().0,
+            task_data: Sender::to_thread().0,
             collector: Sender::to_thread().0,
             logs: Sender::to_thread().0,
             prober: Sender::to_thread().0,
@@ -43,6 +46,7 @@ impl WorkerSenders {
         match request {
             WorkerRequest::Image(want) => self.images.push((shard, want)),
             WorkerRequest::TaskEnvironment(want) => self.provisioner.push((shard, want)),
+            WorkerRequest::TaskData(request) => self.task_data.push((shard, request)),
             WorkerRequest::CgroupUsage(event) => self.collector.push(event),
             WorkerRequest::Log(request) => self.logs.push(request),
             WorkerRequest::Probe(probe) => self.prober.push(probe),
@@ -55,6 +59,7 @@ impl WorkerSenders {
             self.dialer.flush(now),
             self.images.flush(now),
             self.provisioner.flush(now),
+            self.task_data.flush(now),
             self.collector.flush(now),
             self.logs.flush(now),
             self.prober.flush(now),

@@ -1,9 +1,6 @@
 //! Checks that a cluster has agents for `--on` and `--each-agent`.
 
-use std::time::{Duration, Instant};
-
-use kaon_client::{AgentInfo, AgentState, Client, Constraint, Error, Job, Obstacle, Unfit};
-use kaon_runtime::GREETING_TIMEOUT;
+use kaon_client::{AgentInfo, AgentState, Constraint, Job, Obstacle, Unfit};
 
 use crate::failure::Failure;
 use crate::output::sink;
@@ -39,16 +36,4 @@ pub fn unmet_by_embedded() -> Failure {
 /// has yet to join.
 pub fn check_embedded_labels(unfit: &Unfit) -> Result<(), Failure> {
     if unfit.reason.obstacle == Obstacle::Label { Err(unmet_by_embedded()) } else { Ok(()) }
-}
-
-/// Lists the agents. An embedded cluster answers before its agent has joined, so this waits for that.
-pub fn list_once_joined(client: &mut Client) -> Result<Vec<AgentInfo>, Error> {
-    let deadline = Instant::now() + GREETING_TIMEOUT;
-    loop {
-        let agents = client.agents()?;
-        if !agents.is_empty() || !client.is_embedded() || Instant::now() >= deadline {
-            return Ok(agents);
-        }
-        std::thread::sleep(Duration::from_micros(200));
-    }
 }

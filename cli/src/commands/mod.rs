@@ -77,7 +77,10 @@ enum CliCommand {
 
 fn run_command() -> impl Parser<Box<run::RunArgs>> {
     let options = run::run_args().map(Box::new).to_options().descr("Run tasks and print their output");
-    options.usage("Usage: kaon run [FLAGS] -- COMMAND [ARGUMENTS]").footer(run::EXAMPLES).command("run")
+    options
+        .usage("Usage: kaon run [FLAGS] [--] COMMAND [ARGUMENTS] [::: INPUTS]")
+        .footer(run::EXAMPLES)
+        .command("run")
 }
 
 /// Runs what the command line asks for, and returns the exit status.
@@ -98,15 +101,24 @@ pub fn execute() -> Result<u8, Failure> {
 }
 
 fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
-    let task_command = take_task_command(&mut words);
-    join_negative_values(&mut words);
+    let mut task_command = take_task_command(&mut words);
     if words.first().is_some_and(|word| word == "bench") {
+        join_negative_values(&mut words);
         bench::fill_bare_shell_flag(&mut words)?;
     }
     // Building the parsers of all the other commands would add a millisecond to every `kaon run`.
     let is_run = words.first().is_some_and(|word| word == "run");
     let parser = if is_run { run_command().map(CliCommand::Run).to_options() } else { cli_command() };
     help::rewrite_help_command(&mut words, &parser);
+    if task_command.is_none() && matches!(verb_with_command(&words), Some("run" | "submit")) {
+        let asked = [words[0].clone(), "--help".into()];
+        let help = || match parser.run_inner(&asked[..]) {
+            Err(ParseFailure::Stdout(page, _)) => format!("{page:HELP_WIDTH$}"),
+            _ => String::new(),
+        };
+        task_command = crate::flags::command::take(&mut words, help)?;
+    }
+    join_negative_values(&mut words);
     match parser.run_inner(bpaf::Args::from(&words[..]).set_name("kaon")) {
         Ok(parsed) => dispatch(parsed, task_command.unwrap_or_default()),
         Err(ParseFailure::Stderr(message)) => {

@@ -19,9 +19,6 @@ pub fn explain(message: String, words: &[OsString], had_dashes: bool) -> Failure
         Some(verb) if !had_dashes && !lacks_value => {
             format!("put the command after --, as in: kaon {verb} -- echo hello")
         }
-        Some("run" | "submit") if words.iter().any(|word| word == "-P" || word == "-k") => {
-            "the -P of xargs is -j here, and the -k of parallel is --keep-order".into()
-        }
         None if words.first().is_some_and(|word| word == "bench") && names_dash_n => {
             "the -N of hyperfine is `-S none` here, which is the default".into()
         }
@@ -83,11 +80,13 @@ fn misplaced_word(words: &[OsString]) -> Option<Failure> {
             ("service start NAME", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {
                 "a service is always restarted; see --backoff and the --health flags".into()
             }
-            ("service start NAME", "--after") => "only `kaon run` and `kaon submit` take it".into(),
+            ("service start NAME", "--after" | "--after-any") => "only `kaon run` and `kaon submit` take it".into(),
             ("run", "--file") => "a graph goes to `kaon submit --file`; for a task on each line, use --lines".into(),
             ("run" | "submit", _) if word.ends_with(".toml") && !is_value(at) => {
                 format!("for a graph, write: kaon submit --file {word}")
             }
+            ("run", "--wait") => "drop it: `kaon run` always waits".into(),
+            ("run" | "submit", _) => super::foreign::kaons_way(word)?.into(),
             _ => return None,
         };
         Some(Failure::usage(format!("`{word}` is not expected here")).hint(hint))
@@ -104,9 +103,8 @@ fn with_flag_name(message: String, words: &[OsString]) -> String {
     let words: Vec<_> = words.iter().map(|word| word.to_string_lossy()).collect();
     let mut flags =
         words.iter().enumerate().filter(|(_, word)| word.starts_with('-')).filter_map(|(at, word)| {
-            let list_once_joined =
-                word.strip_suffix(value).filter(|flag| flag.ends_with('=') || flag.len() == 2);
-            words.get(at + 1).filter(|next| *next == value).map(|_| &**word).or(list_once_joined)
+            let joined = word.strip_suffix(value).filter(|flag| flag.ends_with('=') || flag.len() == 2);
+            words.get(at + 1).filter(|next| *next == value).map(|_| &**word).or(joined)
         });
     match (flags.next(), flags.next()) {
         (Some(flag), None) => format!("{} can't be `{value}`: {hint}", flag.trim_end_matches('=')),

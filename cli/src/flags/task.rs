@@ -62,6 +62,10 @@ pub struct JobShape {
 pub struct JobFactory(TaskSpec);
 
 impl JobFactory {
+    pub fn into_spec(self) -> TaskSpec {
+        self.0
+    }
+
     pub fn job(&self, tasks: Tasks) -> Job {
         Job::from_spec(self.0.clone(), tasks)
     }
@@ -90,14 +94,17 @@ impl Flags {
         verb: &str,
         command: Vec<OsString>,
     ) -> Result<(Job, JobShape, JobFactory), Failure> {
-        let spec = self.to_spec(command);
+        let (mut spec, mut source) = (self.to_spec(command), self.source.to_source());
+        if !self.source.each_agent {
+            source.complete(&mut spec).map_err(Failure::usage)?;
+        }
         if spec.command.is_empty() && (spec.image.is_none() || spec.shell) {
             return Err(Failure::usage("no command is given")
                 .hint(format!("put it after --, as in: kaon {verb} -- echo hello")));
         }
         let factory = JobFactory(spec);
         let mut job = factory.job(Tasks::count(1));
-        let shape = JobShape { is_dry: self.dry_run, ..self.source.read_into(&mut job)? };
+        let shape = JobShape { is_dry: self.dry_run, ..self.source.read_into(source, &mut job)? };
         job.check().map_err(Failure::usage)?;
         for warning in job.warnings() {
             sink::warn(&warning);
@@ -107,10 +114,14 @@ impl Flags {
 }
 
 impl SourceFlags {
-    fn read_into(self, job: &mut Job) -> Result<JobShape, Failure> {
+    fn to_source(&self) -> Source {
         let mut source = Source::default();
         self.keys.fill(&mut source);
-        source.params = self.params;
+        source.params.clone_from(&self.params);
+        source
+    }
+
+    fn read_into(self, mut source: Source, job: &mut Job) -> Result<JobShape, Failure> {
         let is_typed =
             source.file().is_some_and(|path| path == Path::new("-")) && std::io::stdin().is_terminal();
         if self.each_agent && !source.is_bare() {
@@ -119,8 +130,14 @@ impl SourceFlags {
         }
         let is_bare = source.is_bare() && !self.each_agent;
         let has_file = source.file().is_some();
+        let is_list = !source.arguments.is_empty() || source.batch.is_some();
+        if self.each_agent {
+            job.check_for_each_agent().map_err(Failure::usage)?;
+            // With that, a `:::` in the command is text.
+            source.count = Some(1);
+        }
         let total = job.read_tasks(source).map_err(Failure::usage)?;
-        let is_single = total == Some(1) && !has_file && !self.each_agent;
+        let is_single = total == Some(1) && !has_file && !is_list && !self.each_agent;
         let order = job.tasks.indexes();
         Ok(JobShape {
             is_bare,

@@ -55,6 +55,9 @@ impl Sink {
             self.is_mid_line = last != b'\n';
         }
         self.stream = stream;
+        if bytes.len() >= BUFFER_BYTES {
+            return self.flush().and_then(|()| self.write_now(bytes));
+        }
         self.buffer.extend_from_slice(bytes);
         Ok(())
     }
@@ -81,11 +84,15 @@ impl Sink {
     }
 
     pub fn flush(&mut self) -> Result<(), Failure> {
+        let written = self.write_now(&self.buffer);
+        self.buffer.clear();
+        written
+    }
+
+    fn write_now(&self, bytes: &[u8]) -> Result<(), Failure> {
         let fd =
             if self.stream == Stream::Stdout { rustix::stdio::stdout() } else { rustix::stdio::stderr() };
-        let written = write_all(fd, &self.buffer);
-        self.buffer.clear();
-        written.map_err(|errno| match errno {
+        write_all(fd, bytes).map_err(|errno| match errno {
             Errno::PIPE => Failure::new(status::READER_LEFT, ""),
             _ => Failure::new(
                 status::TASK_FAILED,

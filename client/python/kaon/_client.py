@@ -72,21 +72,29 @@ class Client:
         *,
         name: str | None = None,
         after: Iterable[JobRef] | JobRef = (),
+        after_any: Iterable[JobRef] | JobRef = (),
         each_agent: bool = False,
         **flags: "Unpack[TaskFlags]",
     ) -> Job:
         """Returns once the job is stored. The keywords are the flags of `kaon submit`, and `inputs`."""
         submit = self._connection.submit_on_each_agent if each_agent else self._connection.submit
-        return Job(self._connection, submit(describe(command, flags), name, self._ids(after)))
+        earlier = [self._ids(after), self._ids(after_any)]
+        return Job(self._connection, submit(describe(command, flags), name, earlier))
 
     def submit_graph(
-        self, steps: Iterable[Step] | Text, *, name: str | None = None, after: Iterable[JobRef] | JobRef = ()
+        self,
+        steps: Iterable[Step] | Text,
+        *,
+        name: str | None = None,
+        after: Iterable[JobRef] | JobRef = (),
+        after_any: Iterable[JobRef] | JobRef = (),
     ) -> Job:
         """Stores these steps, or those of a TOML file, as one job: all of them, or none."""
+        earlier = [self._ids(after), self._ids(after_any)]
         if isinstance(steps, str | bytes | os.PathLike):
-            id = self._connection.submit_file(os.fsdecode(steps), name, self._ids(after))
+            id = self._connection.submit_file(os.fsdecode(steps), name, earlier)
         else:
-            id = self._connection.submit_graph(list(steps), name, self._ids(after))
+            id = self._connection.submit_graph(list(steps), name, earlier)
         return Job(self._connection, id)
 
     def _ids(self, jobs: Iterable[JobRef] | JobRef) -> list[int]:

@@ -39,7 +39,7 @@ def cluster(access: Text | None, local: bool, local_cpus: int | None) -> Cluster
 
 def of_command(command: Sequence[Word] | str, keywords: Mapping[str, object]) -> Flags:
     """Takes those of the keywords that describe a task. One whose value is None keeps its default."""
-    if isinstance(command, str | bytes) and not keywords.get("shell"):
+    if isinstance(command, str | bytes) and not (keywords.get("shell") or keywords.get("shell_program")):
         raise TypeError("give the command as a list of words, or as one script with shell=True")
     words = [command] if isinstance(command, str | bytes) else command
     settings = [

@@ -2,15 +2,17 @@
 
 import enum
 import math
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kaon import _flags
 from kaon._errors import JobError
 from kaon._native import Connection, LogReader
-from kaon._values import Time
+from kaon._values import Text, Time
 
 # How long a wait goes before it says why the job isn't running.
 NOTE_SECONDS = 1.0
@@ -21,7 +23,7 @@ class Result(NamedTuple):
 
     job: int
     index: int  # type: ignore[assignment]
-    input: str | dict[str, Any] | None
+    input: str | list[str] | dict[str, Any] | None
     state: str
     reason: str | None
     message: str | None
@@ -39,6 +41,7 @@ class Result(NamedTuple):
     max_rss_bytes: int
     stages_us: dict[str, int] | None
     step: str | None
+    cold_start: str | None = None
 
     @property
     def stdout(self) -> str:
@@ -101,6 +104,7 @@ class Job:
         self.id = id
         self._connection = connection
         self._told: str | None = None
+        self._has_told_of_cold_start = False
 
     def __repr__(self) -> str:
         return f"<kaon.Job {self.id}>"
@@ -133,7 +137,11 @@ class Job:
         """
         deadline, reader = deadline_of(timeout), self._connection.results(self.id, bool(all))
         while (batch := reader.take(min(deadline - time.monotonic(), NOTE_SECONDS))) is not None:
-            yield from (Result(**fields) for fields in batch)
+            for fields in batch:
+                if fields["cold_start"] and not self._has_told_of_cold_start:
+                    self._has_told_of_cold_start = True
+                    print(f"kaon: tasks start cold, because {fields['cold_start']}", file=sys.stderr)
+                yield Result(**fields)
             if not batch and (status := self.status()).ended is None:
                 self._keep_waiting(status, deadline)
         if count := reader.omitted():
@@ -143,6 +151,16 @@ class Job:
     def logs(self, index: int | None = None, *, follow: bool = False) -> Iterator[Output]:
         """Yields output as `kaon logs` prints it. Raises JobError at the end if any was missing."""
         yield from outputs(self._connection.logs(self.id, index, follow), "task")
+
+    def fetch(self, directory: Text = ".") -> list[Path]:
+        """Gets the files of `returns` from every task that has succeeded so far, and returns their paths.
+
+        Raises JobError at the end if any are missing.
+        """
+        paths, failures = self._connection.fetch(self.id, os.fsdecode(directory))
+        if failures:
+            raise JobError(f"the files of {len(failures)} tasks are missing: {failures[0]}")
+        return [Path(path) for path in paths]
 
     def tasks(self, indexes: Iterable[int] | None = None) -> list[Task]:
         """Where these tasks stand, or else all that run."""

@@ -11,6 +11,7 @@ class CommonFlags(TypedDict, total=False):
     """The flags that `kaon submit` and `kaon service start` share."""
 
     shell: bool
+    shell_program: Text | None
     cpus: float | str
     mem: int | str | None
     pids: int | None
@@ -33,12 +34,17 @@ class JobFlags(CommonFlags, total=False):
 
     stdout: Text | None
     stderr: Text | None
+    returns: Iterable[Text] | Text
+    warm: bool
+    line_buffer: bool
     revocable: bool
     preemptible: bool
     timeout: Time | None
     retries: int | None
     at_most_once: bool
     max_failures: int | None
+    fail_fast: bool
+    delay: Time | None
     jobs: int | None
 
 
@@ -51,6 +57,11 @@ class SourceFlags(JobFlags, total=False):
     null: bool
     csv: Text | None
     jsonl: Text | None
+    commands: Text | None
+    batch: int | str | None
+    pipe: bool
+    block: int | str | None
+    header_lines: int | None
 
 
 class ServiceFlags(CommonFlags, total=False):
@@ -72,6 +83,7 @@ class ServiceFlags(CommonFlags, total=False):
 
 CONVERTERS: dict[str, Converter] = {
     "shell": _values.switch,
+    "shell_program": _values.path,
     "cpus": _values.text,
     "mem": _values.size,
     "pids": _values.integer,
@@ -89,12 +101,17 @@ CONVERTERS: dict[str, Converter] = {
     "kill_grace": _values.time,
     "stdout": _values.path,
     "stderr": _values.path,
+    "returns": _values.paths,
+    "warm": _values.switch,
+    "line_buffer": _values.switch,
     "revocable": _values.switch,
     "preemptible": _values.switch,
     "timeout": _values.time,
     "retries": _values.integer,
     "at_most_once": _values.switch,
     "max_failures": _values.integer,
+    "fail_fast": _values.switch,
+    "delay": _values.time,
     "jobs": _values.integer,
     "count": _values.integer,
     "array": _values.indexes,
@@ -102,6 +119,11 @@ CONVERTERS: dict[str, Converter] = {
     "null": _values.switch,
     "csv": _values.path,
     "jsonl": _values.path,
+    "commands": _values.path,
+    "batch": _values.text,
+    "pipe": _values.switch,
+    "block": _values.size,
+    "header_lines": _values.integer,
     "instances": _values.integer,
     "backoff": _values.time,
     "max_backoff": _values.time,

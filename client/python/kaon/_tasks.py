@@ -26,6 +26,7 @@ class Step:
         after: The steps of which every task must succeed first.
         after_each: The steps in which, for each task, the one of the same index must. A step that names no
             tasks gets those of the first.
+        after_any: The steps that must end first, in any way.
         flags: As for `Client.submit`.
     """
 
@@ -36,11 +37,13 @@ class Step:
         *,
         after: "Iterable[Step | str] | Step | str" = (),
         after_each: "Iterable[Step | str] | Step | str" = (),
+        after_any: "Iterable[Step | str] | Step | str" = (),
         **flags: "Unpack[TaskFlags]",
     ) -> None:
         self.name = name
         self.after = _names(after)
         self.after_each = _names(after_each)
+        self.after_any = _names(after_any)
         self._flags = describe(command, flags)
 
     def __repr__(self) -> str:

@@ -91,14 +91,19 @@ impl Connection {
         py: Python<'_>,
         graph: Graph,
         name: Option<String>,
-        after: Vec<u64>,
+        after: [Vec<u64>; 2],
     ) -> PyResult<u64> {
         for step in graph.steps() {
             for warning in step.job.warnings() {
                 say(py, &format!("step {}: {warning}", step.name));
             }
         }
-        Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_graph(graph, name.as_deref(), &ids(after)))?.0)
+        let [after, after_any] = after.map(ids);
+        Ok(self
+            .with(py, |jobs: &mut Jobs| {
+                jobs.submit_graph_after_any(graph, name.as_deref(), &after, &after_any)
+            })?
+            .0)
     }
 }
 
@@ -119,13 +124,16 @@ impl Connection {
         py: Python<'_>,
         flags: JobKeywords,
         name: Option<String>,
-        after: Vec<u64>,
+        after: [Vec<u64>; 2],
     ) -> PyResult<u64> {
         let job = py.detach(|| flags.into_job())?;
         for warning in job.warnings() {
             say(py, &warning);
         }
-        Ok(self.with(py, |jobs: &mut Jobs| jobs.submit_after(job, name.as_deref(), &ids(after)))?.0)
+        let [after, after_any] = after.map(ids);
+        Ok(self
+            .with(py, |jobs: &mut Jobs| jobs.submit_after_any(job, name.as_deref(), &after, &after_any))?
+            .0)
     }
 
     fn submit_on_each_agent(
@@ -133,7 +141,7 @@ impl Connection {
         py: Python<'_>,
         flags: JobKeywords,
         name: Option<String>,
-        after: Vec<u64>,
+        after: [Vec<u64>; 2],
     ) -> PyResult<u64> {
         if !flags.clone().into_parts()?.1.is_bare() {
             return Err(invalid("each_agent and an input each name all the tasks; give one"));
@@ -151,7 +159,7 @@ impl Connection {
         py: Python<'_>,
         steps: Vec<StepFlags>,
         name: Option<String>,
-        after: Vec<u64>,
+        after: [Vec<u64>; 2],
     ) -> PyResult<u64> {
         let steps = steps.into_iter().map(StepFlags::into_step).collect::<PyResult<_>>()?;
         self.submit_steps(py, py.detach(|| Graph::new(steps)).map_err(invalid)?, name, after)
@@ -162,10 +170,22 @@ impl Connection {
         py: Python<'_>,
         file: PathBuf,
         name: Option<String>,
-        after: Vec<u64>,
+        after: [Vec<u64>; 2],
     ) -> PyResult<u64> {
         let (graph, own_name) = py.detach(|| Graph::read(&file)).map_err(invalid)?;
         self.submit_steps(py, graph, name.or(own_name), after)
+    }
+
+    /// The paths of the files, and why any are missing.
+    fn fetch(&self, py: Python<'_>, job: u64, dir: PathBuf) -> PyResult<(Vec<PathBuf>, Vec<String>)> {
+        let (mut paths, mut failures) = (Vec::new(), Vec::new());
+        self.with(py, |jobs: &mut Jobs| {
+            jobs.fetch(JobId(job), &dir, |fetched| match fetched.paths {
+                Ok(more) => paths.extend(more.iter().map(|path| dir.join(path))),
+                Err(why) => failures.push(format!("task {} can't return {why}", fetched.task.report.index)),
+            })
+        })?;
+        Ok((paths, failures))
     }
 
     fn steps<'py>(&self, py: Python<'py>, graph: u64) -> PyResult<Vec<Bound<'py, PyAny>>> {

@@ -68,6 +68,7 @@ pub struct StepFlags {
     name: String,
     after: Vec<String>,
     after_each: Vec<String>,
+    after_any: Vec<String>,
     #[pyo3(attribute("_flags"))]
     flags: JobKeywords,
 }
@@ -79,6 +80,7 @@ impl StepFlags {
         step.source = Some(source);
         step.after = self.after;
         step.after_each = self.after_each;
+        step.after_any = self.after_any;
         Ok(step)
     }
 }

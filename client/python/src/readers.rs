@@ -86,8 +86,13 @@ fn fields<'py>(py: Python<'py>, result: &TaskResult) -> PyResult<Bound<'py, PyDi
         Some(row) if result.has_named_input => {
             fields.set_item("input", LOADS.import(py, "json", "loads")?.call1((row,))?)
         }
+        Some(batch) if kaon_client::is_batch(batch.as_bytes()) => fields.set_item(
+            "input",
+            Vec::from_iter(kaon_client::lines_of_batch(batch.as_bytes()).map(OsStr::from_bytes)),
+        ),
         line => fields.set_item("input", line),
     }?;
+    fields.set_item("cold_start", result.cold_start())?;
     fields.set_item("state", result.state().word())?;
     fields.set_item("reason", result.reason())?;
     fields.set_item("message", result.message())?;

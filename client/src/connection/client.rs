@@ -2,14 +2,14 @@
 //!
 //! The methods that start those are with them: `run` in `run/`, `into_pool` in `calls/`, and `jobs` in `jobs/`.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_runtime::{GREETING_TIMEOUT, Link};
 use kaon_schema::Message;
 use kaon_schema::message::{AgentInfo, Lend, ListAgents, Submit};
 
 use super::embedded::{EmbeddedCluster, Keys};
-use super::{Bundle, Connector, Options, RetryingConnection};
+use super::{BlobUse, Bundle, Connector, Options, RetryingConnection};
 use crate::{Error, Job};
 
 /// A connection to a cluster. Dropping it cancels its job, and ends an embedded cluster.
@@ -99,6 +99,11 @@ impl Client {
         list_agents(&mut self.link)
     }
 
+    /// The same, once an embedded cluster's agent has joined.
+    pub fn agents_once_joined(&mut self) -> Result<Vec<AgentInfo>, Error> {
+        agents_once_joined(self.is_embedded(), || self.agents())
+    }
+
     /// Adds the files that were sent for its job, and the confinement of the task that it is part of.
     pub(crate) fn with_files(&self, mut submit: Submit) -> Submit {
         if let Some(parent) = &self.connector.parent {
@@ -112,13 +117,34 @@ impl Client {
 
     /// Uploads the job's files. The master keeps them as long as this client lives.
     pub(crate) fn send_files(&mut self, job: &Job) -> Result<(), Error> {
+        self.send_files_for(job, BlobUse::Lasting)
+    }
+
+    pub(crate) fn send_files_for(&mut self, job: &Job, purpose: BlobUse) -> Result<(), Error> {
         self.bundle = None;
-        if !job.send.is_empty() {
+        let files = job.shared_files()?;
+        if !files.is_empty() {
             job.check()?;
             let mut connection = self.line()?;
-            self.bundle = Bundle::send(&job.send, &mut connection)?.map(|bundle| (bundle, connection));
+            self.bundle = Bundle::send_from("".as_ref(), &files, purpose, &mut connection)?
+                .map(|bundle| (bundle, connection));
         }
         Ok(())
+    }
+}
+
+/// The agents that `list` gives. An embedded cluster's one agent joins a moment after its start, and is waited for.
+pub(crate) fn agents_once_joined(
+    is_embedded: bool,
+    mut list: impl FnMut() -> Result<Vec<AgentInfo>, Error>,
+) -> Result<Vec<AgentInfo>, Error> {
+    let deadline = Instant::now() + GREETING_TIMEOUT;
+    loop {
+        let agents = list()?;
+        if !agents.is_empty() || !is_embedded || Instant::now() >= deadline {
+            return Ok(agents);
+        }
+        std::thread::sleep(Duration::from_micros(200));
     }
 }
 

@@ -12,7 +12,9 @@ pub(crate) mod upload;
 
 pub(crate) use self::bundle::Bundle;
 pub use self::client::Client;
+pub(crate) use self::client::agents_once_joined;
 pub(crate) use self::connector::Connector;
 pub use self::connector::Options;
 pub use self::retrying::{Pause, RetryingConnection};
 pub(crate) use self::retrying::{answer, ask, wraps_connection};
+pub(crate) use self::upload::BlobUse;

@@ -93,9 +93,15 @@ pub struct RetryingConnection {
     link: Option<Link>,
     reconnect_timeout: Duration,
     hook: Box<dyn FnMut(Pause) -> bool + Send>,
+    pub(super) warning: Option<String>,
 }
 
 impl RetryingConnection {
+    /// What the master has said about the files that were sent, if their user should hear it.
+    pub fn take_warning(&mut self) -> Option<String> {
+        self.warning.take()
+    }
+
     /// Connects to the cluster that is configured.
     pub fn connect(options: &Options) -> Result<Self, Error> {
         // A task's own token allows little here, so even the default access file comes first.
@@ -113,7 +119,13 @@ impl RetryingConnection {
 
     pub(crate) fn open(connector: Connector) -> Result<Self, Error> {
         let link = Some(connector.dial_first(STORE_SHARD)?);
-        Ok(Self { connector, link, reconnect_timeout: Duration::from_secs(60), hook: Box::new(|_| true) })
+        Ok(Self {
+            connector,
+            link,
+            reconnect_timeout: Duration::from_secs(60),
+            hook: Box::new(|_| true),
+            warning: None,
+        })
     }
 
     /// How long to wait for a master that has gone. By default, a minute.

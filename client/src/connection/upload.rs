@@ -13,17 +13,32 @@ use crate::{Error, RetryingConnection};
 
 const PIECE_BYTES: u64 = 1 << 20;
 
+/// What a blob is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum BlobUse {
+    Image,
+    /// The files of an attached job that the master schedules.
+    Run,
+    /// The files of anything that outlasts a master.
+    Lasting,
+}
+
 /// Sends the part of a blob that the master lacks. `path` names its source in an error.
 pub(crate) fn upload(
     connection: &mut RetryingConnection,
     blob: &Blob,
     source: &mut dyn BlobSource,
     path: &Path,
-    is_bundle: bool,
+    purpose: BlobUse,
 ) -> Result<(), Error> {
+    let (is_bundle, is_transient) = (purpose != BlobUse::Image, purpose == BlobUse::Run);
     let put = |connection: &mut RetryingConnection, offset, bytes| {
-        answer!(connection.exchange(PutBlob { blob: to_wire(blob), offset, bytes, is_bundle })?, BlobPiece)
-            .map(|piece| piece.offset)
+        let request = PutBlob { blob: to_wire(blob), offset, bytes, is_bundle, is_transient };
+        let piece = answer!(connection.exchange(request)?, BlobPiece)?;
+        if !piece.warning.is_empty() {
+            connection.warning = Some(piece.warning);
+        }
+        Ok::<_, Error>(piece.offset)
     };
     let mut stored = put(connection, 0, Vec::new())?;
     if stored >= blob.bytes {

@@ -13,17 +13,23 @@ use kaon_schema::limits;
 use crate::BadJob;
 
 const PIECE_BYTES: u64 = 1 << 20;
+/// The most that an entry has beside its path.
+const ENTRY_BYTES: usize = 104;
 
-/// Encoded, it is the directory, and then three fields for each path. A NUL ends each.
+/// Encoded, it is the directory, and then three fields for each path. A NUL ends each. The digest of a task's own file
+/// comes after the task's index and a colon. An entry with no path says that those files were too many to record.
 pub(super) struct SentFilesManifest {
     /// What the paths are relative to.
     pub dir: PathBuf,
     entries: Vec<SentPath>,
+    pub lacks_task_files: bool,
 }
 
 /// A file or a folder as its user named it.
 struct SentPath {
     path: PathBuf,
+    /// Present if it is for one task.
+    index: Option<u64>,
     digest: String,
     /// When anything in it had last changed, by its file system's clock. What has changed in a folder is newer.
     changed_ns: i128,
@@ -31,25 +37,36 @@ struct SentPath {
 
 impl SentFilesManifest {
     /// Of paths in this process's directory, and encoded. It is empty for none.
-    pub fn of_job(paths: &[PathBuf]) -> Result<Vec<u8>, BadJob> {
-        match paths {
-            [] => Ok(Vec::new()),
-            _ if paths.iter().all(|path| path.is_absolute()) => Self::of(Path::new("/"), paths),
-            _ => Self::of(&std::env::current_dir().map_err(BadJob::NoDirectory)?, paths),
+    pub fn of_job(paths: &[PathBuf], task_files: &[(u64, PathBuf)]) -> Result<Vec<u8>, BadJob> {
+        if paths.is_empty() && task_files.is_empty() {
+            return Ok(Vec::new());
         }
+        let are_absolute =
+            paths.iter().chain(task_files.iter().map(|(_, path)| path)).all(|path| path.is_absolute());
+        let dir =
+            if are_absolute { "/".into() } else { std::env::current_dir().map_err(BadJob::NoDirectory)? };
+        Self::of(&dir, paths, task_files)
     }
 
     /// Reads the files. The result is encoded.
-    pub fn of(dir: &Path, paths: &[PathBuf]) -> Result<Vec<u8>, BadJob> {
+    pub fn of(dir: &Path, paths: &[PathBuf], task_files: &[(u64, PathBuf)]) -> Result<Vec<u8>, BadJob> {
         let mut bytes = [dir.as_os_str().as_bytes(), b"\0"].concat();
-        for path in paths {
+        let size = |path: &Path| path.as_os_str().len() + ENTRY_BYTES;
+        let all = paths.iter().chain(task_files.iter().map(|(_, path)| path));
+        let fits = task_files.is_empty()
+            || bytes.len() + all.map(|path| size(path)).sum::<usize>() <= limits::MANIFEST_BYTES;
+        if !fits {
+            bytes.extend([0, 0, b'0', 0]);
+        }
+        let own = task_files.iter().filter(|_| fits).map(|(index, path)| (format!("{index}:"), path));
+        for (task, path) in paths.iter().map(|path| (String::new(), path)).chain(own) {
             let mut changed_ns = 0;
             let digest = digest(&dir.join(path), |_, found| changed_ns = changed_ns.max(change_time(found)))
                 .map_err(|error| {
                     BadJob::Input(io::Error::other(format!("can't read {}: {error}", path.display())))
                 })?;
             bytes.extend(path.as_os_str().as_bytes());
-            bytes.extend(format!("\0{digest}\0{changed_ns}\0").bytes());
+            bytes.extend(format!("\0{task}{digest}\0{changed_ns}\0").bytes());
         }
         if bytes.len() > limits::MANIFEST_BYTES {
             return Err(BadJob::Input(io::Error::other(
@@ -65,16 +82,28 @@ impl SentFilesManifest {
         let (dir, rest) = fields.split_first()?;
         let entry = |&[path, digest, time]: &[&[u8]; 3]| {
             let (digest, time) = str::from_utf8(digest).ok().zip(str::from_utf8(time).ok())?;
-            Some(SentPath { path: as_path(path), digest: digest.into(), changed_ns: time.parse().ok()? })
+            let (index, digest) =
+                digest.split_once(':').map_or((None, digest), |(index, rest)| (index.parse().ok(), rest));
+            Some(SentPath {
+                path: as_path(path),
+                index,
+                digest: digest.into(),
+                changed_ns: time.parse().ok()?,
+            })
         };
-        Some(Self {
-            dir: as_path(dir),
-            entries: rest.as_chunks().0.iter().map(entry).collect::<Option<_>>()?,
-        })
+        let mut entries: Vec<_> = rest.as_chunks().0.iter().map(entry).collect::<Option<_>>()?;
+        let lacks_task_files = entries.extract_if(.., |entry| entry.digest.is_empty()).count() > 0;
+        Some(Self { dir: as_path(dir), entries, lacks_task_files })
     }
 
+    /// What all tasks share.
     pub fn paths(&self) -> Vec<PathBuf> {
-        self.entries.iter().map(|entry| entry.path.clone()).collect()
+        self.entries.iter().filter(|entry| entry.index.is_none()).map(|entry| entry.path.clone()).collect()
+    }
+
+    /// Each task's own, with its index.
+    pub fn task_files(&self) -> Vec<(u64, PathBuf)> {
+        self.entries.iter().filter_map(|entry| Some((entry.index?, entry.path.clone()))).collect()
     }
 
     /// The paths that this process can't see, and so can't compare.
@@ -85,7 +114,7 @@ impl SentFilesManifest {
     /// The files that differ from those that were sent. A folder stands for what was deleted from it.
     pub fn changed(&self) -> Vec<PathBuf> {
         let mut changed = Vec::new();
-        for SentPath { path, digest: sent, changed_ns } in &self.entries {
+        for SentPath { path, digest: sent, changed_ns, .. } in &self.entries {
             let (path, mut newer) = (self.dir.join(path), Vec::new());
             let note = |path: &Path, found: &Metadata| {
                 if change_time(found) > *changed_ns && !found.is_dir() {

@@ -1,9 +1,11 @@
 //! Detached jobs: the master stores them, and they go on without their client.
 
+mod fetch;
 mod logs;
 mod manifest;
 mod results;
 mod submit;
+mod task_data;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
@@ -18,12 +20,14 @@ use kaon_schema::message::{
 };
 use kaon_schema::{JobId, TaskState, limits};
 
+pub use self::fetch::Fetched;
 pub(crate) use self::logs::STREAMS;
 pub use self::logs::{Log, Logs};
 use self::manifest::SentFilesManifest;
 pub use self::results::Results;
 use self::submit::Submission;
-use crate::connection::Bundle;
+use self::task_data::TaskDataWriter;
+use crate::connection::{BlobUse, Bundle};
 use crate::connection::{ask, wraps_connection};
 use crate::spec::graph;
 pub use crate::spec::graph::{BadGraph, Graph, Step};
@@ -125,14 +129,24 @@ impl Jobs {
     }
 
     /// The same, for a job that starts once every task of these has succeeded, and is skipped if one hasn't.
-    pub fn submit_after(
+    pub fn submit_after(&mut self, job: Job, name: Option<&str>, after: &[JobId]) -> Result<JobId, Error> {
+        self.submit_after_any(job, name, after, &[])
+    }
+
+    /// The same, for a job that also waits until those of `after_any` have ended, in any way.
+    pub fn submit_after_any(
         &mut self,
         mut job: Job,
         name: Option<&str>,
         after: &[JobId],
+        after_any: &[JobId],
     ) -> Result<JobId, Error> {
+        submit::size_batches(&mut self.connection, [&job].into_iter())?;
         OutputFiles::default().add(&mut job, "")?;
-        submit::send(&mut self.connection, &mut [Submission::of_job(job, submit::detach(name, after)?)?])
+        submit::send(
+            &mut self.connection,
+            &mut [Submission::of_job(job, submit::detach(name, after, after_any)?)?],
+        )
     }
 
     /// The same for a graph, which is stored whole or not at all. Its id stands for all of its steps.
@@ -142,7 +156,22 @@ impl Jobs {
         name: Option<&str>,
         after: &[JobId],
     ) -> Result<JobId, Error> {
-        submit::send(&mut self.connection, &mut Submission::of_graph(graph, &submit::detach(name, after)?)?)
+        self.submit_graph_after_any(graph, name, after, &[])
+    }
+
+    /// The same, for a graph that also waits until those of `after_any` have ended, in any way.
+    pub fn submit_graph_after_any(
+        &mut self,
+        graph: Graph,
+        name: Option<&str>,
+        after: &[JobId],
+        after_any: &[JobId],
+    ) -> Result<JobId, Error> {
+        submit::size_batches(&mut self.connection, graph.steps().map(|step| &step.job))?;
+        submit::send(
+            &mut self.connection,
+            &mut Submission::of_graph(graph, &submit::detach(name, after, after_any)?)?,
+        )
     }
 
     /// Every job, oldest first.
@@ -251,7 +280,14 @@ impl Jobs {
 
     /// A warning that names the sent files that aren't on this host, if there are any. A retry can't compare those.
     pub fn missing_files(&mut self, job: JobId) -> Result<Option<String>, Error> {
-        let missing = BTreeSet::from_iter(self.sent_files(job)?.iter().flat_map(|(_, it)| it.missing()));
+        let sent = self.sent_files(job)?;
+        if sent.iter().any(|(_, it)| it.lacks_task_files) {
+            return Ok(Some(
+                "the tasks' own files are too many to compare, so the tasks get them as they were sent"
+                    .into(),
+            ));
+        }
+        let missing = BTreeSet::from_iter(sent.iter().flat_map(|(_, it)| it.missing()));
         let sentence =
             || format!("these are not here, so the tasks get them as they were sent: {}", names(&missing));
         Ok((!missing.is_empty()).then(sentence))
@@ -323,9 +359,28 @@ impl Jobs {
     fn send_files(&mut self, job: JobId) -> Result<Vec<SentFiles>, Error> {
         let mut sent = Vec::new();
         for (jobs, old) in self.sent_files(job)? {
-            let bundle =
-                Bundle::send_from(&old.dir, &old.paths(), &mut self.connection)?.map(|bundle| bundle.0);
-            sent.push(SentFiles { jobs, manifest: SentFilesManifest::of(&old.dir, &old.paths())?, bundle });
+            if old.lacks_task_files {
+                let why = "the job has too many files for single tasks to have a record of them; submit its failed tasks again";
+                return Err(BadJob::Conflict(why).into());
+            }
+            let (task_files, mut data) = (old.task_files(), TaskDataWriter::new()?);
+            for files in task_files.chunk_by(|one, other| one.0 == other.0) {
+                data.add_files(
+                    files[0].0,
+                    &old.dir,
+                    &Vec::from_iter(files.iter().map(|(_, path)| path.clone())),
+                )?;
+            }
+            let task_data =
+                (!task_files.is_empty()).then(|| data.upload(&mut self.connection)).transpose()?;
+            let bundle = Bundle::send_from(&old.dir, &old.paths(), BlobUse::Lasting, &mut self.connection)?
+                .map(|bundle| bundle.0);
+            sent.push(SentFiles {
+                jobs,
+                manifest: SentFilesManifest::of(&old.dir, &old.paths(), &task_files)?,
+                bundle,
+                task_data,
+            });
         }
         if sent.is_empty() { Err(BadJob::NothingSent(job.0).into()) } else { Ok(sent) }
     }

@@ -21,8 +21,16 @@ pub fn job(info: &JobInfo) -> Value {
         "counts": counts, "command": info.command, "submitted": time(info.submitted_us),
         "ended": info.ended_us.map(time), "note": present(&info.note), "user": info.user, "priority": info.priority,
         "steps": info.steps, "graph": (info.graph.0 > 0).then_some(info.graph.0),
-        "after": Vec::from_iter(info.after.iter().map(|it| json!({"job": it.job.0, "by_index": it.by_index}))),
+        "after": Vec::from_iter(info.after.iter().map(dependency)),
     })
+}
+
+fn dependency(dependency: &crate::Dependency) -> Value {
+    let mut fields = json!({"job": dependency.job.0, "by_index": dependency.by_index});
+    if dependency.is_any_end {
+        fields["any_end"] = true.into();
+    }
+    fields
 }
 
 /// Where a task stands.

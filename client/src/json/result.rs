@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use kaon_schema::limits::CAPTURED_BYTES;
+use kaon_schema::{is_batch, lines_of_batch};
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
@@ -38,15 +39,18 @@ struct ResultLine<'a> {
     stdout_base64: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     stderr_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cold_start: Option<&'a str>,
 }
 
-/// An input, as a string or an object.
+/// An input, as a string, an object or a list of strings.
 #[derive(Serialize)]
 #[serde(untagged)]
 #[allow(missing_docs)]
 pub enum InputJson<'a> {
     Line(Cow<'a, str>),
     Row(&'a RawValue),
+    Batch(Vec<Cow<'a, str>>),
 }
 
 /// An input as JSON, and also in base64 if that loses any of it.
@@ -55,6 +59,9 @@ pub fn input(bytes: &[u8], is_named: bool) -> (InputJson<'_>, Option<String>) {
         return (InputJson::Row(row), None);
     }
     let (line, exact) = text(bytes);
+    if is_batch(bytes) {
+        return (InputJson::Batch(lines_of_batch(bytes).map(String::from_utf8_lossy).collect()), exact);
+    }
     (InputJson::Line(line), exact)
 }
 
@@ -113,6 +120,7 @@ fn fields(result: &TaskResult) -> ResultLine<'_> {
         input_base64: input_base64.flatten(),
         stdout_base64,
         stderr_base64,
+        cold_start: result.cold_start(),
     }
 }
 

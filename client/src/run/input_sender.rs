@@ -2,15 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{self, Input};
-use kaon_schema::{JobId, Range, limits};
+use kaon_schema::{JobId, Range, Template, limits};
 
 use super::scheduler::RunScheduler;
 use crate::Inputs;
-use crate::spec::StreamedOutputs;
+use crate::spec::{StreamedOutputs, split_block};
 
 /// An input, or why no more come. A batch with nothing in it is the end.
 pub(crate) type ReadInput = io::Result<Vec<u8>>;
@@ -30,20 +32,38 @@ pub(crate) struct InputSender {
     pub has_ended: bool,
     pub error: Option<io::Error>,
     outputs: Option<Box<StreamedOutputs>>,
+    has_blocks: bool,
+    /// The blocks of the held inputs that have any.
+    pub blocks: BTreeMap<u64, Vec<u8>>,
 }
 
 impl InputSender {
-    /// The thread ends with the source, or at the next input after the mailbox is dropped.
-    pub fn start(inputs: Inputs, mailbox: Sender<ReadInput>) -> io::Result<Self> {
+    /// The thread ends with the source, or at the next input after the mailbox is dropped. Blocks are large, so it
+    /// reads each but the first only for one of the `permits`.
+    pub fn start(
+        inputs: Inputs,
+        template: Arc<Template>,
+        permits: Option<Receiver<()>>,
+        mailbox: Sender<ReadInput>,
+    ) -> io::Result<Self> {
         let indexes = inputs.indexes().into_iter().flatten();
         let are_named = inputs.are_named();
         let Inputs { source, is_finite, outputs, .. } = inputs;
-        let check =
-            |input: Vec<u8>| kaon_schema::check_input(&input).map(|()| input).map_err(io::Error::other);
+        let has_blocks = template.has_blocks;
+        let check = move |input: Vec<u8>| {
+            if has_blocks {
+                Ok(input)
+            } else {
+                template.check_input(&input).map(|()| input).map_err(io::Error::other)
+            }
+        };
         std::thread::Builder::new().name("kaon-inputs".into()).spawn(move || {
-            for input in source.map(|input| input.and_then(check)) {
+            for input in source.map(|input| input.and_then(&check)) {
                 let is_bad = input.is_err();
-                if !mailbox.deliver(vec![input]) || is_bad {
+                if !mailbox.deliver(vec![input])
+                    || is_bad
+                    || permits.as_ref().is_some_and(|it| it.recv().is_err())
+                {
                     return;
                 }
             }
@@ -61,6 +81,8 @@ impl InputSender {
             has_ended: false,
             error: None,
             outputs,
+            has_blocks,
+            blocks: BTreeMap::new(),
         })
     }
 
@@ -98,6 +120,7 @@ impl InputSender {
     /// Takes back the input of a task that has its result.
     pub fn release(&mut self, index: u64) -> Option<Vec<u8>> {
         let input = self.held.remove(&index)?;
+        self.blocks.remove(&index);
         self.held_bytes -= input.len();
         Some(input)
     }
@@ -109,7 +132,13 @@ impl InputSender {
         });
         self.taken += u64::from(input.is_some());
         self.has_ended = input.is_none();
-        self.indexes.next().zip(input)
+        let (index, input) = self.indexes.next().zip(input)?;
+        if !self.has_blocks {
+            return Some((index, input));
+        }
+        let (description, block) = split_block(input);
+        self.blocks.insert(index, block);
+        Some((index, description))
     }
 
     /// Whether any further input would fit in that many quarters of the window.

@@ -4,24 +4,34 @@
 
 mod input_sender;
 mod rest;
+mod returns;
 mod scheduler;
 mod stdin;
+mod stdout;
+mod task_data;
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{Cancel, Credit, Results, Unfit};
-use kaon_schema::{Chunk, JobId, Message, Range, limits};
+use kaon_schema::{Chunk, JobId, Message, Range, Row, limits};
 
 use self::input_sender::{InputSender, ReadInput};
 pub use self::rest::Rest;
+use self::returns::ReturnReceiver;
 use self::scheduler::RunScheduler;
 use self::stdin::StdinSender;
-use crate::{Client, Error, Job, TaskResult, Tasks};
+use self::stdout::StdoutOffer;
+use self::task_data::TaskDataSender;
+use crate::connection::BlobUse;
+use crate::{BadJob, Client, Error, Job, TaskResult, Tasks};
+
+/// How long it waits, at most, before it looks whether a full socket takes more of the tasks' data.
+const FULL_SOCKET_PAUSE: Duration = Duration::from_millis(2);
 
 const BORROWS: &str = ". The task that started it lends its cpus from now on";
 
@@ -67,6 +77,9 @@ pub struct Run<'a> {
     ranges: Vec<Range>,
     input_sender: Option<InputSender>,
     stdin: Option<StdinSender>,
+    stdout: Option<StdoutOffer>,
+    task_data: Option<TaskDataSender>,
+    returns: Option<ReturnReceiver>,
     /// Made only when another thread needs to wake the run.
     mailbox: Option<(Remote, Mailbox<ReadInput>)>,
     results: VecDeque<TaskResult>,
@@ -81,8 +94,11 @@ pub struct Run<'a> {
 impl Client {
     /// Starts a job. Dropping the [`Run`] cancels it.
     pub fn run(&mut self, mut job: Job) -> Result<Run<'_>, Error> {
+        if job.tasks.has_auto_batches() {
+            job.size_batches_for(&self.agents_once_joined()?);
+        }
         job.check_outputs()?;
-        self.send_files(&job)?;
+        self.send_files_for(&job, if job.direct { BlobUse::Lasting } else { BlobUse::Run })?;
         Run::start(self, job)
     }
 }
@@ -98,6 +114,22 @@ impl<'a> Run<'a> {
         let template = Arc::make_mut(&mut submit.template);
         template.stdin = stdin.as_ref().map(StdinSender::describe);
         job.inheritance().add_to(template, client.is_embedded());
+        let is_single = job.tasks.total() == Some(1);
+        template.has_wide_windows = is_single && !client.is_embedded();
+        let may_hand_over =
+            is_single && runs_once && client.is_embedded() && job.stdout.is_none() && job.image.is_none();
+        let offered =
+            job.stdout_pipe.take().filter(|_| may_hand_over).and_then(|pipe| StdoutOffer::start(pipe).ok());
+        let stdout;
+        (stdout, template.stdout_handover) = offered.unzip();
+        let template = submit.template.clone();
+        let here = || std::env::current_dir().map_err(BadJob::NoDirectory);
+        let (task_data, permits) = match job.task_files(&template)? {
+            Some(names) => (Some(TaskDataSender::of_files(names, here()?)), None),
+            None => template.has_blocks.then(TaskDataSender::of_blocks).unzip(),
+        };
+        let returns = (!job.returns.is_empty()).then(|| ReturnReceiver::new(".".as_ref()));
+        let returns = returns.transpose().map_err(BadJob::NoDirectory)?;
         let ranges = if submit.streamed { Vec::new() } else { submit.ranges.clone() };
         let horizon = submit.horizon.map(|most| (most, most));
         let (id, scheduler) = RunScheduler::start(client, submit, job.direct)?;
@@ -108,6 +140,9 @@ impl<'a> Run<'a> {
             ranges,
             input_sender: None,
             stdin,
+            stdout,
+            task_data,
+            returns,
             mailbox: None,
             results: VecDeque::new(),
             taken_bytes: 0,
@@ -116,8 +151,10 @@ impl<'a> Run<'a> {
             has_ended: false,
         };
         if let Tasks::Inputs(inputs) = job.tasks {
-            run.input_sender =
-                Some(InputSender::start(inputs, run.remote()?.waker).map_err(Error::Exhausted)?);
+            run.input_sender = Some(
+                InputSender::start(inputs, template, permits, run.remote()?.waker)
+                    .map_err(Error::Exhausted)?,
+            );
         }
         Ok(run)
     }
@@ -133,6 +170,18 @@ impl<'a> Run<'a> {
             Some(input_sender) => input_sender.has_ended.then_some(input_sender.taken),
             None => Some(self.ranges.iter().map(|range| range.count).sum()),
         }
+    }
+
+    /// The [input](TaskResult::input_words) of a task that has no result yet, in a job that has inputs.
+    pub fn input_words(&self, index: u64) -> Option<Vec<u8>> {
+        let sender = self.input_sender.as_ref()?;
+        let input = sender.held.get(&index)?;
+        Some(TaskResult::words_of(input, Row::parse(input).ok().filter(|_| sender.are_named)))
+    }
+
+    /// Whether its task writes to the job's [`stdout_pipe`](Job::stdout_pipe).
+    pub fn uses_stdout_pipe(&self) -> bool {
+        self.stdout.is_some()
     }
 
     /// A handle for other threads.
@@ -191,6 +240,7 @@ impl<'a> Run<'a> {
             let Some(message) = self.scheduler.pop()? else { return Ok(None) };
             if let (Message::StreamCredit(credit), Some(stdin)) = (&message, &mut self.stdin)
                 && credit.job == self.job
+                && !credit.is_task_data
             {
                 stdin.on_credit(credit).map_err(Error::Stdin)?;
             }
@@ -201,7 +251,7 @@ impl<'a> Run<'a> {
     }
 
     /// Sleeps until more events may be [ready](Self::ready_event), or until the deadline.
-    pub fn wait(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+    pub fn wait(&mut self, mut deadline: Option<Instant>) -> Result<(), Error> {
         if self.taken_bytes >= limits::JOB_WINDOW_BYTES / 4 {
             self.send_credit();
         }
@@ -216,6 +266,11 @@ impl<'a> Run<'a> {
         let mailbox = self.mailbox.as_ref().map(|(_, mailbox)| mailbox);
         if let Some(stdin) = &mut self.stdin {
             stdin.send(&mut self.scheduler).map_err(Error::Stdin)?;
+        }
+        if let Some(task_data) = &mut self.task_data
+            && task_data.send(self.input_sender.as_ref(), &mut self.scheduler)
+        {
+            deadline = deadline.into_iter().chain([Instant::now() + FULL_SOCKET_PAUSE]).min();
         }
         let also = self.stdin.as_ref().map(AsFd::as_fd).or(mailbox.map(AsFd::as_fd));
         if self.scheduler.wait(also, deadline)? {
@@ -234,7 +289,13 @@ impl<'a> Run<'a> {
             Message::Results(results) if results.job == self.job => self.on_results(results),
             Message::JobOutput(output) if output.job == self.job => {
                 self.taken_bytes += output.chunk.window_bytes();
-                return Some(Event::Output(output.chunk));
+                if !output.chunk.is_of_files {
+                    return Some(Event::Output(output.chunk));
+                }
+                self.returns.as_mut()?.on_chunk(&output.chunk);
+            }
+            Message::StreamCredit(credit) if credit.job == self.job && credit.is_task_data => {
+                self.task_data.as_mut()?.on_credit(&credit)
             }
             Message::Unfit(unfit) if unfit.job == self.job && self.total() != Some(0) => {
                 return Some(Event::Unfit(Box::new(unfit)));
@@ -247,6 +308,7 @@ impl<'a> Run<'a> {
             Message::JobEnd(end) if end.job == self.job => {
                 self.has_ended = true;
                 self.stdin = None;
+                self.task_data = None;
                 let inputs = self.input_sender.take().zip(self.mailbox.take().map(|(_, mailbox)| mailbox));
                 return Some(Event::Ended(Box::new(Rest::new(end, self.ranges.clone(), inputs))));
             }
@@ -257,7 +319,13 @@ impl<'a> Run<'a> {
 
     fn on_results(&mut self, Results { job, agent, reports }: Results) {
         let agent: Option<Arc<str>> = (!agent.is_empty()).then(|| agent.into());
-        self.results.extend(reports.into_iter().map(|report| {
+        self.results.extend(reports.into_iter().map(|mut report| {
+            if let Some(task_data) = &mut self.task_data {
+                task_data.on_result(report.index);
+            }
+            if let Some(returns) = &mut self.returns {
+                returns.on_result(&mut report);
+            }
             let input =
                 self.input_sender.as_mut().and_then(|input_sender| input_sender.release(report.index));
             let has_named_input =

@@ -59,6 +59,12 @@ impl<'a> RunScheduler<'a> {
         true
     }
 
+    /// Writes what can be written now. Returns whether more may be sent, without piling up here.
+    pub fn has_room(&mut self) -> bool {
+        // A direct run's streams are bounded by their agents' credit.
+        self.holder.is_some() || !self.master.flush()
+    }
+
     pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
         match &mut self.holder {
             Some(holder) => Ok(holder.inbox.pop_front()),

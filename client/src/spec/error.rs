@@ -57,6 +57,13 @@ pub enum BadJob {
     Input(io::Error),
     #[error("with its input in it, the command of task {0} is too long; pass large data in a file")]
     CommandTooLong(u64),
+    /// The text says what is wrong, and what to do.
+    #[error("{0}")]
+    Conflict(&'static str),
+    #[error("--return {0} is outside the task's folder\n  hint: give a relative path with no `..`")]
+    ReturnOutside(String),
+    #[error("every task would return {0}\n  hint: put {{index}} in the path, as in out/{{index}}.txt")]
+    SharedReturn(String),
     #[error("a count, an array, lines and a table each name all the tasks; give one")]
     SeveralSources,
     #[error("-0 says how to split --lines, which is not given\n  hint: add --lines -")]

@@ -6,10 +6,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use kaon_schema::message::{AgentInfo, AgentState, Submit};
-use kaon_schema::{Constraint, InvalidJob, Range, Resources};
+use kaon_schema::{Constraint, Filler, InvalidJob, Range, Resources};
 
 use super::process::environment;
-use super::{BadJob, InputKind, TaskSpec, Tasks, warnings};
+use super::{BadJob, InputKind, TaskSpec, Tasks, files, warnings};
 
 /// Tasks that run one command. It dereferences to its [`TaskSpec`], so `job.env` is `job.spec.env`.
 #[non_exhaustive]
@@ -21,6 +21,11 @@ pub struct Job {
     /// The stdin of an attached job's only task. By default its stdin is empty. The descriptor is left just after the
     /// bytes that the task has read.
     pub stdin: Option<OwnedFd>,
+    /// A pipe for an attached job's only task to write its stdout to. It is used where that is possible: on an embedded
+    /// cluster, for a task that can't run again. Otherwise the output comes as events.
+    pub stdout_pipe: Option<OwnedFd>,
+    /// The indexes of the tasks whose `{#}` is 1, 2 and so on. By default, those of `tasks`.
+    pub numbering: Option<Vec<Range>>,
     /// Whether output comes as it is written. Otherwise a small output comes with the task's result, which is cheaper.
     pub live: bool,
     /// Whether a task's stderr goes into its stdout, in the order of writing, as with `2>&1`.
@@ -63,6 +68,8 @@ impl Job {
             spec,
             tasks,
             stdin: None,
+            stdout_pipe: None,
+            numbering: None,
             live: false,
             merges_stderr: false,
             most_ahead: None,
@@ -81,9 +88,24 @@ impl Job {
             let mut job = job();
             job.on = vec![Constraint { label: format!("name={}", agent.name), negated: false }];
             job.tasks = Tasks::Ranges(vec![Range { first: index, step: 1, count: 1 }]);
+            job.numbering = Some(Vec::new());
             jobs.push((agent.name.clone(), job));
         }
         jobs
+    }
+
+    /// Refuses the settings that can't hold across the jobs of [`on_each_agent`](Self::on_each_agent).
+    pub fn check_for_each_agent(&self) -> Result<(), BadJob> {
+        let template = self.spec.template(&InputKind::Nothing)?;
+        let names_agent =
+            |word: &kaon_schema::Word| word.holes.iter().any(|hole| hole.filler == Filler::Index);
+        Err(BadJob::Conflict(if !template.returns.iter().all(names_agent) {
+            "each agent's task could return the same file\n  hint: put {index} in the path of --return"
+        } else if self.fail_fast || self.delay.is_some() || template.has_slot_numbers() {
+            "each agent's task is a job of its own, so --fail-fast, --delay and {%} would have no effect; drop them"
+        } else {
+            return Ok(());
+        }))
     }
 
     /// A warning for each agent that meets the conditions, and that [`on_each_agent`](Self::on_each_agent) leaves out.
@@ -108,7 +130,11 @@ impl Job {
         };
         let policy = self.spec.policy();
         let mut template = self.spec.template(input_kind)?;
-        template.live = self.live;
+        template.live |= self.live;
+        if template.has_hole(Filler::Number) || template.has_task_files {
+            let own = if streamed { Vec::new() } else { ranges.clone() };
+            template.numbering = self.numbering.clone().unwrap_or(own);
+        }
         template.merges_stderr = self.merges_stderr;
         template.untraced = !self.traced;
         kaon_schema::count_tasks(&ranges)?;
@@ -121,7 +147,11 @@ impl Job {
             return Err(InvalidJob::Stdin.into());
         }
         warnings::check_output_paths(&template, total)?;
-        if matches!(input_kind, InputKind::Line) && self.command.is_empty() && template.input_holes() == 0 {
+        files::check_returns(&template, total)?;
+        if matches!(input_kind, InputKind::Line | InputKind::Arguments(_) | InputKind::Batch)
+            && self.command.is_empty()
+            && template.input_holes() == 0
+        {
             return Err(BadJob::UnusedInput);
         }
         let horizon = self.most_ahead.map(|most| most.max(1));

@@ -22,6 +22,8 @@ pub enum ValueType {
     Time,
     /// Tasks' indexes, such as `1-100:2,200`.
     Indexes,
+    /// A whole number, or `auto`.
+    IntegerOrAuto,
     /// Any text.
     Text,
     /// A path.

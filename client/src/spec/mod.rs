@@ -10,10 +10,13 @@
 //! | `key`, `values`, `toml_values` | How a key's value is written and parsed |
 //! | `job`, `tasks`, `source`, `graph` | A job: a spec, and which tasks there are. A graph of jobs |
 //! | `process` | A task's arguments, environment and container |
+//! | `files` | What is sent to a task, and what it returns |
+//! | `warm` | The interpreter that forks the tasks of `--warm` |
 //! | `placeholders`, `shell` | Placeholders, and how their values enter a script as data |
 //! | `outputs`, `warnings`, `preview` | Checks of a job before it runs, and `--dry-run` |
 
 mod error;
+mod files;
 pub(crate) mod graph;
 mod job;
 pub(crate) mod key;
@@ -29,9 +32,11 @@ mod task;
 mod tasks;
 pub(crate) mod toml_values;
 pub mod values;
+mod warm;
 mod warnings;
 
 pub use self::error::BadJob;
+pub(crate) use self::files::TaskFileNames;
 pub use self::job::Job;
 pub use self::key::{KeyScope, SpecKey, ValueType};
 pub use self::outputs::OutputFiles;
@@ -44,6 +49,7 @@ pub(crate) use self::process::container::image_name;
 pub use self::process::environment::Variable;
 pub(crate) use self::process::inheritance::Inheritance;
 pub use self::shell::{Dialect, ScriptBinder, shell_operator};
-pub use self::source::{Param, SOURCE_KEYS, Source};
+pub(crate) use self::source::split_block;
+pub use self::source::{ArgumentList, Batch, Param, SOURCE_KEYS, Source};
 pub use self::task::{KEYS, TaskSpec};
 pub use self::tasks::{Inputs, Tasks};

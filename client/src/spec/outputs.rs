@@ -6,11 +6,10 @@ use std::hash::{BuildHasher, RandomState};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Component, Path, PathBuf};
 
-use kaon_schema::{Filling, Template, Word, limits};
+use kaon_schema::{Filler, Template, Word, limits};
 use rustc_hash::FxHashMap;
 
-use super::process::command::has_value;
-use super::{BadJob, Inputs, Job, Tasks};
+use super::{BadJob, Job, Tasks};
 
 /// Up to this many tasks, each file is looked at even if only the index varies, since it may be a link to another.
 const ALWAYS_LISTED: u64 = 100_000;
@@ -88,6 +87,12 @@ impl OutputFiles {
             return Ok(());
         }
         let indexes = job.tasks.indexes().into_iter().flatten();
+        // Blocks are too large to hold, and only their indexes are in their paths.
+        if destination.template.has_blocks {
+            return indexes
+                .take(ALWAYS_LISTED as usize)
+                .try_for_each(|index| self.add_task(&destination, index, b""));
+        }
         let Tasks::Inputs(inputs) = &mut job.tasks else {
             indexes
                 .take(MOST_LISTED as usize)
@@ -96,9 +101,9 @@ impl OutputFiles {
         };
         let list: Vec<_> = inputs.source.by_ref().collect::<Result<_, _>>().map_err(BadJob::Input)?;
         indexes.zip(&list).try_for_each(|(index, input)| self.add_task(&destination, index, input))?;
-        let Inputs { source, total, .. } = Inputs::list(list)?;
-        inputs.source = source;
-        inputs.total = total;
+        list.iter().try_for_each(|input| destination.template.check_input(input))?;
+        inputs.total = Some(list.len() as u64);
+        inputs.source = Box::new(list.into_iter().map(Ok));
         inputs.is_finite = true;
         Ok(())
     }
@@ -123,19 +128,20 @@ impl OutputFiles {
         }
         let template = std::sync::Arc::unwrap_or_clone(job.to_submit()?.template);
         self.labels.push(label.into());
-        Ok(Some(OutputPaths { template, has_scratch: !job.send.is_empty(), label: self.labels.len() - 1 }))
+        Ok(Some(OutputPaths {
+            template,
+            has_scratch: !job.send.is_empty() || !job.returns.is_empty(),
+            label: self.labels.len() - 1,
+        }))
     }
 
     fn add_task(&mut self, destination: &OutputPaths, index: u64, input: &[u8]) -> Result<(), BadJob> {
         if input.len() > destination.template.most_input_bytes() {
             return Ok(());
         }
-        let (filling, writer) = (Filling::new(index, input), WritingTask { label: destination.label, index });
-        let files = self.files(destination, |word| {
-            let mut text = Vec::new();
-            word.expand(&filling, &mut text);
-            text
-        })?;
+        let (filling, writer) =
+            (destination.template.filling(index, input, 1), WritingTask { label: destination.label, index });
+        let files = self.files(destination, |word| word.expanded(&filling))?;
         let keys =
             Vec::from_iter(files.iter().map(|file| self.hashers.each_ref().map(|it| it.hash_one(file))));
         for (file, key) in files.iter().zip(&keys) {
@@ -154,7 +160,8 @@ impl OutputFiles {
     /// Adds a job's files without listing them, if the index alone tells them apart, and from all others.
     fn add_patterns(&mut self, destination: &OutputPaths) -> bool {
         let Template { cwd, stdout_path, stderr_path, .. } = &destination.template;
-        let has_values = stdout_path.iter().chain(stderr_path).chain([cwd]).any(has_value);
+        let mut holes = stdout_path.iter().chain(stderr_path).chain([cwd]).flat_map(|word| &word.holes);
+        let has_values = holes.any(|hole| !matches!(hole.filler, Filler::Index | Filler::Number));
         if has_values || !self.writers.is_empty() {
             return false;
         }
@@ -288,7 +295,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::TaskSpec;
+    use crate::{Inputs, TaskSpec};
 
     fn check(dir: &Path, tasks: Tasks, [cwd, stdout, stderr]: [&str; 3]) -> Result<(), String> {
         let [stdout, stderr] = [stdout, stderr].map(|path| (!path.is_empty()).then(|| path.into()));

@@ -1,8 +1,8 @@
 //! What a job's tasks would run, worked out with no cluster.
 
-use kaon_schema::{Filling, Word};
+use kaon_schema::Word;
 
-use super::{BadJob, Job, Tasks};
+use super::{BadJob, Job, Tasks, split_block};
 
 /// One task, with its placeholders expanded.
 #[derive(Clone, Debug)]
@@ -38,12 +38,13 @@ impl Job {
             }
         };
         let script =
-            template.argv.last().filter(|_| self.spec.shell).map(|it| String::from_utf8_lossy(&it.text));
+            template.argv.get(2).filter(|_| self.spec.shell).map(|it| String::from_utf8_lossy(&it.text));
         let [needs_index, needs_input] =
             ["KAON_INDEX", "KAON_INPUT"].map(|name| script.as_ref().is_some_and(|it| it.contains(name)));
         let most_input_bytes = template.most_input_bytes();
         Ok(indexes.into_iter().flatten().zip(inputs).map(move |(index, input)| {
             let input = input.transpose().map_err(BadJob::Input)?;
+            let input = if template.has_blocks { input.map(|block| split_block(block).0) } else { input };
             let bytes = input.as_deref().unwrap_or_default();
             if bytes.len() > most_input_bytes {
                 return Err(BadJob::CommandTooLong(index));
@@ -51,23 +52,22 @@ impl Job {
             if let Some(outputs) = &mut outputs {
                 outputs.add(index, bytes)?;
             }
-            let filling = Filling::new(index, bytes);
-            let expand = |word: &Word| {
-                let mut out = Vec::new();
-                word.expand(&filling, &mut out);
-                out
-            };
+            let (filling, mut command) = (template.filling(index, bytes, 1), Vec::new());
+            let expand = |word: &Word| word.expanded(&filling);
+            for word in &template.argv {
+                filling.for_each_line(word, |filling| command.push(word.expanded(filling)));
+            }
             let mut env = Vec::from_iter(template.env.iter().filter(|it| !it.holes.is_empty()).map(expand));
             if needs_index {
                 env.push(format!("KAON_INDEX={index}").into_bytes());
             }
-            if needs_input {
+            if needs_input && !template.has_batches {
                 env.push([b"KAON_INPUT=", bytes].concat());
             }
             Ok(Preview {
                 index,
                 has_named_input: template.has_named_inputs,
-                command: template.argv.iter().map(expand).collect(),
+                command,
                 env,
                 cwd: Some(expand(&template.cwd)).filter(|cwd| !cwd.is_empty()),
                 outputs: [&template.stdout_path, &template.stderr_path].map(|path| path.as_ref().map(expand)),

@@ -14,6 +14,7 @@ fn python_type(value_type: ValueType) -> (&'static str, &'static str) {
         ValueType::Size => ("int | str | None", "size"),
         ValueType::Time => ("Time | None", "time"),
         ValueType::Indexes => ("str | range | None", "indexes"),
+        ValueType::IntegerOrAuto => ("int | str | None", "text"),
         ValueType::Text => ("str | None", "text"),
         ValueType::Path => ("Text | None", "path"),
         ValueType::TextList => ("Iterable[str] | str", "paths"),

@@ -13,18 +13,18 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kaon_schema::{Constraint, MilliCpus, Named, Policy, Resources, Template};
+use kaon_schema::{Constraint, MilliCpus, Named, Policy, Resources, Template, Word};
 
 use super::ValueType::{Counts, Integer, Number, Path, PathList, Size, Text, TextList, Time, Variables};
 use super::key::{push, set, text};
 use super::process::{command, container, environment};
 use super::values::{self, micros};
-use super::{BadJob, Inheritance, InputKind, SpecKey, Variable, Volume, placeholders};
+use super::{BadJob, Inheritance, InputKind, SpecKey, Variable, Volume, files, placeholders, warm};
 
 /// What a task runs, what it needs, and how it is retried. A [`Job`](crate::Job) and a
 /// [`Service`](crate::services::Service) each dereference to one.
 ///
-/// `command`, `env`, `cwd`, `stdout` and `stderr` may have placeholders: `{index}`, `{}` in a job with lines, and
+/// `command`, `env`, `cwd`, `stdout`, `stderr`, `send` and `returns` may have placeholders: `{index}`, `{#}`, `{%}`, `{}` in a job with lines, and
 /// `{NAME}` in a job with named inputs.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -35,6 +35,8 @@ pub struct TaskSpec {
     /// Whether the command, joined by spaces, is a script for `sh`. A script of one simple command gets its input as the
     /// last argument too.
     pub shell: bool,
+    /// The shell of a script, in place of `/bin/sh`. It must understand the syntax of `sh`.
+    pub shell_program: Option<PathBuf>,
     /// What each task needs. By default one cpu, or a tenth of a cpu for a service.
     pub needs: Resources,
     /// The most processes and threads in one task.
@@ -47,7 +49,8 @@ pub struct TaskSpec {
     pub clean_env: bool,
     /// Where tasks start, relative to this process's directory, or to the image's.
     pub cwd: Option<PathBuf>,
-    /// Files and folders that are copied once to each agent, into a scratch folder where the tasks start.
+    /// Files and folders that are copied once to each agent, into a scratch folder where the tasks start. A path with a
+    /// placeholder is copied for its task alone, which then starts in a folder of its own.
     pub send: Vec<PathBuf>,
     /// Each task runs in a container of this image, and inherits neither variables nor a directory.
     pub image: Option<String>,
@@ -81,6 +84,18 @@ pub struct TaskSpec {
     pub max_failures: Option<u64>,
     /// The most tasks that run at once.
     pub max_running: Option<u32>,
+    /// Globs for the files that come back from each task that succeeds. Each task starts in a scratch folder of its own. A
+    /// [run](crate::Client::run) puts the files in this process's directory, and [`Jobs::fetch`](crate::detached::Jobs::fetch)
+    /// gets those of a detached job.
+    pub returns: Vec<PathBuf>,
+    /// For `python SCRIPT` and `python -m MODULE`: whether tasks are forked from an interpreter that has done the imports.
+    pub warm: bool,
+    /// Whether output comes as it is written. `kaon run` then prints whole lines as they come.
+    pub line_buffer: bool,
+    /// Whether the first final failure, or else the last that `max_failures` allows, ends the running tasks too.
+    pub fail_fast: bool,
+    /// The least time between the starts of two tasks.
+    pub delay: Option<Duration>,
 }
 
 type TaskKey = SpecKey<TaskSpec>;
@@ -90,6 +105,8 @@ type TaskKey = SpecKey<TaskSpec>;
 pub static KEYS: &[SpecKey] = &[
     TaskKey::switch("shell", "Run the command as one sh script",
         |spec, _| set(&mut spec.shell, true)),
+    TaskKey::new("shell-program", Path, "SHELL", "Run it with this shell, such as bash, which also gets your exported functions",
+        |spec, value| set(&mut spec.shell, true).and(set(&mut spec.shell_program, Some(value.into())))),
     TaskKey::new("cpus", Number, "N", "The cpus that it needs, such as 0.5; a weight, not a cap [default: 1, and 0.1 for a service]",
         |spec, value| set(&mut spec.needs.milli_cpus, text(value).parse()?)),
     TaskKey::new("mem", Size, "SIZE", "The most memory that it may use, such as 128MiB",
@@ -106,7 +123,7 @@ pub static KEYS: &[SpecKey] = &[
         |spec, _| set(&mut spec.clean_env, true)),
     TaskKey::new("cwd", Path, "DIR", "Where it starts [default: here; for a service, /; with --image, the image's directory]",
         |spec, value| set(&mut spec.cwd, Some(value.into()))),
-    TaskKey::new("send", PathList, "PATH", "Copy this file or folder once to each agent, into a scratch folder where tasks start; repeatable",
+    TaskKey::new("send", PathList, "PATH", "Copy this file or folder once to each agent, into a scratch folder where tasks start; with a placeholder, only for its task; repeatable",
         |spec, value| push(&mut spec.send, value.into())),
     TaskKey::new("image", Text, "REF", "Run in a container of this image; with no command, run the image's own",
         |spec, value| set(&mut spec.image, Some(text(value)))),
@@ -125,6 +142,12 @@ pub static KEYS: &[SpecKey] = &[
         |spec, value| set(&mut spec.stdout, Some(value.into()))).jobs_only(),
     TaskKey::new("stderr", Path, "PATH", "The same for its stderr",
         |spec, value| set(&mut spec.stderr, Some(value.into()))).jobs_only(),
+    TaskKey::new("return", PathList, "PATTERN", "Bring back these files from each task's scratch folder, such as 'out/{index}.*'; repeatable",
+        |spec, value| push(&mut spec.returns, value.into())).jobs_only().plural("returns"),
+    TaskKey::switch("warm", "For python SCRIPT or python -m MODULE: fork each task from an interpreter that has done the imports",
+        |spec, _| set(&mut spec.warm, true)).jobs_only(),
+    TaskKey::switch("line-buffer", "Pass on whole lines of output as they come, instead of when each task ends",
+        |spec, _| set(&mut spec.line_buffer, true)).jobs_only(),
     TaskKey::switch("revocable", "Run at idle priority in what services reserve and don't use; an evicted task runs again",
         |spec, _| set(&mut spec.revocable, true)).jobs_only(),
     TaskKey::switch("preemptible", "Let a user who has less than their share evict these tasks; an evicted task runs again",
@@ -137,6 +160,10 @@ pub static KEYS: &[SpecKey] = &[
         |spec, _| set(&mut spec.at_most_once, true)).jobs_only(),
     TaskKey::new("max-failures", Integer, "N", "After N final failures, let running tasks finish and skip the rest",
         |spec, value| set(&mut spec.max_failures, Some(values::positive(text(value))?))).jobs_only(),
+    TaskKey::switch("fail-fast", "At the first final failure, end the running tasks and skip the rest",
+        |spec, _| set(&mut spec.fail_fast, true)).jobs_only(),
+    TaskKey::new("delay", Time, "TIME", "The least time between the starts of two tasks",
+        |spec, value| set(&mut spec.delay, Some(values::duration(text(value))?))).jobs_only(),
     TaskKey::new("jobs", Integer, "N", "The most tasks at once; an embedded cluster also gets N cpus",
         |spec, value| set(&mut spec.max_running, Some(values::parallelism(text(value))?))).jobs_only().short('j'),
 ];
@@ -168,6 +195,11 @@ impl TaskSpec {
             || self.at_most_once
             || self.max_failures.is_some()
             || self.max_running.is_some()
+            || !self.returns.is_empty()
+            || self.warm
+            || self.line_buffer
+            || self.fail_fast
+            || self.delay.is_some()
     }
 
     pub(crate) fn inheritance(&self) -> Inheritance {
@@ -187,7 +219,9 @@ impl TaskSpec {
         Policy {
             needs,
             retries: self.retries,
-            max_failures: self.max_failures,
+            max_failures: self.max_failures.or(self.fail_fast.then_some(1)),
+            fails_fast: self.fail_fast,
+            delay_us: self.delay.map_or(0, micros),
             max_running: self.max_running,
             at_most_once: self.at_most_once,
             priority: self.priority,
@@ -216,7 +250,12 @@ impl TaskSpec {
             }
             Inheritance::Attributes | Inheritance::Nothing => Vec::new(),
         };
-        Ok(Template {
+        let fork_server = self.warm.then(|| warm::fork_server(self, &argv)).transpose()?;
+        let mut template = Template {
+            fork_server,
+            live: self.line_buffer,
+            has_batches: matches!(input_kind, InputKind::Batch),
+            has_blocks: matches!(input_kind, InputKind::Block),
             argv,
             inherited_env,
             env,
@@ -231,11 +270,21 @@ impl TaskSpec {
             preemptible: self.preemptible,
             exclusive: self.exclusive,
             on: self.on.clone(),
-            has_named_inputs: matches!(input_kind, InputKind::Row(_)),
+            has_named_inputs: input_kind.is_named(),
             stdout_path: parse_path(&self.stdout)?,
             stderr_path: parse_path(&self.stderr)?,
             ..Template::default()
-        })
+        };
+        files::add_to(&mut template, self, input_kind)?;
+        let paths = [&template.stdout_path, &template.stderr_path];
+        if template.has_batches
+            && paths.into_iter().flatten().chain(&template.env).chain([&template.cwd]).any(Word::has_value)
+        {
+            return Err(BadJob::Conflict(
+                "a batch has many lines, so {} can't be in --env, --cwd, --stdout or --stderr\n  hint: use {index} there",
+            ));
+        }
+        Ok(template)
     }
 }
 

@@ -139,6 +139,11 @@ pub(crate) trait OwnKeys {
     /// The table's further keys that are flags too.
     fn keys() -> &'static [SpecKey<Self::Settings>];
 
+    /// Whether these settings give the command.
+    fn names_commands(_: &Self::Settings) -> bool {
+        false
+    }
+
     /// The spec with this kind of table's defaults.
     fn default_spec() -> TaskSpec;
 }
@@ -156,7 +161,7 @@ impl<T: OwnKeys> SpecTable<T> {
     pub fn take_spec(&mut self) -> Result<TaskSpec, &'static str> {
         let mut spec = std::mem::take(&mut self.spec);
         spec.command = match self.command.take() {
-            None if spec.image.is_some() => Vec::new(),
+            None if spec.image.is_some() || T::names_commands(&self.settings) => Vec::new(),
             None => return Err("it has neither a `command` nor an `image`; add one"),
             Some(OneOrMany::Many(words)) => words.into_iter().map(|word| word.0.into()).collect(),
             Some(OneOrMany::One(script)) if spec.shell => vec![script.0.into()],
@@ -363,6 +368,7 @@ impl<'de, T> DeserializeSeed<'de> for KeyValue<'_, T> {
                 }
             }
             ValueType::Integer
+            | ValueType::IntegerOrAuto
             | ValueType::Number
             | ValueType::Size
             | ValueType::Time

@@ -52,6 +52,13 @@ pub fn size(text: String) -> Result<u64, &'static str> {
     valid.ok_or("give a size with its unit, above 0 and up to 256TiB, such as 128MiB")
 }
 
+/// The bytes of a block, which needn't have a unit.
+pub fn block_size(text: String) -> Result<u64, &'static str> {
+    let bytes =
+        text.parse::<ByteSize>().ok().map(|size| size.0).filter(|bytes| (1..=4 << 30).contains(bytes));
+    bytes.ok_or("give a size above 0 and up to 4GiB, such as 10MiB")
+}
+
 /// A time such as `500ms`. A bare number is seconds.
 pub fn duration(text: String) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());

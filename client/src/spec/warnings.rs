@@ -4,10 +4,10 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use kaon_schema::{Filler, Template, Word};
+use kaon_schema::{Template, Word};
 
-use super::process::command::{self, INPUT_VARIABLE, has_value};
-use super::{BadJob, InputKind, Inputs, Job, Tasks, shell};
+use super::process::command::{self, INPUT_VARIABLE};
+use super::{BadJob, InputKind, Job, shell};
 
 fn outputs(template: &Template) -> impl Iterator<Item = (&'static str, &Word)> {
     let paths = [("stdout", &template.stdout_path), ("stderr", &template.stderr_path)];
@@ -21,7 +21,7 @@ fn as_path(word: &Word) -> &Path {
 /// Whether the path is known to be relative, whatever its placeholders give.
 fn is_relative(word: &Word) -> bool {
     as_path(word).is_relative()
-        && word.holes.first().is_none_or(|hole| hole.at > 0 || hole.filler == Filler::Index)
+        && word.holes.first().is_none_or(|hole| hole.at > 0 || !hole.filler.is_value())
 }
 
 pub(super) fn check_output_paths(template: &Template, tasks: Option<u64>) -> Result<(), BadJob> {
@@ -45,20 +45,18 @@ pub(super) fn check_output_paths(template: &Template, tasks: Option<u64>) -> Res
 impl Job {
     /// Warnings about what is allowed but is likely a mistake, each with a hint.
     pub fn warnings(&self) -> Vec<String> {
-        let input_kind = match &self.tasks {
-            Tasks::Inputs(Inputs { input_kind, .. }) => input_kind,
-            Tasks::Ranges(_) => &InputKind::Nothing,
-        };
-        if self.send.is_empty() && matches!(input_kind, InputKind::Nothing) {
+        let input_kind = self.tasks.input_kind();
+        let has_scratch = !self.send.is_empty() || !self.returns.is_empty();
+        if !has_scratch && matches!(input_kind, InputKind::Nothing) {
             return Vec::new();
         }
         let Ok(template) = self.template(input_kind) else { return Vec::new() };
         let mut warnings = Vec::new();
-        if !self.send.is_empty() && is_relative(&template.cwd) {
+        if has_scratch && self.returns.is_empty() && is_relative(&template.cwd) {
             warnings.extend(outputs(&template).filter(|(_, path)| is_relative(path)).map(|(stream, _)| {
                 format!(
                     "--{stream} is relative, so its files are deleted with the scratch folder of --send\n  \
-                     hint: give an absolute path to keep them"
+                     hint: give an absolute path to keep them, or name them with --return"
                 )
             }));
         }
@@ -70,7 +68,8 @@ impl Job {
                 "{name} is looked for on the PATH, not among the files that are sent\n  hint: write ./{name}"
             ));
         }
-        if !matches!(input_kind, InputKind::Nothing)
+        if !matches!(input_kind, InputKind::Nothing | InputKind::Block)
+            && !template.has_task_files
             && self.tasks.total() != Some(0)
             && !self.names_input(&template)
         {
@@ -80,7 +79,7 @@ impl Job {
     }
 
     fn names_input(&self, Template { argv, env, cwd, .. }: &Template) -> bool {
-        if env.iter().chain([cwd]).any(has_value)
+        if env.iter().chain([cwd]).any(Word::has_value)
             || argv.iter().any(|it| shell::contains(&it.text, INPUT_VARIABLE))
         {
             return true;
@@ -91,7 +90,7 @@ impl Job {
         let Some(at) = scripts.last().filter(|_| has_appended_line).map(|script| script.at) else {
             let is_script = |at| scripts.iter().any(|script| script.at == at);
             return argv.iter().enumerate().any(|(at, word)| {
-                if is_script(at) { shell::has_value_outside_comments(word) } else { has_value(word) }
+                if is_script(at) { shell::has_value_outside_comments(word) } else { word.has_value() }
             });
         };
         let number = self.command.len() - at - 1;

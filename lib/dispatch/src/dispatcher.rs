@@ -179,6 +179,9 @@ impl Dispatcher {
         history: History,
         now: Instant,
     ) {
+        if let Some(numbers) = &mut self.job.slot_numbers {
+            numbers.adopt(task.index, task.slot);
+        }
         self.leases.add_if_new(lease, agent, ClaimId::default());
         self.leases.change(lease, |lease| {
             lease.is_adopted = true;
@@ -289,6 +292,10 @@ impl Dispatcher {
     /// Ends the running tasks, and starts no more.
     pub fn cancel(&mut self, out: &mut Vec<DispatchAction>) {
         self.job.give_up(Outcome::Canceled, String::new());
+        self.end_running_tasks(out);
+    }
+
+    fn end_running_tasks(&self, out: &mut Vec<DispatchAction>) {
         let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
         out.extend(busy.map(|(id, lease)| {
             DispatchAction::Send(lease.agent, Kill { lease: id, gently: true, index: None }.into())
@@ -328,25 +335,36 @@ impl Dispatcher {
         current
     }
 
-    /// Records how much of its stdin the task has read. Returns whether that is for the client.
+    /// Records how much of a stream its task has read. Returns whether that is for the client.
     pub fn on_stream_credit(&mut self, agent: AgentId, credit: &StreamCredit) -> bool {
         let has_task = self.leases.get(credit.lease).is_some_and(|it| it.agent == agent && it.out() > 0);
-        let Some(stdin) = self.job.stdin.as_mut().filter(|_| has_task && credit.job == self.job.id) else {
+        if !has_task || credit.job != self.job.id {
             return false;
-        };
+        }
+        if credit.is_task_data {
+            let leases = &self.leases;
+            let is_out = |lease, index| leases.get(lease).is_some_and(|it| it.tasks.contains_key(&index));
+            if !is_out(credit.lease, credit.index) {
+                return false;
+            }
+            self.job.task_data.prune(leases.tasks_out, is_out);
+            self.job.task_data.on_credit(credit);
+            return true;
+        }
+        let Some(stdin) = &mut self.job.stdin else { return false };
         stdin.on_credit(credit);
         true
     }
 
-    /// Passes the client's stdin on, unless it is for an attempt that has ended.
+    /// Passes a stream's data on, unless it is for an attempt that has ended.
     pub fn on_stream_data(
         &mut self,
         data: StreamData,
         out: &mut Vec<DispatchAction>,
     ) -> Result<(), DispatchError> {
-        if let (Some(stdin), Some(lease)) = (&mut self.job.stdin, self.leases.get(data.lease))
-            && stdin.on_data(&data)?
-        {
+        let Some(lease) = self.leases.get(data.lease) else { return Ok(()) };
+        let is_stdin = self.job.stdin.as_mut().map_or(Ok(false), |stdin| stdin.on_data(&data))?;
+        if is_stdin || self.job.task_data.on_data(&data)? {
             out.push(DispatchAction::Send(lease.agent, data.into()));
         }
         Ok(())
@@ -475,6 +493,9 @@ impl Dispatcher {
                 DispatchAction::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into())
             }));
         }
+        if std::mem::take(&mut self.job.must_end_tasks) {
+            self.end_running_tasks(out);
+        }
         out.extend(self.resized.drain(..).map(|lease| DispatchAction::Ask(AllocatorRequest::Filled(lease))));
         if !self.ended && self.leases.tasks_out == 0 && self.job.is_exhausted() {
             self.ended = true;
@@ -482,7 +503,10 @@ impl Dispatcher {
         }
         let linger_due = self.update_allocator(now, contended, out);
         let has_more = budget == 0 || self.job.has_given_up() != had_given_up;
-        [streaks_due, review_due, linger_due, has_more.then_some(now)].into_iter().flatten().min()
+        [streaks_due, review_due, linger_due, self.job.next_start(), has_more.then_some(now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn review_streaks(&mut self, now: Instant, out: &mut Vec<DispatchAction>) -> Option<Instant> {
@@ -538,7 +562,7 @@ impl Dispatcher {
         out: &mut Vec<DispatchAction>,
     ) -> Option<Instant> {
         let adopted = self.leases.adopted;
-        let usable = self.leases.tasks_out - adopted + self.job.runnable() + self.job.to_come();
+        let usable = self.leases.tasks_out - adopted + self.job.wanted_slots();
         // A paused job can start nothing, so it wants no recalled slot back.
         let usable = if self.job.is_paused() { usable.min(self.leases.slots) } else { usable };
         let beside = adopted + self.job.expected.unaccounted;
@@ -620,7 +644,13 @@ fn send(
         lease.since.get_or_insert(now);
         task.sent_at = now;
         bytes += task.input.len() + limits::RESULT_BYTES as usize;
-        tasks.push(message::Task { index: task.index, attempt: task.attempt, input: task.input.to_vec() });
+        let slot = job.slot_numbers.as_mut().map_or(0, |numbers| numbers.take(task.index));
+        tasks.push(message::Task {
+            index: task.index,
+            attempt: task.attempt,
+            input: task.input.to_vec(),
+            slot,
+        });
         lease.tasks.insert(task.index, task);
         if bytes >= limits::BATCH_BYTES {
             out.push(DispatchAction::Send(

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_schema::message::{Inputs, JobEnd, Submit};
 use kaon_schema::{AgentId, InvalidJob, JobId, Outcome, Policy, Report, Template, limits};
@@ -11,7 +11,8 @@ use crate::backlog::{AVOIDANCE_TIMEOUT, Backlog, FreeSlot, Placement, TrackedTas
 use crate::health::{AgentFailure, AgentHealth};
 use crate::leases::HeldLease;
 use crate::prefetch::{self, Prefetch};
-use crate::stdin::StdinRelay;
+use crate::slot_numbers::SlotNumbers;
+use crate::streams::{StdinRelay, TaskDataRelay};
 use crate::{DispatchAction, History, JobEvent};
 
 /// A task that can't start on this many agents is taken to be at fault itself.
@@ -55,6 +56,13 @@ pub(crate) struct JobProgress {
     pub health: AgentHealth,
     prefetch: Prefetch,
     pub stdin: Option<StdinRelay>,
+    pub task_data: TaskDataRelay,
+    /// Present if its template has a place for them.
+    pub slot_numbers: Option<Box<SlotNumbers>>,
+    /// With a delay between starts: when the next task may go, until that time has come.
+    next_start: Option<Instant>,
+    /// Set when it fails fast, until its running tasks have been told to end.
+    pub must_end_tasks: bool,
     /// What becomes of the tasks that haven't started, once the job has given up.
     rest: Option<(Outcome, String)>,
     failures: u64,
@@ -89,6 +97,10 @@ impl JobProgress {
             id,
             prefetch: Prefetch::new(submit.template.executor),
             stdin: submit.template.stdin.as_ref().map(StdinRelay::new),
+            task_data: TaskDataRelay::default(),
+            slot_numbers: submit.template.has_slot_numbers().then(Box::default),
+            next_start: None,
+            must_end_tasks: false,
             template: submit.template,
             policy: submit.policy,
             backlog: Backlog::new(ranges, submit.streamed, submit.horizon, now),
@@ -117,7 +129,7 @@ impl JobProgress {
             return Err(DispatchError::Closed);
         }
         for input in inputs.inputs {
-            kaon_schema::check_input(&input.bytes)?;
+            self.template.check_input(&input.bytes)?;
             self.inputs_held += 1;
             self.input_bytes_held += input.bytes.len();
             if self.inputs_held > limits::INPUT_WINDOW_TASKS
@@ -138,11 +150,22 @@ impl JobProgress {
     /// Whether the client is so far behind that nothing more may be made for it.
     pub fn is_paused(&self) -> bool {
         // A detached job is held back by its store, which every message to an agent waits for.
-        !self.is_detached && self.unconsumed_bytes >= limits::JOB_WINDOW_BYTES
+        !self.is_detached && self.unconsumed_bytes >= self.template.job_window_bytes()
     }
 
     pub fn runnable(&self) -> u64 {
         if self.is_paused() { 0 } else { self.backlog.runnable() }
+    }
+
+    /// The most tasks beside those that are out for which it should hold slots.
+    pub fn wanted_slots(&self) -> u64 {
+        let waiting = self.runnable() + self.to_come();
+        if self.policy.delay_us > 0 { waiting.min(1) } else { waiting }
+    }
+
+    /// When a delay lets the next task start.
+    pub fn next_start(&self) -> Option<Instant> {
+        self.next_start.filter(|_| self.runnable() > 0)
     }
 
     /// How many more could run once the driver has added them.
@@ -162,10 +185,13 @@ impl JobProgress {
     }
 
     /// A job with a failure limit queues nothing, so that no task starts after the limit is reached.
-    /// Nor is anything queued where it might only fail, or would be lost with its agent for good.
+    /// Nor is anything queued where it might only fail, or would be lost with its agent for good. A delay and
+    /// slot numbers need each task to start when it is sent.
     pub fn depth(&self, lease: &HeldLease) -> u32 {
         let queues = self.policy.max_failures.is_none()
             && !self.policy.at_most_once
+            && self.policy.delay_us == 0
+            && self.slot_numbers.is_none()
             && !self.health.is_unproven(lease.agent);
         if queues { self.prefetch.depth(lease.slots) } else { 0 }
     }
@@ -177,11 +203,18 @@ impl JobProgress {
         now: Instant,
         out: &mut Vec<DispatchAction>,
     ) -> Option<TrackedTask> {
+        // The tasks that an earlier master sent out have numbers, which come with their agents' reports.
+        if self.next_start.is_some() || (self.slot_numbers.is_some() && self.expected.unaccounted > 0) {
+            return None;
+        }
         while self.rest.is_none() {
             let task = self.take_any(lease, now)?;
             let is_refused = self.refusals.front().is_some_and(|(before, _)| *before < self.backlog.issued);
             let Some((_, message)) = is_refused.then(|| self.refusals.pop_front()).flatten() else {
                 self.health.streaks.on_sent(lease.agent);
+                if self.policy.delay_us > 0 {
+                    self.next_start = now.checked_add(Duration::from_micros(self.policy.delay_us));
+                }
                 return Some(task);
             };
             let mut report =
@@ -342,6 +375,7 @@ impl JobProgress {
     pub fn count_failures(&mut self, more: u64) {
         self.failures += more;
         if self.policy.max_failures.is_some_and(|most| self.failures >= most) {
+            self.must_end_tasks |= self.policy.fails_fast && self.rest.is_none();
             self.give_up(Outcome::Skipped, "the job reached its limit of failures".into());
         }
     }
@@ -352,6 +386,7 @@ impl JobProgress {
 
     /// Acts on the time and on what the last events left. Returns when the next review is due.
     pub fn review(&mut self, now: Instant, out: &mut Vec<DispatchAction>) -> Option<Instant> {
+        self.next_start.take_if(|due| *due <= now);
         out.extend(self.requeued.drain(..).map(|(index, history)| DispatchAction::Requeued(index, history)));
         if let Some((outcome, message)) = self.rest.clone() {
             for task in self.backlog.clear() {
@@ -410,6 +445,9 @@ impl JobProgress {
     }
 
     fn requeue(&mut self, task: TrackedTask, now: Instant) {
+        if let Some(numbers) = &mut self.slot_numbers {
+            numbers.release(task.index);
+        }
         if self.is_detached {
             self.requeued.push((task.index, task.history()));
         }
@@ -467,6 +505,9 @@ impl JobProgress {
 
     fn finish(&mut self, task: TrackedTask, report: &mut Report, out: &mut Vec<DispatchAction>) {
         report.index = task.index;
+        if let Some(numbers) = &mut self.slot_numbers {
+            numbers.release(task.index);
+        }
         let ran = matches!(report.outcome, Outcome::Exited | Outcome::Signaled | Outcome::TimedOut);
         self.input_bytes_held = self.input_bytes_held.saturating_sub(task.input.len());
         self.resolve_failures(task, |failure| report.succeeded() || (failure.at_launch && ran), out);

@@ -14,7 +14,8 @@
 //! | `demand` | When to tell the allocator how many slots the job could use |
 //! | `health`, `streaks` | Which agents the job stops using, because its tasks fail there |
 //! | `history` | How often a task may run again |
-//! | `stdin` | Whether a task's stdin can be replayed |
+//! | `streams` | Which of a client's data goes on to an agent, and whether a task's stdin can be replayed |
+//! | `slot_numbers` | The value of `{%}` for each task |
 
 mod backlog;
 mod by_index;
@@ -25,8 +26,9 @@ mod history;
 mod job;
 mod leases;
 mod prefetch;
-mod stdin;
+mod slot_numbers;
 mod streaks;
+mod streams;
 
 #[cfg(test)]
 mod tests;

@@ -18,6 +18,7 @@ mod tree;
 
 pub use archive::Archive;
 pub use error::{ImageError, ImageFault};
+pub use kaon_blobs::disk::uninterrupted;
 pub use kaon_blobs::{Blob, Digest};
 pub use library::{ImportedImage, Library};
 pub use manifest::{BlobSource, ImageManifest};

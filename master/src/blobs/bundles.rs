@@ -1,5 +1,5 @@
 //! Decides how long a bundle is kept: while its sender is connected, or a stored job or service refers to it, and for a
-//! while after that.
+//! while after that. Where there are several masters, it also keeps a copy in their store.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -12,7 +12,8 @@ use kaon_runtime::{ConnId, Sender};
 use kaon_schema::message::{Denial, Denied};
 
 use crate::auth::{UserId, UserTable};
-use crate::store::{BundleRef, StoreRequest, StoreWorker};
+use crate::store::bundle_copies::{self, COMMIT_BYTES, CopyState};
+use crate::store::{Store, StoreError, StoreRequest, StoreWorker, bundles_in_store};
 
 const MAX_TOTAL_BYTES: u64 = 64 << 30;
 const MAX_BUNDLES_PER_CONNECTION: usize = 10_000;
@@ -20,19 +21,19 @@ const MIN_KEEP: Duration = Duration::from_secs(2);
 const MAX_KEEP: Duration = Duration::from_secs(3600);
 const STORE_QUERY_TIMEOUT: Duration = Duration::from_secs(10);
 
-type QueryReply = SyncSender<BTreeSet<BundleRef>>;
+type StoreWork = Box<dyn FnOnce(&mut dyn Store) + Send>;
 
 pub(crate) struct Bundles {
     pub store: BlobStore,
     /// How long a bundle outlives its last use.
     keep: Duration,
     by_connection: BTreeMap<ConnId, BTreeSet<Digest>>,
-    queries: SyncSender<QueryReply>,
+    queries: SyncSender<StoreWork>,
     to_store_worker: Sender<StoreRequest>,
 }
 
-/// Answers, on the store's thread, which bundles the store refers to. No bundle is deleted without that answer.
-pub(crate) struct BundleQueries(Receiver<QueryReply>);
+/// The blob service's work on the store's thread. No bundle is deleted without asking which ones the store refers to.
+pub(crate) struct BundleQueries(Receiver<StoreWork>);
 
 impl Bundles {
     pub fn new(
@@ -84,14 +85,17 @@ impl Bundles {
 
     /// Deletes the bundles that nothing has needed for a while.
     pub fn collect(&self, users: &UserTable) -> Result<(), BlobError> {
-        if self.store.total_bytes() == 0 {
+        if self.store.total_bytes() == 0 && self.with_store(bundle_copies::list).is_ok_and(|it| it.is_empty())
+        {
             return Ok(());
         }
         let Some(stored) = self.ask_store(users) else { return Ok(()) };
         for digest in self.by_connection.values().flatten().chain(&stored) {
             self.store.renew_pin(digest)?;
         }
-        self.store.collect_unused(self.keep)
+        self.store.collect_unused(self.keep)?;
+        self.delete_copies(|digest| stored.contains(digest) || self.store.open(digest).is_ok());
+        Ok(())
     }
 
     /// Deletes one owner's bundles that nothing needs right now. Connections keep none for a revoked user.
@@ -108,23 +112,99 @@ impl Bundles {
 
     /// The bundles of stored jobs and services, except those of revoked users. `None` if the store doesn't answer.
     fn ask_store(&self, users: &UserTable) -> Option<BTreeSet<Digest>> {
-        let (reply, answer) = mpsc::sync_channel(1);
-        self.queries.try_send(reply).ok()?;
-        // An empty batch wakes the store's thread.
-        self.to_store_worker.deliver(Vec::new());
-        let refs = answer.recv_timeout(STORE_QUERY_TIMEOUT).ok()?;
+        let refs = self
+            .with_store(bundles_in_store)
+            .inspect_err(|error| tracing::warn!("can't list the files that jobs need: {error}"))
+            .ok()?;
         let of_current_users = refs.iter().filter(|it| users.named(&it.owner).is_some());
         Some(of_current_users.filter_map(|it| it.digest.parse().ok()).collect())
+    }
+
+    /// Does something on the store's thread, between two of its commits.
+    fn with_store<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut dyn Store) -> Result<T, StoreError> + Send + 'static,
+    ) -> Result<T, StoreError> {
+        let ((reply, answer), silent) =
+            (mpsc::sync_channel(1), || StoreError::new("the store doesn't answer".to_owned()));
+        self.queries
+            .try_send(Box::new(move |store| _ = reply.try_send(work(store))))
+            .map_err(|_| silent())?;
+        // An empty batch wakes the store's thread.
+        self.to_store_worker.deliver(Vec::new());
+        answer.recv_timeout(STORE_QUERY_TIMEOUT).map_err(|_| silent())?
+    }
+}
+
+/// Copies in the store.
+impl Bundles {
+    /// Keeps a copy of a bundle for the next master, where the store is for that. The error says why there is none.
+    pub fn copy_to_store(&self, blob: &Blob, users: &UserTable) -> Result<(), String> {
+        let room =
+            self.with_store(|store| Ok(store.room_for_bundles())).map_err(|error| error.to_string())?;
+        if room == 0 {
+            return Ok(());
+        }
+        let copies = || self.with_store(bundle_copies::list).map_err(|error| error.to_string());
+        let fits = |copies: BTreeMap<Digest, CopyState>| {
+            let others = copies.iter().filter(|(digest, _)| **digest != blob.digest);
+            others.map(|(_, (bytes, _))| bytes).sum::<u64>() + blob.bytes <= room
+        };
+        let stored = copies()?;
+        if stored.get(&blob.digest).is_some_and(|&(_, is_whole)| is_whole) {
+            return Ok(());
+        }
+        if !fits(stored) {
+            if let Some(mut needed) = self.ask_store(users) {
+                needed.extend(self.by_connection.values().flatten().cloned());
+                self.delete_copies(|digest| needed.contains(digest));
+            }
+            if !fits(copies()?) {
+                return Err(format!("etcd has room for {} MiB of them in all", room >> 20));
+            }
+        }
+        for offset in (0..blob.bytes).step_by(COMMIT_BYTES) {
+            let (bytes, blob) = (
+                self.store.read(&blob.digest, offset, COMMIT_BYTES).map_err(|it| it.to_string())?,
+                blob.clone(),
+            );
+            self.with_store(move |store| bundle_copies::write(store, &blob, offset, &bytes))
+                .map_err(|it| it.to_string())?;
+        }
+        Ok(())
+    }
+
+    /// Puts a bundle that an earlier master was sent on this one's disk, if the store has a copy.
+    pub fn restore(&self, digest: &Digest) -> Result<(), Box<dyn std::error::Error>> {
+        let Some(&(bytes, true)) = self.with_store(bundle_copies::list)?.get(digest) else { return Ok(()) };
+        let mut upload = self.store.upload(Blob { digest: digest.clone(), bytes })?;
+        while upload.written() < bytes {
+            let (digest, offset) = (digest.clone(), upload.written());
+            let piece = self.with_store(move |store| bundle_copies::read(store, &digest, offset))?;
+            if piece.is_empty() {
+                break;
+            }
+            upload.append(&piece)?;
+        }
+        Ok(upload.finish()?)
+    }
+
+    fn delete_copies(&self, is_needed: impl Fn(&Digest) -> bool) {
+        for digest in
+            self.with_store(bundle_copies::list).unwrap_or_default().into_keys().filter(|it| !is_needed(it))
+        {
+            if let Err(error) = self.with_store(move |store| bundle_copies::delete(store, &digest)) {
+                return tracing::warn!("can't delete a copy of sent files: {error}");
+            }
+        }
     }
 }
 
 impl BundleQueries {
-    /// Answers the blob service's query, if one is waiting.
+    /// Does the blob service's work, if any is waiting.
     pub fn answer(&self, store_worker: &mut StoreWorker) {
-        let Ok(reply) = self.0.try_recv() else { return };
-        match store_worker.bundles() {
-            Ok(refs) => _ = reply.try_send(refs),
-            Err(error) => tracing::warn!("can't list the files that jobs need: {error}"),
+        if let Ok(work) = self.0.try_recv() {
+            work(store_worker.store());
         }
     }
 }

@@ -141,12 +141,33 @@ impl BlobService {
     ) -> Result<Message, Denied> {
         Ok(match request {
             Message::PutBlob(put) => {
-                BlobPiece { offset: self.put(conn, user, &put)?, bytes: Vec::new() }.into()
+                let (offset, mut warning) = (self.put(conn, user, &put)?, String::new());
+                if offset == put.blob.bytes
+                    && put.is_bundle
+                    && !put.is_transient
+                    && let Err(why) = self.bundles.copy_to_store(&images::parse_blob(&put.blob)?, &self.users)
+                {
+                    warning = format!(
+                        "only the leading master has the files that were sent, so a failover would lose them: {why}\n  \
+                         hint: give the masters one --library-dir on a shared disk, or raise --etcd-quota"
+                    );
+                    tracing::warn!("{warning}");
+                }
+                BlobPiece { offset, warning, ..BlobPiece::default() }.into()
             }
             Message::ReadBlob(read) => {
                 let digest = read.digest.parse().map_err(denied)?;
-                let bytes = self.store(read.is_bundle)?.read(&digest, read.offset, limits::BATCH_BYTES);
-                BlobPiece { offset: read.offset, bytes: bytes.map_err(denied)? }.into()
+                let most =
+                    Some(read.most_bytes as usize).filter(|most| (1..limits::BATCH_BYTES).contains(most));
+                let store = self.store(read.is_bundle)?;
+                let read_piece = || store.read(&digest, read.offset, most.unwrap_or(limits::BATCH_BYTES));
+                let mut bytes = read_piece();
+                if read.is_bundle && matches!(bytes, Err(BlobError::NotFound(_))) {
+                    self.bundles.restore(&digest).map_err(|error| Denied::new(Denial::Store, error))?;
+                    bytes = read_piece();
+                }
+                BlobPiece { offset: read.offset, bytes: bytes.map_err(denied)?, ..BlobPiece::default() }
+                    .into()
             }
             Message::AskImages(ask) => images::list(self.library(Denial::NotFound)?, ask)?.into(),
             Message::AddImage(add) => images::add(self.library(Denial::Invalid)?, &add.image, in_use)?.into(),

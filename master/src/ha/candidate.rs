@@ -203,6 +203,7 @@ impl<'a> ElectionCandidate<'a> {
         keys.quota = Some(quota.clone());
         segment_store_keys.quota = Some(quota.clone());
         let mut store = FencedStore::new(keys, epoch);
+        store.room_for_bundles = self.etcd.quota_bytes / 4;
         let segment_store = store.segment_store(segment_store_keys);
         let settings = MasterSettings {
             keep_output_bytes: self.config.keep_output_bytes.min(self.etcd.max_output_bytes()),

@@ -11,7 +11,7 @@ use kaon_schema::{JobId, TaskState};
 use rangemap::RangeSet;
 
 use super::records::JobRecords;
-use crate::store::rows::StoredDependency;
+use crate::store::rows::{JobDescription, StoredDependency};
 
 /// What has happened to a job that others depend on.
 pub(crate) enum DependencyEvent {
@@ -64,17 +64,25 @@ pub(crate) struct BlockedTasks {
     held: RangeSet<u64>,
     /// The jobs that must succeed as a whole, and have not yet.
     unmet: BTreeSet<JobId>,
-    /// One of those that has ended without success.
+    /// Those of them that only have to end.
+    any_end: BTreeSet<JobId>,
+    /// One of the others that has ended without success.
     failed: Option<JobId>,
     /// The jobs whose task of the same index each task waits for.
     by_index: Vec<JobId>,
 }
 
 impl BlockedTasks {
-    pub fn new(after: &[StoredDependency], held: RangeSet<u64>, records: &JobRecords) -> Self {
+    pub fn new(job: &JobDescription, held: RangeSet<u64>, records: &JobRecords) -> Self {
+        let (after, any_end) = (&job.after, job.after_any.iter().copied().map(JobId).collect());
         let jobs = |by_index| after.iter().filter(move |it| it.by_index == by_index).map(|it| JobId(it.job));
-        let mut blocked =
-            Self { held, unmet: jobs(false).collect(), failed: None, by_index: jobs(true).collect() };
+        let mut blocked = Self {
+            held,
+            unmet: jobs(false).collect(),
+            any_end,
+            failed: None,
+            by_index: jobs(true).collect(),
+        };
         for id in jobs(false) {
             blocked.review(id, records);
         }
@@ -122,10 +130,11 @@ impl BlockedTasks {
         }
     }
 
-    /// Takes note of a job's end. Returns whether this waited for the job, and it has succeeded.
+    /// Takes note of a job's end. Returns whether this waited for the job, and no longer does.
     fn review(&mut self, id: JobId, records: &JobRecords) -> bool {
         match records.success(id).filter(|_| self.unmet.contains(&id)) {
             Some(true) => return self.unmet.remove(&id),
+            Some(false) if self.any_end.contains(&id) => return self.unmet.remove(&id),
             Some(false) => self.failed = Some(id),
             None => {}
         }

@@ -93,7 +93,7 @@ impl DetachedJob {
 
     /// The job must be stored.
     pub fn info(&self, job: JobId, counts: CountsByState) -> JobInfo {
-        let JobDescription { name, command, submitted_us, owner, after, .. } = &self.description;
+        let JobDescription { name, command, submitted_us, owner, after, after_any, .. } = &self.description;
         let stored = self.stored.as_ref().expect("clients know only of jobs that are stored");
         let StoredJobState { round, is_canceled, end, priority, .. } = &stored.job_state;
         let state = match stored.success() {
@@ -103,8 +103,12 @@ impl DetachedJob {
             Some(false) if *is_canceled => JobState::Canceled,
             Some(false) => JobState::Failed,
         };
-        let dependency =
-            |it: &rows::StoredDependency| Dependency { job: JobId(it.job), step: 0, by_index: it.by_index };
+        let dependency = |it: &rows::StoredDependency| Dependency {
+            job: JobId(it.job),
+            step: 0,
+            by_index: it.by_index,
+            is_any_end: after_any.contains(&it.job),
+        };
         JobInfo {
             job,
             name: name.clone(),

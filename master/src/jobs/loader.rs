@@ -80,11 +80,7 @@ impl TaskLoaders {
         let mut loader = TaskLoader {
             claim: None,
             waiting: RangeSet::new(),
-            blocked: BlockedTasks::new(
-                &job.description.after,
-                waiting.map(|(range, _)| range).collect(),
-                records,
-            ),
+            blocked: BlockedTasks::new(&job.description, waiting.map(|(range, _)| range).collect(), records),
             expected,
             inputs: (0, Vec::new()),
             is_reading: false,
@@ -203,6 +199,10 @@ impl TaskLoaders {
         }
         if let Some((digest, bytes)) = job_state.bundle.clone() {
             changed.bundle = Some(ImageBlob { digest, bytes });
+        }
+        changed.task_data = job_state.task_data.clone().map(|(digest, bytes)| ImageBlob { digest, bytes });
+        for step in &mut changed.earlier_steps {
+            step.round = job_state.round;
         }
         let submit = Submit {
             template,

@@ -147,7 +147,7 @@ impl ServiceLeases {
             let tasks = Vec::from_iter(request.indexes.drain(..count).map(|index| Task {
                 index,
                 attempt: 1,
-                input: Vec::new(),
+                ..Task::default()
             }));
             placed.extend(tasks.iter().map(|task| (task.index, id, lease.agent)));
             decisions.push(tell(lease.agent, Tasks { lease: id, claim: claim.id, tasks }));

@@ -6,6 +6,7 @@
 //!
 //! A master loads only descriptions and task states. It reads templates, inputs and results when they are wanted.
 
+pub(crate) mod bundle_copies;
 mod fenced;
 mod load;
 mod memory;
@@ -20,7 +21,7 @@ pub use self::fenced::{Fence, FencedStore, KeyPage, Keyspace, TxnLimits};
 pub(crate) use self::load::{LoadedJob, LoadedService, LoadedState, last_epoch, users};
 pub use self::memory::{MemoryKeys, MemorySegmentStore, MemoryStore};
 pub use self::output::{DirectorySegmentStore, RowSegmentStore};
-pub(crate) use self::reads::{BundleRef, ResultsRead, StoreRead};
+pub(crate) use self::reads::{ResultsRead, StoreRead, bundles as bundles_in_store};
 pub use self::redb_store::RedbStore;
 pub use self::worker::{StoreAnswer, StoreRequest, StoreWorker};
 pub(crate) use self::worker::{StoreOp, StoreReply, StoreWrite};
@@ -76,6 +77,11 @@ pub trait Store: Send {
     /// The same, where the values don't matter, and may be left out.
     fn scan_keys(&mut self, from: &[u8], to: &[u8], visit: Visitor<'_>) -> Result<(), StoreError> {
         self.scan(from, to, visit)
+    }
+
+    /// How many bytes of sent files it may keep for the next master. That is 0 unless it outlasts this master's disk.
+    fn room_for_bundles(&self) -> u64 {
+        0
     }
 
     /// Whether a later master has taken it over, so that no commit will ever work again.

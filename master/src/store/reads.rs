@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, Record, ResultPage};
+use kaon_schema::message::{OutputPage, ReadOutput, ReadResults, ReadReturned, Record, ResultPage};
 use kaon_schema::{JobId, Message, Template, limits};
 
 use super::output::OutputLog;
@@ -14,6 +14,8 @@ use super::{Store, StoreError, StoreReply};
 /// The most results that one read looks at.
 const MAX_SCANNED_RESULTS: usize = 100_000;
 const MAX_CHUNKS: usize = 4096;
+/// In the key of a chunk, the number that follows stdout's and stderr's.
+pub(super) const FILES_STREAM: u64 = 2;
 
 pub(crate) enum StoreRead {
     Template(JobId),
@@ -21,6 +23,8 @@ pub(crate) enum StoreRead {
     Inputs(JobId, u64),
     Results(ConnId, Box<ResultsRead>),
     Output(ConnId, ReadOutput),
+    /// The files that this attempt has returned.
+    Returned(ConnId, ReadReturned, u32),
 }
 
 /// A request for results, which comes back with its page filled.
@@ -44,7 +48,14 @@ pub(super) fn answer(read: StoreRead, store: &mut dyn Store, output: &mut Output
         StoreRead::Results(conn, mut read) => {
             StoreReply::Results(conn, results(store, output, &mut read).map(|()| read))
         }
-        StoreRead::Output(conn, request) => StoreReply::Output(conn, chunks(store, output, &request)),
+        StoreRead::Output(conn, ReadOutput { job, index, attempt, stream, offset }) => StoreReply::Output(
+            conn,
+            chunks(store, output, [job.0, index, attempt.into(), stream as u64], offset),
+        ),
+        StoreRead::Returned(conn, ReadReturned { job, index, offset }, attempt) => StoreReply::Output(
+            conn,
+            chunks(store, output, [job.0, index, attempt.into(), FILES_STREAM], offset),
+        ),
     }
 }
 
@@ -165,12 +176,12 @@ fn stored_results(
 fn chunks(
     store: &mut dyn Store,
     output: &mut OutputLog,
-    request: &ReadOutput,
+    stream: [u64; 4],
+    start: u64,
 ) -> Result<OutputPage, StoreError> {
-    let (mut page, mut count) = (OutputPage { next: request.offset, ..OutputPage::default() }, 0);
+    let (mut page, mut count) = (OutputPage { next: start, ..OutputPage::default() }, 0);
     let mut failure = Ok(());
-    let stream = [request.job.0, request.index, request.attempt.into(), request.stream as u64];
-    RowKind::Chunk.scan(store, &stream, &[request.offset], |[_, _, _, _, offset], extent: Extent| {
+    RowKind::Chunk.scan(store, &stream, &[start], |[_, _, _, _, offset], extent: Extent| {
         if offset != page.next {
             page.lacks = "it was never stored".into();
             page.next = offset;
@@ -199,7 +210,7 @@ pub(crate) struct BundleRef {
 }
 
 /// Every bundle that a stored job or service uses.
-pub(super) fn bundles(store: &mut dyn Store) -> Result<BTreeSet<BundleRef>, StoreError> {
+pub(crate) fn bundles(store: &mut dyn Store) -> Result<BTreeSet<BundleRef>, StoreError> {
     let mut refs = BTreeSet::new();
     // A job's description comes before its state, whose bundle is a retry's and replaces the first.
     let mut latest = None;
@@ -208,6 +219,9 @@ pub(super) fn bundles(store: &mut dyn Store) -> Result<BTreeSet<BundleRef>, Stor
             JobRow::Description(job) => latest = Some(BundleRef { owner: job.owner.0, digest: job.bundle }),
             JobRow::State(state) => {
                 let Some(mut bundle) = latest.take() else { return true };
+                if let Some((digest, _)) = state.task_data {
+                    refs.insert(BundleRef { owner: bundle.owner.clone(), digest });
+                }
                 if let Some((digest, _)) = state.bundle {
                     bundle.digest = digest;
                 }

@@ -1,6 +1,5 @@
 //! Runs the first shard's reads and commits, one after another.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kaon_runtime::ConnId;
@@ -8,7 +7,7 @@ use kaon_schema::message::OutputPage;
 use kaon_schema::{Chunk, JobId, Report, Template};
 
 use super::output::OutputLog;
-use super::reads::{self, BundleRef, ResultsRead, StoreRead};
+use super::reads::{self, ResultsRead, StoreRead};
 use super::rows::{ResultBatch, RowKind, StoredResult};
 use super::{LoadedState, SegmentStore, Store, StoreChange, StoreError, load};
 
@@ -103,8 +102,9 @@ impl StoreWorker {
         self.store.compact().unwrap_or_else(|error| tracing::warn!("can't compact {error}"));
     }
 
-    pub(crate) fn bundles(&mut self) -> Result<BTreeSet<BundleRef>, StoreError> {
-        reads::bundles(&mut *self.store)
+    /// For the blob service, which keeps rows of its own.
+    pub(crate) fn store(&mut self) -> &mut dyn Store {
+        &mut *self.store
     }
 
     fn commit(&mut self, writes: &[StoreWrite]) -> Result<(), StoreError> {
@@ -122,8 +122,9 @@ impl StoreWorker {
                     };
                     changes.push(RowKind::Results.put(&[job.0, *number], &batch));
                 }
-                StoreWrite::Chunk(job, Chunk { index, attempt, stream, bytes, offset }) => {
-                    let key = [job.0, *index, (*attempt).into(), *stream as u64, *offset];
+                StoreWrite::Chunk(job, Chunk { index, attempt, stream, bytes, offset, is_of_files }) => {
+                    let stream = if *is_of_files { super::reads::FILES_STREAM } else { *stream as u64 };
+                    let key = [job.0, *index, (*attempt).into(), stream, *offset];
                     if let Some(extent) = self.output.add(*job, bytes) {
                         changes.push(RowKind::Chunk.put(&key, &extent));
                     }

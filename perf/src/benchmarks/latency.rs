@@ -92,6 +92,6 @@ pub fn cold(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
         Subject::new("true", repeat(Command::new("true"))),
     ];
     let found = interleave(settings.rounds, subjects, report)?;
-    report.estimate_target("p50", Unit::Nanoseconds, found[0].1.median(), Bound::AtMost(15e6));
+    report.estimate_target("p50", Unit::Nanoseconds, found[0].1.median(), Bound::AtMost(8e6));
     Ok(())
 }

@@ -4,6 +4,7 @@ mod allocation;
 mod backends;
 mod bench;
 mod calls;
+mod commands;
 mod containers;
 mod dedicated;
 mod detached;
@@ -65,6 +66,32 @@ pub const ALL: &[Benchmark] = &[
         run: latency::refill,
     },
     Benchmark { name: "cold", about: "kaon run -- true, embedded, from exec to exit", run: latency::cold },
+    Benchmark {
+        name: "warm",
+        about: "1,000 runs of a Python script, with --warm and with xargs",
+        run: commands::warm,
+    },
+    Benchmark {
+        name: "batch",
+        about: "10,000,000 lines as arguments of echo, embedded",
+        run: commands::batch,
+    },
+    Benchmark { name: "pipe", about: "2 GiB through --pipe into wc -l, embedded", run: commands::pipe },
+    Benchmark {
+        name: "stream",
+        about: "1 GiB of one task's output, and of its stdin, embedded",
+        run: commands::stream,
+    },
+    Benchmark {
+        name: "remote-stream",
+        about: "one task's output from an agent over TLS, with no delay and with 20 ms each way",
+        run: commands::remote_stream,
+    },
+    Benchmark {
+        name: "files",
+        about: "1,000 tasks that each get a file of 100 kB and return one",
+        run: commands::files,
+    },
     Benchmark {
         name: "scheduling",
         about: "8 agents × 16 cpus that answer without spawning, over TLS",

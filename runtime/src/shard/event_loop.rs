@@ -254,7 +254,7 @@ mod tests {
         let message = |index: u64| match index % 10 {
             9 => Message::from(Heartbeat {}),
             _ => {
-                let task = Task { index, attempt: 1, input: vec![index as u8; 100_000] };
+                let task = Task { index, attempt: 1, input: vec![index as u8; 100_000], slot: 0 };
                 Tasks { tasks: vec![task], ..Tasks::default() }.into()
             }
         };

@@ -98,13 +98,15 @@ fn read_task(table: &TableReader<'_>) -> Option<Task> {
         index: table.u64(raw::Task::VT_INDEX)?,
         attempt: table.u32(raw::Task::VT_ATTEMPT)?,
         input: table.bytes(raw::Task::VT_INPUT)?,
+        slot: table.u32(raw::Task::VT_SLOT)?,
     })
 }
 
-fn write_task(writer: &mut Writer<'_>, from: usize, Task { index, attempt, input }: &Task) {
+fn write_task(writer: &mut Writer<'_>, from: usize, Task { index, attempt, input, slot }: &Task) {
     let mut table = TableWriter::new();
     table.u64(raw::Task::VT_INDEX, *index);
     table.u32(raw::Task::VT_ATTEMPT, *attempt);
+    table.u32(raw::Task::VT_SLOT, *slot);
     let input_field = table.offset(raw::Task::VT_INPUT, !input.is_empty());
     let at = writer.table(from, &table);
     writer.bytes(at + input_field, input);
@@ -256,8 +258,12 @@ mod tests {
     fn message() -> impl Strategy<Value = Message> {
         let ids = || (number().prop_map(LeaseId), number().prop_map(ClaimId));
         let reports = || prop::collection::vec(report(), 0..7);
-        let task =
-            (number(), 0..3u32, bytes()).prop_map(|(index, attempt, input)| Task { index, attempt, input });
+        let task = (number(), 0..3u32, bytes()).prop_map(|(index, attempt, input)| Task {
+            index,
+            attempt,
+            input,
+            slot: attempt / 2,
+        });
         prop_oneof![
             (ids(), prop::collection::vec(task, 0..9)).prop_map(|((lease, claim), tasks)| Tasks {
                 lease,

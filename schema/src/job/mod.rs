@@ -1,13 +1,17 @@
 //! What a job is: a template, a policy and the indexes of its tasks.
 
+mod batch;
 mod inherited;
 mod range;
+mod task_data;
 mod template;
 mod word;
 
+pub use self::batch::{is_batch, lines_of_batch};
 pub use self::inherited::{Handover, ProcessAttributes, Stdin};
 pub use self::range::{Range, count_tasks};
-pub use self::template::Template;
+pub use self::task_data::TaskDataIndex;
+pub use self::template::{EarlierStep, ForkServer, Template};
 pub use self::word::{Filler, Filling, Form, GuardedScript, Hole, Word};
 use crate::pack::table;
 use crate::{Resources, limits};
@@ -27,6 +31,10 @@ table! {
         at_most_once: bool,
         /// Among one user's jobs, those with the highest priority run first.
         priority: i32,
+        /// Whether the running tasks are ended too, once `max_failures` is reached.
+        fails_fast: bool,
+        /// The least time between two starts.
+        delay_us: u64,
     }
 }
 
@@ -88,6 +96,8 @@ pub enum InvalidJob {
     TemplateTooLarge(usize),
     #[error("only the one task of an attached job can have its client's stdin")]
     Stdin,
+    #[error("only a job's commands can have batches, blocks, files for each task, or a warm start")]
+    OnlyForCommands,
     #[error(
         "a task may ask for 0.001 to 1000000 cpus, up to 256 TiB of memory, and whole items or a share of one"
     )]

@@ -1,9 +1,9 @@
 //! What all tasks of a job share: their command, their environment and their confinement.
 
-use super::{Filler, Handover, InvalidJob, Policy, ProcessAttributes, Stdin, Word};
+use super::{Filler, Filling, Handover, InvalidJob, Policy, ProcessAttributes, Range, Stdin, Word};
 use crate::message::{Class, ImageBlob};
 use crate::pack::table;
-use crate::{Constraint, Container, Resources, Row, Supervision, limits};
+use crate::{Constraint, Container, JobId, Resources, Row, Supervision, limits};
 
 table! {
     /// What all tasks of a job share.
@@ -61,6 +61,51 @@ table! {
         stdin: Option<Stdin>,
         /// Whether a task's stderr is the same pipe as its stdout, which keeps the order between them.
         merges_stderr: bool,
+        /// Whether each input is a [batch](crate::is_batch). A word of `argv` that has a value is repeated for each line.
+        has_batches: bool,
+        /// Whether each task's data is its stdin.
+        has_blocks: bool,
+        /// Whether each task's data is a tar of files that it starts with.
+        has_task_files: bool,
+        /// Of a detached job: the blob with its tasks' data. An attached job's client streams that itself.
+        task_data: Option<ImageBlob>,
+        /// Globs for the files that come back from each task that succeeds.
+        returns: Vec<Word>,
+        /// Folders that are made for those files before a task starts.
+        return_folders: Vec<Word>,
+        /// The steps whose returned files the tasks start with. Only the master sets this.
+        earlier_steps: Vec<EarlierStep>,
+        /// The indexes of the tasks whose numbers are 1, 2 and so on. If empty, a task's number is its index plus 1.
+        numbering: Vec<Range>,
+        fork_server: Option<ForkServer>,
+        /// How an agent on the client's own host gets the client's stdout, for the job's one task to write to.
+        stdout_handover: Option<Handover>,
+        /// Whether its output has windows of [`limits::WIDE_WINDOW_BYTES`], which fill a link with a long round trip.
+        has_wide_windows: bool,
+    }
+}
+
+table! {
+    /// An earlier step of a graph, whose returned files a step's tasks start with.
+    EarlierStep, EarlierStepArgs {
+        job: JobId,
+        /// Whether each task gets only the files of the task with the same index.
+        by_index: bool,
+        /// The indexes of its tasks.
+        ranges: Vec<Range>,
+        /// How many times the step that gets the files has been retried. An agent reuses no folder of an earlier round.
+        round: u32,
+    }
+}
+
+table! {
+    /// A process that forks a job's tasks, in place of an exec for each. It is started as a task is, with these changes.
+    ForkServer, ForkServerArgs {
+        /// They are inserted before the last `words_after` words of `argv`.
+        arguments: Vec<String>,
+        words_after: u32,
+        /// A further `NAME=VALUE`.
+        variable: String,
     }
 }
 
@@ -100,6 +145,7 @@ impl Template {
         {
             return Err(InvalidJob::Stdin);
         }
+        self.check_parts_for_commands()?;
         if self.attributes.as_ref().is_some_and(|it| it.limits.len() > 2 * ProcessAttributes::RESOURCES) {
             return Err(InvalidJob::Malformed);
         }
@@ -112,6 +158,78 @@ impl Template {
             bytes if bytes > limits::TEMPLATE_BYTES => Err(InvalidJob::TemplateTooLarge(bytes)),
             _ => Ok(()),
         }
+    }
+
+    fn check_parts_for_commands(&self) -> Result<(), InvalidJob> {
+        let has_any = self.has_batches
+            || self.has_blocks
+            || self.has_task_folders()
+            || self.fork_server.is_some()
+            || self.stdout_handover.is_some()
+            || self.has_slot_numbers();
+        if has_any && (self.executor || self.service.is_some()) {
+            return Err(InvalidJob::OnlyForCommands);
+        }
+        let is_bad_server = |server: &ForkServer| {
+            let texts = || server.arguments.iter().chain([&server.variable]);
+            server.words_after as usize >= self.argv.len()
+                || texts().any(|text| text.contains('\0'))
+                || texts().map(|text| text.len() + 9).sum::<usize>() > limits::INPUT_BYTES
+        };
+        let mut single_words =
+            self.env.iter().chain([&self.cwd]).chain(&self.stdout_path).chain(&self.stderr_path);
+        if (self.has_blocks && (self.has_task_files || self.stdin.is_some()))
+            || (self.has_batches && single_words.any(Word::has_value))
+            || self.numbering.len() > limits::RANGES
+            || self.fork_server.as_ref().is_some_and(is_bad_server)
+            || !self.stdout_handover.iter().all(Handover::is_well_formed)
+        {
+            return Err(InvalidJob::Malformed);
+        }
+        Ok(())
+    }
+
+    /// Checks that an input can be passed to its program.
+    pub fn check_input(&self, input: &[u8]) -> Result<(), InvalidJob> {
+        match super::check_input(input) {
+            Err(InvalidJob::InputHasNul) if self.has_batches && super::is_batch(input) => Ok(()),
+            other => other,
+        }
+    }
+
+    /// What the task of this index, input and [slot](Filler::Slot) has for the holes.
+    pub fn filling<'a>(&'a self, index: u64, input: &'a [u8], slot: u32) -> Filling<'a> {
+        Filling::new(index, input).in_job(&self.numbering, slot)
+    }
+
+    /// Whether any of its words has a hole for this.
+    pub fn has_hole(&self, filler: Filler) -> bool {
+        self.words().flat_map(Word::most_holes).any(|hole| hole.filler == filler)
+    }
+
+    /// Whether its tasks need [slot](Filler::Slot) numbers.
+    pub fn has_slot_numbers(&self) -> bool {
+        self.has_hole(Filler::Slot)
+    }
+
+    /// Whether each task starts in a scratch folder of its own.
+    pub fn has_task_folders(&self) -> bool {
+        self.has_task_files || !self.returns.is_empty() || self.earlier_steps.iter().any(|step| step.by_index)
+    }
+
+    /// Whether its tasks start in a scratch folder, their job's or their own.
+    pub fn has_scratch(&self) -> bool {
+        self.bundle.is_some() || self.has_task_folders() || !self.earlier_steps.is_empty()
+    }
+
+    /// The output that one of its leases may send ahead of its holder's credit.
+    pub fn lease_window_bytes(&self) -> u64 {
+        if self.has_wide_windows { limits::WIDE_WINDOW_BYTES } else { limits::LEASE_WINDOW_BYTES }
+    }
+
+    /// The output and results that its client may leave unconsumed.
+    pub fn job_window_bytes(&self) -> u64 {
+        if self.has_wide_windows { limits::WIDE_WINDOW_BYTES } else { limits::JOB_WINDOW_BYTES }
     }
 
     /// Checks it as a client may send it, for tasks that each have `needs`.
@@ -178,7 +296,9 @@ impl Template {
     }
 
     fn words(&self) -> impl Iterator<Item = &Word> {
-        self.argv.iter().chain(&self.env).chain([&self.cwd]).chain(&self.stdout_path).chain(&self.stderr_path)
+        let paths =
+            self.stdout_path.iter().chain(&self.stderr_path).chain(&self.returns).chain(&self.return_folders);
+        self.argv.iter().chain(&self.env).chain([&self.cwd]).chain(paths)
     }
 
     /// Whether its job has agreed to have its tasks killed for others.
@@ -198,12 +318,21 @@ impl Template {
     /// How many times a task's input, or a part of it, goes into its words.
     pub fn input_holes(&self) -> usize {
         let holes = self.words().flat_map(Word::most_holes);
-        holes.filter(|hole| hole.filler != Filler::Index).count()
+        holes.filter(|hole| hole.filler.is_value()).count()
     }
 
     /// The most bytes of input with which a task's command is still worth making.
     pub fn most_input_bytes(&self) -> usize {
         limits::EXPANDED_BYTES.checked_div(self.input_holes()).unwrap_or(usize::MAX)
+    }
+
+    /// What each line of a batch adds to a task's command beside itself, as the kernel counts it.
+    pub fn bytes_beside_each_line(&self) -> usize {
+        let repeated = self.argv.iter().chain(&self.returns).filter(|word| word.has_value());
+        // A number has at most 20 digits.
+        repeated
+            .map(|word| word.size() + 20 * word.holes.iter().filter(|it| !it.filler.is_value()).count())
+            .sum()
     }
 
     /// Whether all tasks run one program in one directory, so that if one can't start, none can.
@@ -213,6 +342,7 @@ impl Template {
         !(self.argv.first().is_some_and(varies)
             || varies(&self.cwd)
             || varying_path
+            || self.has_task_files
             || self.stdout_path.iter().chain(&self.stderr_path).any(varies))
     }
 }

@@ -3,8 +3,8 @@
 use std::cell::OnceCell;
 use std::io::Write;
 
-use crate::Row;
 use crate::pack::{choice, table};
+use crate::{Range, Row, is_batch, lines_of_batch};
 
 choice! {
     /// The value that goes in a [`Hole`].
@@ -15,6 +15,17 @@ choice! {
         Input,
         /// The value of a key of the task's input, which is a JSON object.
         Field,
+        /// The task's number, from 1.
+        Number,
+        /// A number from 1 that no other running task of the job has.
+        Slot,
+    }
+}
+
+impl Filler {
+    /// Whether it is a part of the task's input. The others are numbers.
+    pub fn is_value(self) -> bool {
+        matches!(self, Self::Input | Self::Field)
     }
 }
 
@@ -47,6 +58,9 @@ impl Form {
     }
 
     fn of(self, path: &[u8]) -> &[u8] {
+        if self == Self::Whole {
+            return path;
+        }
         let after_last =
             |text: &[u8], wanted: u8| text.iter().rposition(|&byte| byte == wanted).map(|at| at + 1);
         let less_slashes =
@@ -84,7 +98,12 @@ table! {
 impl std::fmt::Display for Hole {
     /// As a placeholder.
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let name = if self.filler == Filler::Index { "index" } else { &self.key };
+        let name = match self.filler {
+            Filler::Index => "index",
+            Filler::Number => "#",
+            Filler::Slot => "%",
+            Filler::Input | Filler::Field => &self.key,
+        };
         write!(out, "{{{name}{}}}", self.form.suffix())
     }
 }
@@ -123,18 +142,48 @@ impl GuardedScript {
 pub struct Filling<'a> {
     index: u64,
     input: &'a [u8],
+    slot: u32,
+    numbering: &'a [Range],
     row: OnceCell<Option<Row<'a>>>,
 }
 
 impl<'a> Filling<'a> {
     /// For the task of this index and input.
     pub fn new(index: u64, input: &'a [u8]) -> Self {
-        Self { index, input, row: OnceCell::new() }
+        Self { index, input, slot: 1, numbering: &[], row: OnceCell::new() }
+    }
+
+    pub(super) fn in_job(self, numbering: &'a [Range], slot: u32) -> Self {
+        Self { numbering, slot, ..self }
+    }
+
+    /// Calls `expand` for each line of a batch if the word has a place for one, and otherwise once.
+    pub fn for_each_line(&self, word: &Word, mut expand: impl FnMut(&Filling<'_>)) {
+        if !is_batch(self.input) || !word.has_value() {
+            return expand(self);
+        }
+        for input in lines_of_batch(self.input) {
+            expand(&Filling { input, row: OnceCell::new(), ..*self });
+        }
+    }
+
+    fn number(&self) -> u64 {
+        let mut before = 0u64;
+        for &Range { first, step, count } in self.numbering {
+            let offset = self.index.checked_sub(first).filter(|offset| offset.is_multiple_of(step));
+            if let Some(place) = offset.and_then(|offset| offset.checked_div(step)).filter(|&it| it < count) {
+                return before.saturating_add(place + 1);
+            }
+            before = before.saturating_add(count);
+        }
+        self.index.saturating_add(1)
     }
 
     fn write(&self, hole: &Hole, out: &mut Vec<u8>) {
         match hole.filler {
             Filler::Index => write!(out, "{}", self.index).expect("a Vec takes every write"),
+            Filler::Number => write!(out, "{}", self.number()).expect("a Vec takes every write"),
+            Filler::Slot => write!(out, "{}", self.slot).expect("a Vec takes every write"),
             Filler::Input => out.extend_from_slice(hole.form.of(self.input)),
             // The client has checked its rows. One that it let through gives nothing, and never a NUL.
             Filler::Field => {
@@ -192,6 +241,29 @@ impl Word {
             out.truncate(start);
             filling.fill(&guarded.text, &guarded.holes, out, quote_unless_plain);
         }
+    }
+
+    /// What the word is for one task.
+    pub fn expanded(&self, filling: &Filling<'_>) -> Vec<u8> {
+        let mut out = Vec::new();
+        self.expand(filling, &mut out);
+        out
+    }
+
+    /// The same for a glob. A backslash comes before each byte of a value that would mean something there.
+    pub fn expanded_as_glob(&self, filling: &Filling<'_>) -> Vec<u8> {
+        let mut glob = Vec::new();
+        filling.fill(&self.text, &self.holes, &mut glob, |out, start| {
+            for byte in out.split_off(start) {
+                out.extend(b"\\*?[".contains(&byte).then_some(b'\\').into_iter().chain([byte]));
+            }
+        });
+        glob
+    }
+
+    /// Whether a part of the input goes into it.
+    pub fn has_value(&self) -> bool {
+        self.holes.iter().any(|hole| hole.filler.is_value())
     }
 
     pub(super) fn is_well_formed(&self) -> bool {

@@ -62,6 +62,8 @@ table! {
         /// With no job: an earlier step of the graph that is being submitted, counted from 0.
         step: u32,
         by_index: bool,
+        /// Whether the job only has to end, in any way.
+        is_any_end: bool,
     }
 }
 
@@ -178,6 +180,8 @@ table! {
         manifest: Vec<u8>,
         /// In a retry, this bundle replaces the template's bundle.
         bundle as parcel: Option<ImageBlob>,
+        /// And this replaces its `task_data`.
+        task_data: Option<ImageBlob>,
     }
 }
 
@@ -289,6 +293,15 @@ table! {
         index: u64,
         attempt: u32,
         stream: Stream,
+        offset: u64,
+    }
+}
+
+table! {
+    /// Asks for an [`OutputPage`] of the tar of the files that a task has returned. It is empty unless the task succeeded.
+    ReadReturned, ReadReturnedArgs {
+        job: JobId,
+        index: u64,
         offset: u64,
     }
 }

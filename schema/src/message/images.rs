@@ -47,6 +47,8 @@ table! {
         bytes: Vec<u8>,
         /// Whether it is a job's files, which are kept at least while this connection is open.
         is_bundle as is_parcel: bool,
+        /// Whether that job is attached, and so ends with its master, which then keeps no copy for the next one.
+        is_transient: bool,
     }
 }
 
@@ -56,6 +58,8 @@ table! {
         digest: String,
         offset: u64,
         is_bundle as is_parcel: bool,
+        /// If not 0, the most bytes that are wanted.
+        most_bytes: u32,
     }
 }
 
@@ -64,6 +68,8 @@ table! {
     BlobPiece, BlobPieceArgs {
         offset: u64,
         bytes: Vec<u8>,
+        /// Something about an upload that its user should hear.
+        warning: String,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{Account, Class, ImageBlob};
 use crate::pack::table;
-use crate::{JobId, LeaseId, Resources};
+use crate::{EarlierStep, JobId, LeaseId, Resources};
 
 table! {
     /// The launcher needs an image before it can start a lease's tasks.
@@ -44,6 +44,10 @@ table! {
         is_for_containers: bool,
         /// Whether the job gets a folder for sandboxes, which is kept for longer than a scratch folder.
         is_for_sandboxes: bool,
+        /// Whether the job gets a scratch folder even if it has no bundle.
+        needs_scratch: bool,
+        /// All that these have returned is put in it.
+        earlier_steps: Vec<EarlierStep>,
     }
 }
 

@@ -106,6 +106,8 @@ table! {
         index: u64,
         attempt: u32,
         input: Vec<u8>,
+        /// If its template [has slot numbers](Template::has_slot_numbers): one that no other running task of the job has.
+        slot: u32,
     }
 }
 

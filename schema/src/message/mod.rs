@@ -176,6 +176,7 @@ messages! {
     Masters: body_as_masters,
     StreamCredit: body_as_stream_credit,
     StreamData: body_as_stream_data,
+    ReadReturned: body_as_read_returned,
     Rings: body_as_rings,
     Wake: body_as_wake,
     Pause: body_as_pause,

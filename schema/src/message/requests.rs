@@ -134,6 +134,8 @@ requests! {
         Control: Run,
         ReadResults: Run,
         ReadOutput: Run,
+        // An agent reads them for the later steps of a graph. Anyone else must own the job.
+        ReadReturned: Any,
     }
 
     /// About services.

@@ -1,5 +1,6 @@
 //! The two messages of a stream of bytes. [`StreamWindow`](crate::StreamWindow) has their rules.
 
+use super::ImageBlob;
 use crate::pack::table;
 use crate::{ClaimId, JobId, LeaseId};
 
@@ -15,6 +16,16 @@ table! {
         consumed: u64,
         /// The offset up to which the sender may go.
         limit: u64,
+        /// Whether the stream has the data of the task of `index`, and not the client's stdin.
+        is_task_data: bool,
+        index: u64,
+        /// This and the next two pass only from a launcher to its agent, for a detached job. It is the template's
+        /// `task_data`.
+        blob: Option<ImageBlob>,
+        /// If not 0, the stream has the files that the task of `index` in this job has returned.
+        returned_by: JobId,
+        /// Whether no more is wanted.
+        is_closed: bool,
     }
 }
 
@@ -27,5 +38,7 @@ table! {
         offset: u64,
         bytes: Vec<u8>,
         last: bool,
+        /// With `last`: why the stream has ended early.
+        error: String,
     }
 }

@@ -103,6 +103,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
         [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers;
         [User, Admin]: Submit Inputs Credit Cancel Control ReadResults ReadOutput OpenClaim Demand Release CloseClaim
             Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend;
+        [User, Agent, Admin]: ReadReturned;
         [Agent, Admin]: Join Attach ReadBlob;
         [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
         []: Hello Welcome Refused Joined Resize Freed Leased Assign Tasks TakeBack Returned Kill Window Output Reports

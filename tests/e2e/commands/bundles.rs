@@ -26,19 +26,15 @@ fn project() -> Scratch {
 
 const SEND: &str = "--send tool --send data";
 
-fn within(dir: &Scratch, mut command: Command) -> Ran {
-    command.current_dir(dir.path("")).finish()
-}
-
 /// Adds an agent, and returns the directory of its scratch folders.
-fn add_agent(cluster: &mut Cluster, name: &str, flags: &[&str]) -> Scratch {
+pub fn add_agent(cluster: &mut Cluster, name: &str, flags: &[&str]) -> Scratch {
     let dir = Scratch::new();
     cluster.add_agent(name, &[&["--cpus", "2", "--scratch-dir", &dir.file("")], flags].concat());
     dir
 }
 
 /// How many files below a directory have this in their path.
-fn count(dir: &Path, part: &str) -> usize {
+pub fn count(dir: &Path, part: &str) -> usize {
     let below = |entry: fs::DirEntry| match entry.file_type().is_ok_and(|kind| kind.is_dir()) {
         true => count(&entry.path(), part),
         false => entry.path().to_string_lossy().contains(part).into(),
@@ -52,9 +48,9 @@ fn every_kind_of_job_starts_among_its_files_which_an_agent_fetches_once() {
     let _dir = add_agent(&mut cluster, "a", &["--shards", "2"]);
     for how in ["", "--direct"] {
         let run = on(&cluster, &format!("{SEND} --count 5 {how}"), &["./tool"]);
-        assert_eq!(within(&project, run).exits(0).stdout, "hello\n".repeat(5));
+        assert_eq!(project.run(run).exits(0).stdout, "hello\n".repeat(5));
     }
-    within(&project, submit(&cluster, SEND, &["./tool"])).exits(0);
+    project.run(submit(&cluster, SEND, &["./tool"])).exits(0);
     about(&cluster, "wait last").exits(0);
     assert_eq!(about(&cluster, "logs last").stdout, "hello\n");
     cluster.agents["a"].wait_for_log("fetched a job's files");
@@ -72,7 +68,7 @@ fn an_embedded_cluster_takes_files_and_leaves_none_behind() {
         &["cat deep/word $KAON_SCRATCH/data/deep/word; ls"],
     );
     run.env("TMPDIR", temp.path(""));
-    assert_eq!(within(&project, run).exits(0).stdout, "hello\nhello\ndeep\n");
+    assert_eq!(project.run(run).exits(0).stdout, "hello\nhello\ndeep\n");
     wait_until("nothing is left", || fs::read_dir(temp.path("")).unwrap().count() == 0);
 }
 
@@ -81,7 +77,7 @@ fn a_job_gets_the_files_as_they_were_sent_whatever_an_earlier_one_did() {
     let (mut cluster, project) = (cluster(&[]), project());
     let _dir = add_agent(&mut cluster, "a", &[]);
     let spoil =
-        || within(&project, on(&cluster, &format!("{SEND} --shell"), &["./tool; echo spoilt > data/link"]));
+        || project.run(on(&cluster, &format!("{SEND} --shell"), &["./tool; echo spoilt > data/link"]));
     assert_eq!([spoil().exits(0).stdout, spoil().exits(0).stdout], ["hello\n"; 2]);
     fs::write(project.path("data/deep/word"), "newer\n").unwrap();
     assert_eq!(spoil().exits(0).stdout, "newer\n");
@@ -92,10 +88,11 @@ fn files_last_while_a_job_may_need_them_and_then_go() {
     const BRIEF: [&str; 2] = ["--keep-jobs", "1s"];
     let (mut cluster, project) = (Cluster::start(KAON, &BRIEF), project());
     let dir = add_agent(&mut cluster, "a", &["--keep-files", "1s"]);
-    let job = within(
-        &project,
-        submit(&cluster, &format!("{SEND} --on name=b --stdout {}", project.file("said")), &["./tool"]),
-    );
+    let job = project.run(submit(
+        &cluster,
+        &format!("{SEND} --on name=b --stdout {}", project.file("said")),
+        &["./tool"],
+    ));
     job.exits(0);
     cluster.restart_master_with(&BRIEF);
     let mut waiting = on(&cluster, "--send data --on name=b", &["cat", "data/link"]);
@@ -103,7 +100,7 @@ fn files_last_while_a_job_may_need_them_and_then_go() {
     let bundles = cluster.state_dir().join("parcels");
     wait_until("two parcels", || count(&bundles, "/blobs/") == 2);
     // This job's bundle is the newest. Once it is deleted, the others are old enough to be deleted too.
-    within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
+    project.run(on(&cluster, "--send tool", &["true"])).exits(0);
     wait_until("the third has gone", || count(&bundles, "/blobs/") <= 2);
     wait_until("the agent has deleted its own", || {
         count(&dir.path(""), "/blobs/") + count(&dir.path(""), "/tool") == 0
@@ -120,12 +117,12 @@ fn an_agent_clears_up_after_one_that_was_killed_and_not_after_one_that_runs() {
     let flags = ["--scratch-dir", &dir.file("")];
     for name in ["a", "b"] {
         cluster.add_agent(name, &flags);
-        within(&project, on(&cluster, &format!("{SEND} --on name={name}"), &["./tool"])).exits(0);
+        project.run(on(&cluster, &format!("{SEND} --on name={name}"), &["./tool"])).exits(0);
     }
     cluster.agents["a"].signal(Signal::KILL);
     cluster.add_agent("c", &[&flags[..], &["--keep-files", "1s"]].concat());
     wait_until("one has gone", || fs::read_dir(dir.path("")).unwrap().count() == 1);
-    within(&project, on(&cluster, &format!("{SEND} --on name=b"), &["./tool"])).exits(0);
+    project.run(on(&cluster, &format!("{SEND} --on name=b"), &["./tool"])).exits(0);
 }
 
 #[test]
@@ -133,7 +130,7 @@ fn an_agent_whose_directory_was_deleted_makes_another() {
     let (mut cluster, project) = (cluster(&[]), project());
     let dir = add_agent(&mut cluster, "a", &[]);
     for _ in 0..2 {
-        assert_eq!(within(&project, on(&cluster, SEND, &["./tool"])).exits(0).stdout, "hello\n");
+        assert_eq!(project.run(on(&cluster, SEND, &["./tool"])).exits(0).stdout, "hello\n");
         sh(&format!("rm -r {}", dir.file("kaon-scratch-*")));
     }
 }
@@ -149,7 +146,7 @@ fn what_cant_be_sent_is_named_before_anything_runs() {
         ("--send huge", "over the limit of 4294967296 bytes"),
         (&clash, "would have the same name there"),
     ] {
-        assert_eq!(within(&project, local(flags, &["echo", "ran"])).exits(2).says(why).stdout, "");
+        assert_eq!(project.run(local(flags, &["echo", "ran"])).exits(2).says(why).stdout, "");
     }
 }
 
@@ -160,7 +157,7 @@ fn a_container_starts_among_its_files_and_its_output_file_is_on_the_host() {
         return;
     };
     let flags = format!("{SEND} --image {APP} --shell --count 3 --stdout {}", project.file("out/{index}"));
-    within(&project, on(&cluster, &flags, &["pwd; ./tool"])).exits(0);
+    project.run(on(&cluster, &flags, &["pwd; ./tool"])).exits(0);
     assert!((0..3).all(|index| project.lines(&format!("out/{index}")) == ["/scratch", "hello"]));
     on(&cluster, &format!("--image {APP} --stdout out"), &["true"])
         .finish()
@@ -187,9 +184,9 @@ fn output_gets_its_name_only_when_its_attempt_ends() {
 fn a_timeout_keeps_its_output_and_a_cancel_leaves_none() {
     let (cluster, dir, sleep) = (cluster(&[2]), Scratch::new(), Sleep::new());
     let script = format!("echo out; echo err >&2; exec {sleep}");
-    within(&dir, on(&cluster, "--shell --timeout 2s --stdout both --stderr both", &[&script])).exits(124);
+    dir.run(on(&cluster, "--shell --timeout 2s --stdout both --stderr both", &[&script])).exits(124);
     assert_eq!(dir.lines("both"), ["out", "err"]);
-    within(&dir, submit(&cluster, "--shell --stdout both", &[&script])).exits(0);
+    dir.run(submit(&cluster, "--shell --stdout both", &[&script])).exits(0);
     sleep.wait_for(1);
     about(&cluster, "cancel last").exits(0);
     wait_until("the draft has gone", || count(&dir.path(""), "/.kaon-") == 0);
@@ -201,7 +198,7 @@ fn a_link_or_a_pipe_is_written_in_place() {
     let dir = Scratch::new();
     sh(&format!("cd {}; mkfifo pipe; ln -s real link", dir.file("")));
     let reader = Command::new("cat").arg(dir.path("pipe")).start();
-    within(&dir, local("--shell --stdout pipe --stderr link", &["echo out; echo err >&2"])).exits(0);
+    dir.run(local("--shell --stdout pipe --stderr link", &["echo out; echo err >&2"])).exits(0);
     assert_eq!((reader.finish().stdout, dir.lines("real")), ("out\n".into(), vec!["err".into()]));
     assert!(dir.path("pipe").metadata().unwrap().file_type().is_fifo() && dir.path("link").is_symlink());
 }
@@ -221,13 +218,13 @@ fn known_tasks_that_would_write_one_file_are_refused() {
         "--each-agent --stdout o/all",
     ] {
         for start in [on, submit] {
-            within(&dir, start(&cluster, flags, &["echo", "{index}"])).exits(2).says("would both write");
+            dir.run(start(&cluster, flags, &["echo", "{index}"])).exits(2).says("would both write");
         }
     }
     let step =
         |name| format!("[[step]]\nname = '{name}'\ncount = 2\ncommand = ['true']\nstdout = 'o/{{index}}'\n");
     fs::write(dir.path("graph"), step("a") + &step("b")).unwrap();
-    let graph = within(&dir, cluster.kaon(&["submit", "--file", "graph"]));
+    let graph = dir.run(cluster.kaon(&["submit", "--file", "graph"]));
     graph.exits(2).says("task 0 of step a and task 0 of step b");
     assert!(!dir.path("o").exists() && about(&cluster, "jobs --json").stdout.is_empty());
 }
@@ -282,8 +279,8 @@ fn a_retry_names_a_changed_file_or_sends_it_anew() {
         about(cluster, "logs first").stdout
     };
     write("tool", "#!/bin/sh\ncat data/link; exit 1\n");
-    within(&project, submit(&cluster, &format!("{SEND} --name first"), &["./tool"])).exits(0);
-    within(&project, submit(&cluster, &format!("{SEND} --after first"), &["./tool"])).exits(0);
+    project.run(submit(&cluster, &format!("{SEND} --name first"), &["./tool"])).exits(0);
+    project.run(submit(&cluster, &format!("{SEND} --after first"), &["./tool"])).exits(0);
     about(&cluster, "wait last").exits(1);
     write("data/deep/word", "hello\n");
     assert_eq!(retried(&cluster, ""), "hello\n");
@@ -321,9 +318,9 @@ fn only_its_owner_sends_a_jobs_files_anew_and_only_if_it_has_some() {
 #[test]
 fn a_task_whose_output_cant_be_written_fails() {
     let dir = project();
-    within(&dir, local("--stdout tool/out", &["touch", "ran"])).exits(126).says("tool/out: Not a directory");
+    dir.run(local("--stdout tool/out", &["touch", "ran"])).exits(126).says("tool/out: Not a directory");
     assert!(!dir.path("ran").exists());
-    within(&dir, local("--stderr late", &["mkdir", "late"])).exits(126).says("late: Is a directory");
+    dir.run(local("--stderr late", &["mkdir", "late"])).exits(126).says("late: Is a directory");
     assert_eq!(count(&dir.path(""), "/.kaon-"), 0);
 }
 
@@ -335,12 +332,12 @@ fn a_service_keeps_its_files_until_it_is_removed_and_other_files_update_it() {
         let words = format!("service start web {SEND} --clean-env --on name=b --json --shell {flags}");
         let mut kaon = cluster.kaon(&Vec::from_iter(words.split_whitespace()));
         kaon.args(["--", &format!("./tool >> {said}; exec sleep 600")]);
-        within(&project, kaon).exits(0)
+        project.run(kaon).exits(0)
     };
     let _dir = add_agent(&mut cluster, "a", &[]);
     start(&cluster, "").says("no agent that is up meets --on name=b");
     // This bundle is newer than the service's. Once it is deleted, the service's is old enough to be deleted too.
-    within(&project, on(&cluster, "--send tool", &["true"])).exits(0);
+    project.run(on(&cluster, "--send tool", &["true"])).exits(0);
     wait_until("the second has gone", || count(&bundles, "/blobs/") <= 1);
     let _dir = add_agent(&mut cluster, "b", &[]);
     assert_eq!(start(&cluster, "--wait").column("version"), [1]);

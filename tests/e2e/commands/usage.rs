@@ -40,7 +40,7 @@ fn bad_flags_exit_2_with_a_hint_before_anything_runs() {
     assert!(!scratch.path("ran").exists());
     for (args, hint) in [
         (&["run"][..], "after --"),
-        (&["run", "echo", "hi"], "after --"),
+        (&["run", "echo", "--count", "2", "--", "hi"], "--"),
         (&["run", "--shell", "--", "echo", "a b"], "quote the whole script"),
         (&["submit", "p.toml"], "kaon submit --file p.toml"),
         (&["service", "start", "web", "--count", "2", "--", "true"], "--instances"),

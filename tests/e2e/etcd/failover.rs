@@ -160,3 +160,25 @@ fn a_direct_run_and_sent_files_in_a_shared_library_outlast_a_leader() {
     direct.finish().exits(0);
     assert_eq!(about(&cluster, &format!("logs {job} --follow")).exits(0).stdout, "hello\n");
 }
+
+#[test]
+fn sent_and_returned_files_outlast_a_leader_and_its_disk() {
+    let Some(etcd) = etcd(1, &[]) else { return };
+    let (mut cluster, dir, shared) = (elected(&etcd, 1, LEASE), Scratch::new(), noise(3 << 20));
+    dir.write("shared", &shared);
+    dir.write("own0", "own");
+    let flags = "--name late --on name=b --send shared --send own{index} --return both --shell";
+    dir.run(submit(&cluster, flags, &["cat shared own0 > both"])).exits(0);
+    dir.run(submit(&cluster, "--name early --return made --wait", &["touch", "made"])).exits(0);
+    cluster.master.signal(Signal::KILL);
+    std::fs::remove_dir_all(cluster.state_dir().join("parcels")).unwrap();
+    wait_for_lead(&cluster.standbys[0]);
+    about(&cluster, "jobs").exits(0);
+    cluster.add_agent("b", &["--cpus", "1"]);
+    about(&cluster, "wait late").exits(0);
+    for job in ["late", "early"] {
+        dir.run(cluster.kaon(&["fetch", job])).exits(0);
+    }
+    assert!(std::fs::read(dir.path("both")).unwrap() == [&shared[..], b"own"].concat());
+    assert!(dir.path("made").exists());
+}

@@ -5,7 +5,7 @@
 //! | `sh` | Run in order, and succeed. A daemon stays until the page ends |
 //! | `sh pairs` | The same, and each two print the same lines |
 //! | `sh not-run` | Need other hosts, systemd or a registry. kaon's own commands are only parsed |
-//! | `toml NAME` | Become that file |
+//! | `toml NAME`, or another language and a name | Become that file |
 //! | `text` | Are only shown |
 //! | `python` | Run in `client/python/tests/test_guides.py` |
 
@@ -27,12 +27,14 @@ const OPERATIONS: &str = include_str!("../../../docs/guides/operations.md");
 const SLURM: &str = include_str!("../../../docs/guides/slurm.md");
 const USERS: &str = include_str!("../../../docs/guides/users.md");
 const MIGRATING: &str = include_str!("../../../docs/guides/migrating.md");
+const FROM_SLURM: &str = include_str!("../../../docs/guides/from-slurm.md");
+const WORKFLOWS: &str = include_str!("../../../docs/guides/workflows.md");
 
 /// Each block's fence, and its lines that aren't blank.
 fn blocks(page: &str) -> impl Iterator<Item = (&str, Vec<&str>)> {
     page.split("```").skip(1).step_by(2).map(|block| {
         let (fence, text) = block.split_once('\n').unwrap();
-        (fence, text.lines().map(str::trim).filter(|line| !line.is_empty()).collect())
+        (fence, text.lines().filter(|line| !line.trim().is_empty()).collect())
     })
 }
 
@@ -57,7 +59,9 @@ impl Reader {
                     assert!(!printed.is_empty());
                     assert_eq!(reader.run(pair[1]), printed, "{pair:?}");
                 }),
-                ["toml", name] => fs::write(reader.home.path(name), lines.join("\n")).unwrap(),
+                ["toml" | "make" | "python", name] => {
+                    fs::write(reader.home.path(name), lines.join("\n")).unwrap()
+                }
                 ["sh", "not-run"] | ["python" | "text"] => {}
                 _ => panic!("no test covers a block of {fence:?}"),
             }
@@ -67,7 +71,7 @@ impl Reader {
     /// Returns what it printed, sorted.
     fn run(&mut self, line: &str) -> Vec<String> {
         let daemon = |log| (self.shell(&format!("exec {line}")).start(), log);
-        let (daemon, log) = match Vec::from_iter(line.split(' '))[..] {
+        let (daemon, log) = match Vec::from_iter(line.split_whitespace())[..] {
             ["kaon", "master", ..] => daemon("master is serving"),
             ["kaon", "agent", ..] => daemon(" joined "),
             _ => {
@@ -149,6 +153,20 @@ fn kaon_prints_what_xargs_and_parallel_print() {
     }
     if !lacks_root() {
         Reader::follow(MIGRATING);
+    }
+}
+
+#[test]
+fn the_commands_for_those_who_know_slurm_work() {
+    if !lacks_root() {
+        Reader::follow(FROM_SLURM);
+    }
+}
+
+#[test]
+fn make_snakemake_and_pytest_run_their_work_on_kaon() {
+    if !["make", "snakemake", "pytest"].into_iter().any(lacks_program) && !lacks_root() {
+        Reader::follow(WORKFLOWS);
     }
 }
 

@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let (size, word) = (usize::from(low) << (shift % 8), u64::from(high).rotate_left(shift.into()));
         match action % 10 {
             0 => {
-                queue.on_calls(vec![Task { index: calls, attempt: 1, input: vec![low; size] }]);
+                queue.on_calls(vec![Task { index: calls, attempt: 1, input: vec![low; size], slot: 0 }]);
                 calls += 1;
             }
             1 | 2 => {

@@ -137,7 +137,7 @@ pub fn samples() -> Vec<Message> {
         }
         .into()
     };
-    let tasks = vec![Task { index: 1, attempt: 1, input: b"a".into() }];
+    let tasks = vec![Task { index: 1, attempt: 1, input: b"a".into(), slot: 0 }];
     let report = Report {
         index: 1,
         attempt: 1,
@@ -296,8 +296,9 @@ pub fn samples() -> Vec<Message> {
         Slack { unused: CPU, withheld: CPU, used_in_bulk: CPU }.into(),
         OpenClaim { slot: CPU, revocable: true, ..OpenClaim::default() }.into(),
         Explain { job }.into(),
-        StreamCredit { job, claim, lease, stream: 1, consumed: 0, limit: 2 }.into(),
-        StreamData { job, lease, stream: 1, offset: 0, bytes: b"a".into(), last: true }.into(),
+        StreamCredit { job, claim, lease, stream: 1, limit: 2, ..StreamCredit::default() }.into(),
+        StreamData { job, lease, stream: 1, bytes: b"a".into(), last: true, ..StreamData::default() }.into(),
+        ReadReturned { job, index: 1, offset: 1 }.into(),
         ResizeBulk {
             epoch: 1,
             incarnation: 1,

@@ -151,8 +151,10 @@ impl ModelLauncher {
         let started = TaskAttempt { client, index, number: attempt };
         let (bytes, time) = truth.on_started(started, &task.input);
         if !bytes.is_empty() {
-            self.queues
-                .send_output(lease, Chunk { index, attempt, stream: Stream::Stdout, bytes, offset: 0 });
+            self.queues.send_output(
+                lease,
+                Chunk { is_of_files: false, index, attempt, stream: Stream::Stdout, bytes, offset: 0 },
+            );
         }
         net.wake(self.node, time + Duration::from_micros(1), self.last_number);
         ProcessKind::Command(started)

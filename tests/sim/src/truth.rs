@@ -65,6 +65,7 @@ impl JobPlan {
             max_running,
             at_most_once,
             priority: rng.i32(0..2),
+            ..Policy::default()
         };
         let (longest_task_us, failing) =
             ([5000, 200_000, 2_000_000][rng.usize(..3)], [3, 10, u64::MAX][rng.usize(..3)]);

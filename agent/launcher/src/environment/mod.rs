@@ -7,7 +7,7 @@ pub(crate) mod mount_template;
 pub(crate) mod workdirs;
 
 /// The ids that a process runs with.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(crate) struct ProcessIdentity {
     pub uid: u32,
     pub gid: u32,

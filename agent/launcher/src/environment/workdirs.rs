@@ -39,10 +39,16 @@ pub(crate) struct Workdir {
     /// As `NAME=VALUE`, in place of any that are inherited.
     variables: Vec<Vec<u8>>,
     /// Its path on the host, and the lock that keeps it.
-    scratch: Option<(Vec<u8>, CountedLock)>,
+    scratch: Option<(Vec<u8>, Rc<CountedLock>)>,
 }
 
 impl Workdir {
+    /// The same account, with a task's own folder in place of its job's.
+    pub fn with_scratch(&self, path: Vec<u8>) -> Self {
+        let scratch = self.scratch.as_ref().map(|(_, lock)| (path, lock.clone()));
+        Self { account: self.account.clone(), variables: self.variables.clone(), scratch }
+    }
+
     pub fn scratch(&self) -> Option<&[u8]> {
         self.scratch.as_ref().map(|(path, _)| &path[..])
     }
@@ -99,7 +105,7 @@ impl Workdir {
             variables: variables.map(|(name, value)| [name.as_bytes(), value].concat()).collect(),
             account: login
                 .map(|Login { uid, gid, groups, .. }| Rc::new(ProcessIdentity { uid, gid, groups })),
-            scratch: lock.map(|lock| (scratch, lock)),
+            scratch: lock.map(|lock| (scratch, Rc::new(lock))),
         })
     }
 }
@@ -129,18 +135,26 @@ impl WorkdirCache {
         assign: &Assign,
         account: &Account,
     ) -> (WorkdirState, Option<WantTaskEnvironment>) {
-        let (template, has_bundle) = (&assign.template, assign.template.bundle.is_some());
+        let (template, has_scratch) = (&assign.template, assign.template.has_scratch());
         let is_agents_own = !self.is_root || (account.is_admin && account.unix_user.is_empty());
         let is_for_sandboxes = !template.sandbox.is_empty();
-        if is_agents_own && !has_bundle && !is_for_sandboxes {
+        if is_agents_own && !has_scratch && !is_for_sandboxes {
             return (WorkdirState::Plain, None);
         }
         let want = WantTaskEnvironment {
             account: account.clone(),
             bundle: template.bundle.clone(),
             is_for_sandboxes,
-            job: if has_bundle || is_for_sandboxes { assign.job } else { JobId::default() },
-            is_for_containers: has_bundle && template.container.is_some(),
+            job: if has_scratch || is_for_sandboxes { assign.job } else { JobId::default() },
+            is_for_containers: has_scratch && template.container.is_some(),
+            needs_scratch: has_scratch,
+            // Only a master has checked that those steps are the job's own.
+            earlier_steps: template
+                .earlier_steps
+                .iter()
+                .filter(|it| assign.durable && !it.by_index)
+                .cloned()
+                .collect(),
         };
         if let Some((_, workdir, _)) = self.cached.iter().find(|it| it.0 == want) {
             return (WorkdirState::Ready(workdir.clone()), None);

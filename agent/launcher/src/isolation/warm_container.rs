@@ -26,7 +26,9 @@ impl ContainerShape {
     /// anything of the caller's.
     pub fn of(assignment: &Rc<Assignment>, needs: Resources) -> Option<Self> {
         let has_no_volumes = assignment.template.container.as_ref()?.volumes.is_empty();
-        let is_inherited = assignment.template.stdin.is_some() || assignment.template.attributes.is_some();
+        let is_inherited = assignment.template.stdin.is_some()
+            || assignment.template.has_blocks
+            || assignment.template.attributes.is_some();
         (has_no_volumes && !assignment.has_output_files() && !is_inherited)
             .then(|| Self { assignment: assignment.clone(), needs })
     }

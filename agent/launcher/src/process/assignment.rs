@@ -8,13 +8,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{Filling, JobId, Outcome, Template, Word};
+use kaon_schema::{Filling, ForkServer, JobId, Outcome, Template, Word, limits};
 
 use super::child::{AttributeChanges, ChildOutputs, OutputLocation, WriteMode};
 use super::variables::{THREADS, sets};
 use crate::environment::ProcessIdentity;
 use crate::environment::images::TaskRoot;
 use crate::environment::workdirs::{Workdir, WorkdirState};
+use crate::task_files::TaskFolder;
 
 /// Where programs are looked for when a task has no `PATH`.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
@@ -40,6 +41,8 @@ pub struct Assignment {
     pub(super) sets_threads: bool,
     /// Which entry of the path held the program, where all tasks run the same one.
     pub(super) found_at: Option<Cell<usize>>,
+    /// Present if this is for one task, which starts in this folder.
+    pub(crate) task_folder: Option<Rc<TaskFolder>>,
 }
 
 impl Assignment {
@@ -48,22 +51,38 @@ impl Assignment {
         Self::for_user(assign, root, WorkdirState::Plain, Rc::default(), agent)
     }
 
-    /// The template stays as it came for as long as anything is awaited.
     pub(crate) fn for_user(
+        assign: Assign,
+        root: TaskRoot,
+        workdir: WorkdirState,
+        user: Rc<str>,
+        agent: &str,
+    ) -> Self {
+        Self::in_folder(assign, root, workdir, user, agent, None)
+    }
+
+    /// The template stays as it came for as long as anything is awaited, or a task's own folder is lacking.
+    fn in_folder(
         assign: Assign,
         mut root: TaskRoot,
         workdir: WorkdirState,
         user: Rc<str>,
         agent: &str,
+        task_folder: Option<Rc<TaskFolder>>,
     ) -> Self {
         let Assign { job, mut template, durable, .. } = assign;
-        if let (TaskRoot::Image(image), WorkdirState::Plain | WorkdirState::Ready(_)) = (&root, &workdir) {
+        let has_its_folder = task_folder.is_some() || !template.has_task_folders();
+        if let (TaskRoot::Image(image), WorkdirState::Plain | WorkdirState::Ready(_)) = (&root, &workdir)
+            && has_its_folder
+        {
             image.complete(Arc::make_mut(&mut template));
             if template.argv.is_empty() {
                 root = TaskRoot::Missing("the image has no command of its own; give one after --".into());
             }
         }
-        if let (TaskRoot::Host | TaskRoot::Image(_), WorkdirState::Ready(workdir)) = (&root, &workdir) {
+        if let (TaskRoot::Host | TaskRoot::Image(_), WorkdirState::Ready(workdir)) = (&root, &workdir)
+            && has_its_folder
+        {
             workdir.complete(Arc::make_mut(&mut template));
         }
         let mut sets_threads = template.env.iter().any(|entry| entry.text.starts_with(THREADS));
@@ -104,6 +123,7 @@ impl Assignment {
             path: path.to_vec(),
             max_input_bytes: template.most_input_bytes(),
             found_at,
+            task_folder,
             template,
             durable,
             env,
@@ -117,13 +137,53 @@ impl Assignment {
 
     /// The same, now that its image or its workdir has come or failed.
     pub(crate) fn with(&self, root: TaskRoot, workdir: WorkdirState) -> Self {
-        let assign = Assign {
-            job: self.job,
-            template: self.template.clone(),
-            durable: self.durable,
-            ..Assign::default()
-        };
-        Self::for_user(assign, root, workdir, self.user.clone(), &self.agent)
+        Self::for_user(self.to_assign(), root, workdir, self.user.clone(), &self.agent)
+    }
+
+    /// The job's scratch folder, if a task needs a folder of its own beside it and has none yet.
+    pub(crate) fn scratch_to_copy(&self) -> Option<&[u8]> {
+        let lacks_folder = self.task_folder.is_none() && self.template.has_task_folders();
+        self.workdir().filter(|_| lacks_folder && !matches!(self.root, TaskRoot::Missing(_)))?.scratch()
+    }
+
+    /// The same, for the one task that starts in this folder.
+    pub(crate) fn with_task_folder(&self, folder: TaskFolder) -> Self {
+        let path = folder.path.as_os_str().as_bytes().to_vec();
+        let workdir = self
+            .workdir()
+            .map_or(WorkdirState::Plain, |it| WorkdirState::Ready(Rc::new(it.with_scratch(path))));
+        Self::in_folder(
+            self.to_assign(),
+            self.root.clone(),
+            workdir,
+            self.user.clone(),
+            &self.agent,
+            Some(Rc::new(folder)),
+        )
+    }
+
+    fn to_assign(&self) -> Assign {
+        Assign { job: self.job, template: self.template.clone(), durable: self.durable, ..Assign::default() }
+    }
+
+    /// How its tasks are forked, if they are. A container can't change its scratch folder from task to task.
+    pub(crate) fn fork_server(&self) -> Option<&ForkServer> {
+        self.template
+            .fork_server
+            .as_ref()
+            .filter(|_| self.task_folder.is_none() || self.template.container.is_none())
+    }
+
+    /// For the process that forks its tasks.
+    pub(crate) fn for_fork_server(&self, server: &ForkServer) -> Self {
+        let mut template = (*self.template).clone();
+        let at = template.argv.len().saturating_sub(server.words_after as usize);
+        template.argv.splice(at..at, server.arguments.iter().map(|text| Word::literal(text.as_str())));
+        template.env.push(Word::literal(server.variable.as_str()));
+        if self.task_folder.is_some() || !template.cwd.holes.is_empty() {
+            template.env.push(Word::literal("KAON_DIRECTORY_VARIES=1"));
+        }
+        Self { task_folder: self.task_folder.clone(), ..self.with_template(template) }
     }
 
     /// For a script that runs beside one of its tasks.
@@ -138,6 +198,11 @@ impl Assignment {
             stderr_path: None,
             ..(*self.template).clone()
         };
+        self.with_template(template)
+    }
+
+    /// The template is complete already.
+    fn with_template(&self, template: Template) -> Self {
         let assign = Assign { job: self.job, template: Arc::new(template), ..Assign::default() };
         let (root, workdir, user) = (self.root.clone(), self.workdir.clone(), self.user.clone());
         Self { root, workdir, user, ..Self::new(assign, TaskRoot::Host, &self.agent) }
@@ -148,15 +213,26 @@ impl Assignment {
         match (&self.workdir, &self.root) {
             (WorkdirState::Refused(why), _) => Err((Outcome::SpawnFailed, why.clone())),
             (_, TaskRoot::Missing(why)) => Err((Outcome::BadContainer, why.clone())),
-            _ if task.input.len() > self.max_input_bytes => Err((
+            _ if self.is_too_long(&task.input) => Err((
                 Outcome::SpawnFailed,
                 "with its input in it, the command is too long; pass large data in a file".into(),
             )),
             _ => {
+                self.template
+                    .check_input(&task.input)
+                    .map_err(|why| (Outcome::SpawnFailed, why.to_string()))?;
                 self.template.check_fields(&task.input).map_err(|why| (Outcome::SpawnFailed, why))?;
                 self.output_files(task).map_err(|why| (Outcome::BadDirectory, why))
             }
         }
+    }
+
+    /// Whether a task's command is not worth making, because Linux is sure to refuse it.
+    pub(crate) fn is_too_long(&self, input: &[u8]) -> bool {
+        let lines = || input.iter().filter(|&&byte| byte == 0).count();
+        input.len() > self.max_input_bytes
+            || (self.template.has_batches
+                && lines() * self.template.bytes_beside_each_line() > limits::EXPANDED_BYTES)
     }
 
     /// Absent where its tasks run as the agent does.
@@ -180,7 +256,7 @@ impl Assignment {
     /// The files for a task's output, which are on the host even for a container. The error is for the user.
     fn output_files(&self, task: &Task) -> Result<Option<Rc<ChildOutputs>>, String> {
         let Template { container, stdout_path, stderr_path, sandbox, .. } = &*self.template;
-        let (mut dir, filling) = (Vec::new(), Filling::new(task.index, &task.input));
+        let (mut dir, filling) = (Vec::new(), self.template.filling(task.index, &task.input, task.slot));
         let mut locate = |word: &Word| {
             let mut path = Vec::new();
             word.expand(&filling, &mut path);

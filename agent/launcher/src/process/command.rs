@@ -6,12 +6,11 @@ use std::io::Write;
 use std::os::unix::ffi::OsStrExt;
 use std::rc::Rc;
 
-use kaon_schema::Filling;
 use kaon_schema::message::Task;
 use rustix::thread::CpuSet;
 
 use super::assignment::Assignment;
-use super::child::{AttributeChanges, ChildOutputs, ChildStdin};
+use super::child::{AttributeChanges, ChildDescriptor, ChildOutputs};
 use super::variables::{THREADS, port_variables, sets};
 use crate::devices::pool::{DeviceVariable, Precedence};
 use crate::environment::ProcessIdentity;
@@ -37,22 +36,28 @@ pub(crate) struct ExecCommand {
     pub cpus: Option<Box<CpuSet>>,
     pub outputs: Option<Rc<ChildOutputs>>,
     /// Without it, its stdin is empty.
-    pub stdin: Option<ChildStdin>,
+    pub stdin: Option<ChildDescriptor>,
+    /// It takes the place of the pipe that the launcher reads.
+    pub stdout: Option<ChildDescriptor>,
 }
 
 impl ExecCommand {
     pub fn new(assignment: Rc<Assignment>, task: &Task, resources: &TaskResources) -> Self {
-        let (ports, filling) = (resources.port_numbers(), Filling::new(task.index, &task.input));
         let template = &assignment.template;
+        let (ports, filling) =
+            (resources.port_numbers(), template.filling(task.index, &task.input, task.slot));
         let mut strings = CStringBuffer { bytes: Vec::with_capacity(1024), starts: Vec::with_capacity(32) };
         strings.push(|out| assignment.write_cwd(&filling, out));
         // A task can't choose other devices than its own.
         let replacing = resources.variables.iter().filter(|it| it.precedence != Precedence::Yields);
         let is_kept = |entry: &[u8]| !replacing.clone().any(|it| sets(entry, &it.name));
-        for word in template.argv.iter().chain(template.env.iter().filter(|entry| is_kept(&entry.text))) {
+        for word in &template.argv {
+            filling.for_each_line(word, |filling| strings.push(|out| word.expand(filling, out)));
+        }
+        let first_variable = strings.starts.len();
+        for word in template.env.iter().filter(|entry| is_kept(&entry.text)) {
             strings.push(|out| word.expand(&filling, out));
         }
-        let first_variable = 1 + template.argv.len();
         let own_path =
             (first_variable..strings.starts.len()).find_map(|at| strings.get(at).strip_prefix(b"PATH="));
         let program = if template.program.is_empty() { strings.get(1) } else { &template.program };
@@ -63,7 +68,8 @@ impl ExecCommand {
         }
         strings.push(|out| _ = write!(out, "KAON_INDEX={}", task.index));
         strings.push(|out| _ = write!(out, "KAON_ATTEMPT={}", task.attempt));
-        strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(&task.input)));
+        let input = if template.has_batches { &[][..] } else { &task.input };
+        strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(input)));
         // The job's own variables override these, and these override inherited ones.
         let mut defaults = port_variables(&ports);
         if let Some(app) = template.service.as_ref().filter(|it| it.is_app) {
@@ -126,6 +132,7 @@ impl ExecCommand {
             cpus: resources.cores.as_ref().map(|it| Box::new(it.pinned.mask())),
             outputs: None,
             stdin: None,
+            stdout: None,
         }
     }
 
@@ -147,6 +154,34 @@ impl ExecCommand {
 
     pub fn merges_stderr(&self) -> bool {
         self.assignment.template.merges_stderr
+    }
+
+    /// The user id that its task starts with.
+    pub fn uid(&self) -> u32 {
+        self.assignment.uid()
+    }
+
+    pub fn has_fork_server(&self) -> bool {
+        self.assignment.template.fork_server.is_some()
+    }
+
+    /// What a fork server is sent for it: a length, and then the directory, the number of arguments, the arguments and the
+    /// variables, each ended by a NUL. The arguments are those that come after the server's own.
+    #[allow(unsafe_code)]
+    pub fn to_fork_request(&self) -> Vec<u8> {
+        let template = &self.assignment.template;
+        let before =
+            template.fork_server.as_ref().map_or(0, |it| template.argv.len() - it.words_after as usize);
+        let arguments = Vec::from_iter(self.argv[2 + before..].iter().map(Cell::get));
+        let mut request = [&[0; 4], self.cwd().to_bytes_with_nul()].concat();
+        request.extend(format!("{}\0", arguments.len() - 1).bytes());
+        for &string in arguments.iter().chain(&self.envp).filter(|string| !string.is_null()) {
+            // SAFETY: each is the address of a string that ends with a NUL, and that lives as long as `self`.
+            request.extend(unsafe { CStr::from_ptr(string.cast()) }.to_bytes_with_nul());
+        }
+        let length = (request.len() - 4) as u32;
+        request[..4].copy_from_slice(&length.to_le_bytes());
+        request
     }
 
     pub fn attribute_changes(&self) -> &AttributeChanges {

@@ -99,6 +99,23 @@ impl ChildSpawner {
         Ok(pid)
     }
 
+    /// Makes a child that sends a task to the fork server on `socket`.
+    pub fn hand_over(
+        &mut self,
+        id: u64,
+        command: ExecCommand,
+        socket: OwnedFd,
+        pipes: [OwnedFd; 2],
+    ) -> io::Result<Pid> {
+        let purpose = ChildPurpose::HandOver {
+            pipes: pipes.each_ref().map(AsRawFd::as_raw_fd),
+            socket: socket.as_raw_fd(),
+        };
+        let pid = self.make_child(id, command, None, purpose)?;
+        self.lent.push((pid, pipes.into_iter().chain([socket]).collect()));
+        Ok(pid)
+    }
+
     /// Makes a child that renames a command's output files, or deletes them.
     pub fn settle(&mut self, id: u64, command: ExecCommand, keeps: bool) -> io::Result<Pid> {
         self.make_child(id, command, None, ChildPurpose::Settle { keeps })

@@ -4,7 +4,9 @@ use std::collections::{BTreeSet, VecDeque};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{Freed, Kill, LauncherToAgent, Output, Reports, Resize, Returned, Task, Tasks};
+use kaon_schema::message::{
+    Freed, Kill, LauncherToAgent, Output, Reports, Resize, Returned, StreamCredit, Task, Tasks,
+};
 use kaon_schema::{Chunk, ClaimId, LeaseId, Report, Resources, SharedItemId, limits};
 use rustc_hash::FxHashMap;
 
@@ -28,6 +30,22 @@ pub struct Queued {
     pub shared_item: SharedItemId,
     /// When it was queued.
     pub since: Instant,
+}
+
+impl Queued {
+    /// What opens the stream of its block or its files, but for the stream's number and its limit.
+    pub(crate) fn credit_for_data(&self, claim: ClaimId) -> StreamCredit {
+        let Assignment { job, template, durable, .. } = &*self.assignment;
+        StreamCredit {
+            job: *job,
+            claim,
+            lease: self.lease,
+            is_task_data: true,
+            index: self.task.index,
+            blob: template.task_data.clone().filter(|_| *durable),
+            ..StreamCredit::default()
+        }
+    }
 }
 
 #[derive(Default)]
@@ -83,6 +101,8 @@ pub struct Queues {
     leases: FxHashMap<LeaseId, LeaseQueue>,
     /// Leases that may be able to start a task. They take turns.
     ready: VecDeque<LeaseId>,
+    /// Tasks that have a slot, and now have their files too.
+    resumed: VecDeque<Queued>,
     /// Those whose next task waits for cores or devices.
     parked: Vec<LeaseId>,
     /// Leases that may have reports to send or slots to free.
@@ -112,8 +132,8 @@ impl Queues {
     /// Sets the job that a lease's next tasks belong to.
     pub fn on_assign(&mut self, id: LeaseId, assignment: Assignment) {
         if let Some(lease) = self.leases.get_mut(&id) {
+            lease.window_bytes = assignment.template.lease_window_bytes() as i64;
             lease.assignment = Some(Rc::new(assignment));
-            lease.window_bytes = limits::LEASE_WINDOW_BYTES as i64;
         }
     }
 
@@ -185,7 +205,14 @@ impl Queues {
 
     /// Returns the tasks that it names and that have not started. Of a job's, that is all or none.
     pub fn on_kill(&mut self, &Kill { lease: id, index, .. }: &Kill) {
-        let Some(index) = index else { return self.give_back(id, u32::MAX) };
+        let Some(index) = index else {
+            while let Some(at) = self.resumed.iter().position(|queued| queued.lease == id)
+                && let Some(queued) = self.resumed.remove(at)
+            {
+                self.put_back(queued);
+            }
+            return self.give_back(id, u32::MAX);
+        };
         let is_it =
             |queued: &Queued| queued.task.index == index && queued.assignment.template.service.is_some();
         if let Some(lease) = self.leases.get_mut(&id)
@@ -208,8 +235,12 @@ impl Queues {
     /// Adds to the output that a lease may send.
     pub fn on_window(&mut self, id: LeaseId, bytes: u64) {
         if let Some(lease) = self.leases.get_mut(&id) {
+            let most = lease
+                .assignment
+                .as_ref()
+                .map_or(limits::LEASE_WINDOW_BYTES, |it| it.template.lease_window_bytes());
             let widened = lease.window_bytes.saturating_add_unsigned(bytes);
-            lease.window_bytes = widened.min(limits::LEASE_WINDOW_BYTES as i64);
+            lease.window_bytes = widened.min(most as i64);
         }
         self.list_if_ready(id);
     }
@@ -227,6 +258,9 @@ impl Queues {
     /// The next task to start, which has a slot from now until it is [finished](Self::finish) or
     /// [put back](Self::put_back).
     pub fn next_to_start(&mut self) -> Option<Queued> {
+        if let Some(resumed) = self.resumed.pop_front() {
+            return Some(resumed);
+        }
         while let Some(id) = self.ready.pop_front() {
             let Some(lease) = self.leases.get_mut(&id) else { continue };
             lease.is_listed_ready = false;
@@ -240,12 +274,24 @@ impl Queues {
         None
     }
 
-    /// Takes back the task that [`Self::next_to_start`] gave last.
+    /// Has [`Self::next_to_start`] give a task again, which keeps its slot meanwhile.
+    pub(crate) fn resume(&mut self, queued: Queued) {
+        self.resumed.push_back(queued);
+    }
+
+    /// Takes back a task that [`Self::next_to_start`] gave.
     pub fn put_back(&mut self, queued: Queued) {
         let id = queued.lease;
         let lease = running_lease(&mut self.leases, id);
         lease.running -= 1;
         lease.queue.push_front(queued);
+        // Its slot may have been recalled while its files came.
+        if lease.held > lease.slots {
+            self.changed.insert(id);
+            if lease.slots == 0 {
+                self.give_back(id, u32::MAX);
+            }
+        }
         self.list_if_ready(id);
     }
 

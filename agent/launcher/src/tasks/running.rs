@@ -18,6 +18,7 @@ use crate::process::child::ChildOutputs;
 use crate::resources::TaskResources;
 use crate::sys::descriptors::CountedFd;
 use crate::sys::syscalls::Exit;
+use crate::task_files::TaskFiles;
 
 /// How long a task has from SIGTERM to SIGKILL, unless its job says otherwise.
 const GRACE: Duration = Duration::from_secs(1);
@@ -65,7 +66,10 @@ impl RunningTask {
         {
             let (Report { index, attempt, .. }, stream) =
                 (&self.report, [Stream::Stdout, Stream::Stderr][stream]);
-            queues.send_output(self.lease, Chunk { index: *index, attempt: *attempt, stream, bytes, offset });
+            queues.send_output(
+                self.lease,
+                Chunk { index: *index, attempt: *attempt, stream, bytes, offset, is_of_files: false },
+            );
         }
         more
     }
@@ -223,8 +227,15 @@ impl RunningTask {
         }
     }
 
-    /// Reports it, with what it left in its pipes, and frees its slot. Returns the pipes.
-    pub fn finish(mut self, buffer: &mut Vec<u8>, queues: &mut Queues, now: Instant) -> [CountedFd; 2] {
+    /// Reports it, with what it left in its pipes, and frees its slot. Any files that it returns go first. Returns the
+    /// pipes.
+    pub fn finish(
+        mut self,
+        buffer: &mut Vec<u8>,
+        files: &mut TaskFiles,
+        queues: &mut Queues,
+        now: Instant,
+    ) -> [CountedFd; 2] {
         for stream in 0..2 {
             for _ in 0..LAST_READS {
                 if !self.read(stream, buffer, queues) {
@@ -237,6 +248,9 @@ impl RunningTask {
         let report = Report { stdout, stderr, stdout_offset, stderr_offset, ..self.report };
         match self.check {
             Some(check) => queues.outbox.push(Checked { check, failure: failure_of_check(&report) }.into()),
+            None if report.succeeded() && !self.assignment.template.returns.is_empty() => {
+                files.send_back(self.lease, self.assignment, report, queues, now)
+            }
             None => queues.finish(self.lease, report, now),
         }
         [first, second]

@@ -7,16 +7,18 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use kaon_runtime::AdaptiveYield;
+use kaon_schema::ForkServer;
 use kaon_schema::message::Task;
 use rustix::process::{Resource, Rlimit};
 use rustix::time::ClockId;
 
+use super::fork_servers::{self, ForkServers, HANDOVER_IDS};
 use super::queues::Queued;
 use crate::devices::container::ContainerDevices;
 use crate::isolation::Isolator;
 use crate::isolation::warm_container::{self, ContainerShape, WarmContainer};
 use crate::process::capture::Pipes;
-use crate::process::child::{ChildOutputs, ChildStdin, Confinement};
+use crate::process::child::{ChildDescriptor, ChildOutputs, Confinement};
 use crate::process::command::ExecCommand;
 use crate::process::spawn::{ChildSpawner, SpawnedProcess};
 use crate::resources::TaskResources;
@@ -39,7 +41,28 @@ impl StartTime {
     }
 }
 
+/// What takes the place of a task's empty stdin, and of the pipes of its output.
+#[derive(Default)]
+pub(crate) struct TaskStreams {
+    pub stdin: Option<ChildDescriptor>,
+    pub stdout: Option<ChildDescriptor>,
+    pub files: Option<Rc<ChildOutputs>>,
+}
+
+impl TaskStreams {
+    fn into_command(
+        self,
+        Queued { task, assignment, .. }: &Queued,
+        resources: &TaskResources,
+    ) -> ExecCommand {
+        let mut command = ExecCommand::new(assignment.clone(), task, resources);
+        (command.stdin, command.stdout, command.outputs) = (self.stdin, self.stdout, self.files);
+        command
+    }
+}
+
 pub(crate) struct Starter<'a> {
+    pub fork_servers: ForkServers,
     pub poller: BorrowedFd<'a>,
     pub spawner: ChildSpawner,
     pub descriptors: DescriptorBudget,
@@ -62,6 +85,7 @@ impl<'a> Starter<'a> {
             && rustix::process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum }).is_ok();
         let descriptors = if raised { rlim_max } else { rlim_cur };
         Self {
+            fork_servers: ForkServers::default(),
             poller,
             spawner: ChildSpawner::new(raised.then_some(libc::rlimit { rlim_cur, rlim_max })),
             descriptors: DescriptorBudget(descriptors as usize),
@@ -82,22 +106,24 @@ impl<'a> Starter<'a> {
         self.descriptors.has_room(purpose, self.spawner.lent_count())
     }
 
-    pub fn start(
-        &mut self,
-        queued: &Queued,
-        outputs: Option<Rc<ChildOutputs>>,
-        stdin: Option<ChildStdin>,
+    /// An id that no task or stream has had.
+    pub fn new_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+
+    /// All that a task has to itself but its cgroup.
+    fn take_resources(
+        Queued { assignment, slot, shared_item, .. }: &Queued,
         isolator: &mut Isolator,
-        now: Instant,
-    ) -> io::Result<(SpawnedProcess, TaskResources, StartTime)> {
-        let Queued { task, assignment, slot, .. } = queued;
+    ) -> io::Result<(TaskResources, Option<ContainerDevices>)> {
         let port = |n| match assignment.template.service.as_ref().and_then(|it| it.required_port(n)) {
             Some(number) => Ok(ReservedPort::fixed(number)),
             None => isolator.ports.take(),
         };
         let ports = (0..assignment.template.ports).map(port).collect::<io::Result<Vec<_>>>()?;
         let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
-        let grants = isolator.devices.take(&slot.named, queued.shared_item)?;
+        let grants = isolator.devices.take(&slot.named, *shared_item)?;
         let devices = match &assignment.template.container {
             Some(container) => {
                 ContainerDevices::find(&grants, &container.volumes).map_err(io::Error::other)?
@@ -112,9 +138,22 @@ impl<'a> Starter<'a> {
             whole_cpus: slot.milli_cpus.0 / 1000,
             cores: wanted_cores.map(|count| isolator.cores.take(count)).transpose()?,
         };
-        let mut command = ExecCommand::new(assignment.clone(), task, &own);
-        command.outputs = outputs;
-        command.stdin = stdin;
+        Ok((own, devices))
+    }
+
+    pub fn start(
+        &mut self,
+        queued: &Queued,
+        streams: TaskStreams,
+        isolator: &mut Isolator,
+        now: Instant,
+    ) -> io::Result<(SpawnedProcess, TaskResources, StartTime)> {
+        let Queued { assignment, slot, .. } = queued;
+        if let Some(server) = assignment.fork_server() {
+            return self.start_by_fork(queued, server, streams, isolator, now);
+        }
+        let (own, devices) = Self::take_resources(queued, isolator)?;
+        let command = streams.into_command(queued, &own);
         let (shape, started) =
             (ContainerShape::of(assignment, *slot).filter(|_| devices.is_none()), StartTime::now());
         let is_ready = |it: &mut WarmContainer| {
@@ -137,6 +176,69 @@ impl<'a> Starter<'a> {
         Ok((process, TaskResources { cgroup: resources.cgroup, ..own }, started))
     }
 
+    fn start_by_fork(
+        &mut self,
+        queued: &Queued,
+        server: &ForkServer,
+        streams: TaskStreams,
+        isolator: &mut Isolator,
+        now: Instant,
+    ) -> io::Result<(SpawnedProcess, TaskResources, StartTime)> {
+        let (Pipes { id, captures, write_ends }, started) = (self.take_pipes()?, StartTime::now());
+        let server = match self.fork_servers.find_idle(&queued.assignment) {
+            Some(idle) => idle,
+            None => self.start_fork_server(queued, server, &write_ends, isolator, now)?,
+        };
+        let (pid, resources) = self.fork_servers.begin_task(server, id, |resources, socket| {
+            self.spawner.hand_over(
+                HANDOVER_IDS + id,
+                streams.into_command(queued, resources),
+                socket,
+                write_ends,
+            )
+        })?;
+        Ok((SpawnedProcess { id, pid, captures }, resources, started))
+    }
+
+    /// It gets its first task's pipes, for whatever it says if it can't start. Returns its id.
+    fn start_fork_server(
+        &mut self,
+        queued: &Queued,
+        server: &ForkServer,
+        pipes: &[OwnedFd; 2],
+        isolator: &mut Isolator,
+        now: Instant,
+    ) -> io::Result<u64> {
+        // Otherwise a series of short jobs would leave many.
+        self.fork_servers.dismiss_oldest();
+        let (id, (own, devices)) = (self.new_id(), Self::take_resources(queued, isolator)?);
+        let [ours, theirs] = fork_servers::socket_pair(id, self.poller)?;
+        let lent = vec![pipes[0].try_clone()?, pipes[1].try_clone()?];
+        let mut command =
+            ExecCommand::new(Rc::new(queued.assignment.for_fork_server(server)), &queued.task, &own);
+        command.stdin = Some(ChildDescriptor::Pipe(Rc::new(theirs)));
+        let (resources, confinement) =
+            isolator.for_task(&queued.assignment, queued.slot, devices.as_ref())?;
+        let pid = match self.spawner.spawn(id, command, confinement, lent) {
+            Ok(pid) => pid,
+            Err(error) => {
+                isolator.put_back(resources, true, now);
+                return Err(error);
+            }
+        };
+        if let Some(cores) = &own.cores {
+            cores.pin(pid);
+        }
+        self.fork_servers.add(
+            id,
+            pid,
+            ours,
+            &queued.assignment,
+            TaskResources { cgroup: resources.cgroup, ..own },
+        );
+        Ok(id)
+    }
+
     /// Call for every child that is reaped, since any may be the warm container.
     pub fn on_reaped(&mut self, id: u64, isolator: &mut Isolator, now: Instant) {
         if let Some(warm_container) = self.warm_container.take_if(|it| it.process.id == id) {
@@ -153,7 +255,7 @@ impl<'a> Starter<'a> {
         }
         let warm_container_due = self.keep_warm_container(isolator, now);
         self.close_unused();
-        warm_container_due
+        warm_container_due.into_iter().chain(self.fork_servers.expire(now)).min()
     }
 
     pub fn dismiss_warm_container(&mut self) {
@@ -222,8 +324,7 @@ impl<'a> Starter<'a> {
     fn take_pipes(&mut self) -> io::Result<Pipes> {
         self.spare_pipes.take().map(Ok).unwrap_or_else(|| {
             self.close_unused();
-            self.next_id += 1;
-            Pipes::new(self.next_id, self.poller)
+            Pipes::new(self.new_id(), self.poller)
         })
     }
 

@@ -1,5 +1,7 @@
 //! Gives a task its client's stdin: the descriptor itself on one host, and otherwise a pipe that a stream fills.
 //!
+//! A task's block comes by such a stream too.
+//!
 //! The client is told how much the task has taken out of that pipe, so that it consumes no more of its own stdin.
 
 use std::collections::{BTreeSet, VecDeque};
@@ -16,8 +18,9 @@ use rustix::fs::{OFlags, Uid};
 use rustix::pipe::PipeFlags;
 
 use super::queues::Queued;
-use crate::process::child::ChildStdin;
+use crate::process::child::ChildDescriptor;
 use crate::sys::descriptors::CountedFd;
+use crate::task_files::{close_stream, is_credit_due};
 
 /// The poller's token for a task's pipe is this plus the task's id.
 pub(crate) const TOKENS: u64 = 1 << 61;
@@ -27,6 +30,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// The size that a pipe gets once its task turns out to read much.
 const LARGE_PIPE_BYTES: usize = 1 << 20;
+/// Many tasks have a block at once, and all the pipes of an account other than root may hold only 64 MiB.
+const BLOCK_PIPE_BYTES: usize = 256 << 10;
 
 /// One task's pipe.
 pub(crate) struct StdinPipe {
@@ -36,43 +41,67 @@ pub(crate) struct StdinPipe {
     window: StreamWindow,
     /// The last that was sent.
     credit: StreamCredit,
-    unwritten: VecDeque<u8>,
+    unwritten: VecDeque<Vec<u8>>,
+    unwritten_bytes: u64,
+    /// How much of the first of those is in the pipe already.
+    first_written: usize,
     pause: Duration,
     next_poll: Option<Instant>,
 }
 
 /// Makes the stdin of a task that has its client's. Also gives the pipe, if it takes one.
-pub(crate) fn open(queued: &Queued, claim: ClaimId) -> io::Result<(Option<ChildStdin>, Option<StdinPipe>)> {
+pub(crate) fn open(
+    queued: &Queued,
+    claim: ClaimId,
+) -> io::Result<(Option<ChildDescriptor>, Option<StdinPipe>)> {
     let assignment = &queued.assignment;
-    let Some(stdin) = &assignment.template.stdin else { return Ok((None, None)) };
+    let template = &assignment.template;
+    if template.stdin.is_none() && !template.has_blocks {
+        return Ok((None, None));
+    }
     // Through /proc/self/fd, a container could open the host's file anew, and for writing.
-    let handover = stdin.handover.as_ref().filter(|_| assignment.template.container.is_none());
+    let handover =
+        template.stdin.as_ref().and_then(|it| it.handover.as_ref()).filter(|_| template.container.is_none());
     if let Some(socket) = handover.and_then(kaon_runtime::handover::request) {
-        return Ok((Some(ChildStdin::Handover(CountedFd::new(socket))), None));
+        return Ok((Some(ChildDescriptor::Handover(CountedFd::new(socket))), None));
     }
     let (read_end, write_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
     rustix::fs::fcntl_setfl(&write_end, OFlags::NONBLOCK)?;
     // Otherwise another account could not open /dev/stdin.
     let _ = rustix::fs::fchown(&read_end, Some(Uid::from_raw(assignment.uid())), None);
+    let credit = if template.has_blocks {
+        // If it stays smaller, the block takes more turns.
+        let _ = rustix::pipe::fcntl_setpipe_size(&read_end, BLOCK_PIPE_BYTES);
+        queued.credit_for_data(claim)
+    } else {
+        StreamCredit { job: assignment.job, claim, lease: queued.lease, ..StreamCredit::default() }
+    };
     let pipe = StdinPipe {
         read_end: Rc::new(CountedFd::new(read_end)),
         write_end: Some(CountedFd::new(write_end)),
         window: StreamWindow::default(),
-        credit: StreamCredit { job: assignment.job, claim, lease: queued.lease, ..StreamCredit::default() },
+        credit,
         unwritten: VecDeque::new(),
+        unwritten_bytes: 0,
+        first_written: 0,
         pause: SHORTEST_PAUSE,
         next_poll: None,
     };
-    Ok((Some(ChildStdin::Pipe(pipe.read_end.clone())), Some(pipe)))
+    Ok((Some(ChildDescriptor::Pipe(pipe.read_end.clone())), Some(pipe)))
 }
 
 impl StdinPipe {
     fn write(&mut self) {
         while let Some(write_end) = &self.write_end
-            && !self.unwritten.is_empty()
-            && let Ok(count) = rustix::io::write(write_end, self.unwritten.as_slices().0)
+            && let Some(piece) = self.unwritten.front()
+            && let Ok(count) = rustix::io::write(write_end, &piece[self.first_written..])
         {
-            self.unwritten.drain(..count);
+            self.unwritten_bytes -= count as u64;
+            self.first_written += count;
+            if self.first_written == piece.len() {
+                self.unwritten.pop_front();
+                self.first_written = 0;
+            }
         }
         if self.unwritten.is_empty() && self.window.has_ended() {
             self.write_end = None;
@@ -80,8 +109,15 @@ impl StdinPipe {
     }
 
     /// Gives credit if the task has read more.
-    fn tell_progress(&mut self, outbox: &mut Vec<LauncherToAgent>) {
-        let written = self.window.sent() - self.unwritten.len() as u64;
+    fn tell_progress(&mut self, streams: usize, outbox: &mut Vec<LauncherToAgent>) {
+        let written = self.window.sent() - self.unwritten_bytes;
+        // Nobody needs to know how much of a block its task has read.
+        if self.credit.is_task_data {
+            if is_credit_due(&self.window, written) {
+                self.give_credit(written, streams, outbox);
+            }
+            return;
+        }
         let consumed = written.saturating_sub(rustix::io::ioctl_fionread(&*self.read_end).unwrap_or(0));
         if consumed <= self.credit.consumed {
             return;
@@ -90,12 +126,16 @@ impl StdinPipe {
             let _ = rustix::pipe::fcntl_setpipe_size(&*self.read_end, LARGE_PIPE_BYTES);
         }
         self.pause = SHORTEST_PAUSE;
-        self.give_credit(consumed, outbox);
+        self.give_credit(consumed, streams, outbox);
     }
 
-    fn give_credit(&mut self, consumed: u64, outbox: &mut Vec<LauncherToAgent>) {
+    fn give_credit(&mut self, consumed: u64, streams: usize, outbox: &mut Vec<LauncherToAgent>) {
         self.credit.consumed = consumed;
-        self.credit.limit = StreamWindow::limit_after(consumed);
+        self.credit.limit = if self.credit.is_task_data {
+            StreamWindow::limit_among(streams, consumed)
+        } else {
+            StreamWindow::limit_after(consumed)
+        };
         self.window.on_credit(&self.credit);
         outbox.push(self.credit.clone().into());
     }
@@ -125,17 +165,25 @@ impl<'a> StdinPipes<'a> {
             );
         }
         pipe.credit.stream = id;
-        pipe.give_credit(0, outbox);
+        pipe.give_credit(0, self.pipes.len() + 1, outbox);
         self.pipes.insert(id, pipe);
     }
 
+    /// Whether a stream is that of a running task.
+    pub fn has_stream(&self, data: &StreamData) -> bool {
+        self.pipes.get(&data.stream).is_some_and(|pipe| pipe.credit.lease == data.lease)
+    }
+
     /// Data for a task that has ended is dropped.
-    pub fn on_data(&mut self, data: &StreamData, now: Instant) -> Result<(), BadStreamData> {
+    pub fn on_data(&mut self, data: StreamData, now: Instant) -> Result<(), BadStreamData> {
         let Some(pipe) = self.pipes.get_mut(&data.stream).filter(|it| it.credit.lease == data.lease) else {
             return Ok(());
         };
-        pipe.window.on_data(data)?;
-        pipe.unwritten.extend(&data.bytes);
+        pipe.window.on_data(&data)?;
+        pipe.unwritten_bytes += data.bytes.len() as u64;
+        if !data.bytes.is_empty() {
+            pipe.unwritten.push_back(data.bytes);
+        }
         pipe.pause = SHORTEST_PAUSE;
         self.schedule_poll(data.stream, Some(now));
         Ok(())
@@ -148,10 +196,16 @@ impl<'a> StdinPipes<'a> {
     /// Fills the pipes that are due, and says when the next one is.
     pub fn step(&mut self, outbox: &mut Vec<LauncherToAgent>, now: Instant) -> Option<Instant> {
         while let Some(&(_, id)) = self.polls.first().filter(|(due, _)| *due <= now) {
+            let streams = self.pipes.len();
             let pipe = self.pipes.get_mut(&id).expect("a pipe's poll is removed with it");
             pipe.write();
-            pipe.tell_progress(outbox);
-            let next = (pipe.window.consumed() < pipe.window.sent()).then_some(now + pipe.pause);
+            pipe.tell_progress(streams, outbox);
+            let is_unread = if pipe.credit.is_task_data {
+                pipe.unwritten_bytes > 0
+            } else {
+                pipe.window.consumed() < pipe.window.sent()
+            };
+            let next = is_unread.then_some(now + pipe.pause);
             pipe.pause = (pipe.pause * 2).min(LONGEST_PAUSE);
             self.schedule_poll(id, next);
         }
@@ -161,8 +215,10 @@ impl<'a> StdinPipes<'a> {
     /// Tells the client how much a task that has ended has read in all.
     pub fn remove(&mut self, id: u64, outbox: &mut Vec<LauncherToAgent>) {
         self.schedule_poll(id, None);
-        if let Some(mut pipe) = self.pipes.remove(&id) {
-            pipe.tell_progress(outbox);
+        match self.pipes.remove(&id) {
+            Some(pipe) if pipe.credit.is_task_data => close_stream(pipe.credit, &pipe.window, outbox),
+            Some(mut pipe) => pipe.tell_progress(1, outbox),
+            None => {}
         }
     }
 

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;
+use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
@@ -13,9 +14,10 @@ use kaon_schema::{LeaseId, Outcome, Report};
 use rustc_hash::FxHashMap;
 use rustix::process::{Pid, getpgid};
 
+use super::fork_servers::ServerAnswer;
 use super::queues::{Queued, Queues};
 use super::running::RunningTask;
-use super::starter::{StartTime, Starter};
+use super::starter::{StartTime, Starter, TaskStreams};
 use super::stdin::{self, StdinPipes};
 use crate::cgroups::is_shortage;
 use crate::cgroups::tree::MemoryReservation;
@@ -24,13 +26,14 @@ use crate::isolation::Isolator;
 use crate::isolation::memory_monitor::{self, MemoryMonitor};
 use crate::process::assignment::Assignment;
 use crate::process::capture::READ_BYTES;
-use crate::process::child::ChildOutputs;
+use crate::process::child::{ChildDescriptor, ChildOutputs};
 use crate::process::command::ExecCommand;
 use crate::process::spawn::{Reaped, SpawnedProcess};
 use crate::resources::TaskResources;
 use crate::setup::Setup;
-use crate::sys::descriptors::DescriptorUse;
+use crate::sys::descriptors::{CountedFd, DescriptorUse};
 use crate::sys::orphans::{Orphans, kill_descendants};
+use crate::task_files::TaskFiles;
 
 /// The most spawns in one turn, so that a burst of them delays no report and no kill for long.
 const SPAWNS_PER_TURN: usize = 32;
@@ -46,6 +49,7 @@ pub(crate) struct TaskTable<'a> {
     starter: Starter<'a>,
     pub isolator: Isolator,
     pub stdin_pipes: StdinPipes<'a>,
+    pub files: TaskFiles,
     /// Whether its agent has a collector.
     watches: bool,
     orphans: Orphans,
@@ -71,6 +75,7 @@ impl<'a> TaskTable<'a> {
     pub fn new(starter: Starter<'a>, isolator: Isolator, setup: &Setup) -> io::Result<Self> {
         Ok(Self {
             stdin_pipes: StdinPipes::new(starter.poller),
+            files: TaskFiles::new(starter.poller)?,
             starter,
             isolator,
             watches: setup.watches,
@@ -98,14 +103,46 @@ impl<'a> TaskTable<'a> {
     }
 
     /// A task must not take a broken stream for its whole input.
-    pub fn on_stream_data(&mut self, data: &StreamData, now: Instant) {
-        if self.stdin_pipes.on_data(data, now).is_err() {
-            self.end(data.stream, Outcome::Canceled, false, now);
+    pub fn on_stream_data(&mut self, data: StreamData, now: Instant) {
+        let id = data.stream;
+        if !self.stdin_pipes.has_stream(&data) {
+            self.files.on_data(data);
+        } else if !data.error.is_empty() {
+            self.change(id, |task| task.report.message = format!("can't get its block: {:.500}", data.error));
+            self.end(id, Outcome::BadFile, false, now);
+        } else if self.stdin_pipes.on_data(data, now).is_err() {
+            self.end(id, Outcome::Canceled, false, now);
         }
     }
 
+    /// A fork server has something to say. Unless it has to exit first, its task has ended.
+    pub fn on_fork_server(&mut self, server: u64, now: Instant) {
+        let Some(ServerAnswer { task: id, exit, has_left_nothing, message }) =
+            self.starter.fork_servers.read(server)
+        else {
+            return;
+        };
+        let Some(task) = self.running.get_mut(&id) else { return };
+        if !task.is_ending() {
+            task.report.message = message;
+        }
+        let was_killed = exit.status.signal() == Some(libc::SIGKILL);
+        if !has_left_nothing || was_killed || task.is_ending() || task.has_run_out_of_memory(&self.isolator) {
+            return self.starter.fork_servers.retire(server, exit);
+        }
+        self.starter.fork_servers.keep(server, std::mem::take(&mut task.resources), now);
+        self.change(id, |task| task.on_exit(exit, None, now));
+        self.short_so_far.remove(&id);
+        self.exited.push(id);
+    }
+
     pub fn reap(&mut self, now: Instant) {
-        while let Some(Reaped { id, exit, launch_failure }) = self.starter.spawner.reap() {
+        while let Some(reaped) = self.starter.spawner.reap() {
+            let Some(Reaped { id, exit, launch_failure }) =
+                self.starter.fork_servers.on_reaped(reaped, &mut self.isolator, now)
+            else {
+                continue;
+            };
             self.starter.on_reaped(id, &mut self.isolator, now);
             self.change(id, |task| task.on_exit(exit, launch_failure, now));
             match self.running.get(&id).and_then(|task| task.lingering) {
@@ -122,6 +159,7 @@ impl<'a> TaskTable<'a> {
 
     /// Ends the tasks that `is_target` picks by their lease and index.
     pub fn kill(&mut self, is_target: impl Fn(LeaseId, u64) -> bool, gently: bool, now: Instant) {
+        self.files.abandon(usize::MAX, &is_target, Outcome::Canceled);
         for id in self.find(|task| is_target(task.lease, task.report.index)) {
             self.end(id, Outcome::Canceled, gently, now);
         }
@@ -129,10 +167,12 @@ impl<'a> TaskTable<'a> {
 
     /// Ends that many of a lease's tasks: those that are ending anyway, and then those with the least work to lose.
     pub fn evict(&mut self, lease: LeaseId, count: u32, now: Instant) {
+        let count =
+            count as usize - self.files.abandon(count as usize, |other, _| other == lease, Outcome::Evicted);
         let mut ids = self.find(|task| task.lease == lease);
         let goes_on = |task: &RunningTask| task.pid.is_some() && task.report.outcome == Outcome::Exited;
         ids.sort_by_key(|&id| (goes_on(&self.running[&id]), std::cmp::Reverse(id)));
-        for id in ids.into_iter().take(count as usize) {
+        for id in ids.into_iter().take(count) {
             self.change(id, |task| task.evict(now));
         }
     }
@@ -156,7 +196,7 @@ impl<'a> TaskTable<'a> {
         let (confinement, pidfd) = self.isolator.for_check(&task.assignment, &task.resources, init)?;
         let queued = Queued {
             lease: check.lease,
-            task: Task { index: check.index, attempt: check.attempt, input: Vec::new() },
+            task: Task { index: check.index, attempt: check.attempt, input: Vec::new(), slot: 0 },
             assignment: Rc::new(task.assignment.for_script(&script.target, script.timeout_us)),
             slot: task.needs,
             shared_item: Default::default(),
@@ -197,6 +237,7 @@ impl<'a> TaskTable<'a> {
             queues.unpark();
         }
         self.finish_exited(queues, now);
+        self.files.step(&mut || self.starter.new_id(), queues, now);
         let starts_due = self.start_queued(queues, now);
         // One a turn, since it may take a new cgroup.
         if let Some((id, _)) =
@@ -238,6 +279,7 @@ impl<'a> TaskTable<'a> {
     pub fn clear(mut self) {
         self.kill(|_, _| true, false, Instant::now());
         self.starter.dismiss_warm_container();
+        self.starter.fork_servers.dismiss_all();
         let deadline = Instant::now() + Duration::from_secs(5);
         while self.starter.spawner.has_children() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_micros(200));
@@ -363,7 +405,7 @@ impl<'a> TaskTable<'a> {
             if task.is_watched {
                 queues.outbox.push(Unwatch { lease: task.lease, index: task.report.index }.into());
             }
-            self.starter.to_close.extend(task.finish(&mut self.buffer, queues, now));
+            self.starter.to_close.extend(task.finish(&mut self.buffer, &mut self.files, queues, now));
         }
     }
 
@@ -371,6 +413,12 @@ impl<'a> TaskTable<'a> {
     fn start_queued(&mut self, queues: &mut Queues, now: Instant) -> Option<Instant> {
         for _ in 0..SPAWNS_PER_TURN {
             let queued = queues.next_to_start()?;
+            if queued.assignment.scratch_to_copy().is_some()
+                && !queued.assignment.is_too_long(&queued.task.input)
+            {
+                self.files.prepare(self.starter.new_id(), queued, queues, now);
+                continue;
+            }
             let descriptors = self.descriptors_for(&queued);
             let could_fit = self.starter.descriptors.could_ever_give(descriptors);
             if could_fit
@@ -390,6 +438,7 @@ impl<'a> TaskTable<'a> {
                             .into(),
                     ),
                     Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                        self.starter.fork_servers.dismiss_all();
                         queues.park(queued);
                         self.parked_until.get_or_insert(now + SHORTAGE_PAUSE);
                         continue;
@@ -425,8 +474,10 @@ impl<'a> TaskTable<'a> {
     fn descriptors_for(&self, Queued { assignment, slot, .. }: &Queued) -> usize {
         let template = &assignment.template;
         let cores = if template.exclusive { slot.milli_cpus.0.div_ceil(1000) as usize } else { 0 };
-        let pipes = if template.stdin.is_some() { 4 } else { 2 };
+        let pipes = if template.stdin.is_some() || template.has_blocks { 4 } else { 2 };
         pipes
+            + usize::from(template.stdout_handover.is_some())
+            + 2 * usize::from(template.fork_server.is_some())
             + usize::from(slot.mem_bytes > 0)
             + template.ports as usize
             + self.isolator.devices.count(&slot.named)
@@ -449,9 +500,16 @@ impl<'a> TaskTable<'a> {
         now: Instant,
     ) -> io::Result<()> {
         let (stdin, stdin_pipe) = stdin::open(queued, queues.claim(queued.lease))?;
-        let (process, resources, started) =
-            self.starter.start(queued, outputs.clone(), stdin, &mut self.isolator, now)?;
         let assignment = &queued.assignment;
+        // Through /proc/self/fd, a container could open the host's file anew, and for reading.
+        let handover =
+            assignment.template.stdout_handover.as_ref().filter(|_| assignment.template.container.is_none());
+        let stdout = handover
+            .and_then(kaon_runtime::handover::request)
+            .map(CountedFd::new)
+            .map(ChildDescriptor::Handover);
+        let streams = TaskStreams { stdin, stdout, files: outputs.clone() };
+        let (process, resources, started) = self.starter.start(queued, streams, &mut self.isolator, now)?;
         if !assignment.template.sandbox.is_empty() {
             let (lease, pid, uid) = (queued.lease, process.pid.as_raw_pid() as u32, assignment.uid());
             queues.outbox.push(Started { lease, pid, uid }.into());

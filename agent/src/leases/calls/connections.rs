@@ -42,7 +42,7 @@ impl ExecutorConnections {
         self.by_token.insert(token, id);
         Tasks {
             lease: id.lease,
-            tasks: vec![Task { index: id.number, attempt: 1, input }],
+            tasks: vec![Task { index: id.number, attempt: 1, input, slot: 0 }],
             ..Tasks::default()
         }
     }

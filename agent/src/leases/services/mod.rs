@@ -182,7 +182,7 @@ impl ServiceLease {
         if std::mem::take(&mut self.must_assign) {
             self.effects.push(LeaseEffect::ToLauncher(self.assign.clone().into()));
         }
-        let tasks = vec![Task { index, attempt, input: Vec::new() }];
+        let tasks = vec![Task { index, attempt, input: Vec::new(), slot: 0 }];
         self.effects.push(LeaseEffect::ToLauncher(
             Tasks { lease: self.assign.lease, claim: self.claim, tasks }.into(),
         ));

@@ -6,16 +6,17 @@ mod outbox;
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{Reports, Tasks};
-use kaon_schema::{Outcome, Report};
+use kaon_schema::{InvalidJob, Outcome, Report, limits};
 
 pub(super) use self::attached::TaskLease;
 pub(super) use self::durable::DurableTaskLease;
 pub(super) use self::outbox::DurableOutbox;
 use super::effect::dropped;
 
-/// A command's input must be fit for an argument.
+/// A command's input must not be too long for an argument. The launcher, which has the template, checks the rest.
 fn check_inputs(batch: &Tasks) -> Result<(), LinkError> {
-    batch.tasks.iter().try_for_each(|task| kaon_schema::check_input(&task.input)).map_err(dropped)
+    let fits = batch.tasks.iter().all(|task| task.input.len() <= limits::INPUT_BYTES);
+    if fits { Ok(()) } else { Err(dropped(InvalidJob::InputTooLarge)) }
 }
 
 /// Rewrites the reports of attempts that the agent ended for a reason that their job didn't agree to. They become

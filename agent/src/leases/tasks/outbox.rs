@@ -16,6 +16,7 @@ struct AttemptKey {
 struct UnstoredTask {
     job: JobId,
     input: Vec<u8>,
+    slot: u32,
     is_reported: bool,
 }
 
@@ -44,9 +45,9 @@ impl DurableOutbox {
     }
 
     pub fn on_tasks(&mut self, job: JobId, batch: Tasks) {
-        for Task { index, attempt, input } in batch.tasks {
+        for Task { index, attempt, input, slot } in batch.tasks {
             let key = AttemptKey { lease: batch.lease, index, attempt };
-            self.tasks.insert(key, UnstoredTask { job, input, is_reported: false });
+            self.tasks.insert(key, UnstoredTask { job, input, slot, is_reported: false });
         }
     }
 
@@ -117,8 +118,8 @@ impl DurableOutbox {
         self.stored = 0;
         let mut surviving = Vec::<SurvivingTasks>::new();
         let mut bytes = 0;
-        for (&AttemptKey { lease, index, attempt }, UnstoredTask { job, input, .. }) in &self.tasks {
-            let task = Task { index, attempt, input: input.clone() };
+        for (&AttemptKey { lease, index, attempt }, UnstoredTask { job, input, slot, .. }) in &self.tasks {
+            let task = Task { index, attempt, input: input.clone(), slot: *slot };
             bytes += input.len() + limits::RESULT_BYTES as usize;
             if let Some(open) = surviving.last_mut()
                 && (open.lease, open.job) == (lease, *job)

@@ -2,6 +2,7 @@
 
 pub mod after;
 mod failures;
+mod fetch;
 mod list;
 mod logs;
 mod results;
@@ -26,7 +27,10 @@ use crate::output::sink::{Sink, escape_control};
 #[derive(Bpaf)]
 pub enum JobCommand {
     /// Submit a job to run in the background, and print its id
-    #[bpaf(command, usage("Usage: kaon submit [FLAGS] (-- COMMAND [ARGUMENTS] | --file JOB.toml)"))]
+    #[bpaf(
+        command,
+        usage("Usage: kaon submit [FLAGS] ([--] COMMAND [ARGUMENTS] [::: INPUTS] | --file JOB.toml)")
+    )]
     Submit(#[bpaf(external(submit::submit_args), map(Box::new))] Box<submit::SubmitArgs>),
     /// List submitted jobs
     #[bpaf(command)]
@@ -76,6 +80,9 @@ pub enum JobCommand {
         #[bpaf(positional::<String>("INDEX"), parse(values::count), optional)]
         index: Option<u64>,
     },
+    /// Get the files that a job's tasks have returned, into this directory
+    #[bpaf(command)]
+    Fetch(#[bpaf(external(job_target))] JobTarget),
     /// Show how long a job's finished tasks spent in each stage
     #[bpaf(command)]
     Trace {
@@ -179,7 +186,14 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
                 sink.write(Stream::Stdout, failures::explain(&mut jobs, &info)?.as_bytes())?;
             }
         }
-        JobCommand::Wait(target) => return wait(target, sink),
+        JobCommand::Wait(target) => {
+            let (jobs, id, is_json) = target.open()?;
+            return wait(jobs, id, is_json, sink);
+        }
+        JobCommand::Fetch(target) => {
+            let (mut jobs, id, is_json) = target.open()?;
+            return fetch::run(&mut jobs, id, is_json, sink);
+        }
         JobCommand::Results { csv, failed, all, target } => {
             let (mut jobs, id, is_json) = target.open()?;
             let filter = ResultsFilter { job: id, only_failed: failed, includes_all: all };
@@ -245,8 +259,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
     Ok(status::SUCCESS)
 }
 
-fn wait(target: JobTarget, sink: &mut Sink) -> Result<u8, Failure> {
-    let (mut jobs, id, is_json) = target.open()?;
+fn wait(mut jobs: Jobs, id: JobId, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
     let mut last_note = String::new();
     jobs.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     let info = loop {

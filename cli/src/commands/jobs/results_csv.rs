@@ -105,9 +105,9 @@ impl InputColumns {
     }
 
     fn cells(&self, result: &TaskResult) -> Vec<String> {
-        let (row, line) = (result.row(), result.input.as_deref().filter(|_| !result.has_named_input));
+        let (row, line) = (result.row(), result.input_words().filter(|_| !result.has_named_input));
         let step = self.has_steps.then(|| result.step.as_deref().unwrap_or_default().into());
-        let line = self.has_lines.then(|| String::from_utf8_lossy(line.unwrap_or_default()).into_owned());
+        let line = self.has_lines.then(|| String::from_utf8_lossy(&line.unwrap_or_default()).into_owned());
         let value = |key: &String| row.as_ref().and_then(|row| row.get(key)).unwrap_or_default().into_owned();
         let first = [step, Some(result.report.index.to_string()), line];
         first.into_iter().flatten().chain(self.keys.iter().map(value)).collect()

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use bpaf::Bpaf;
-use kaon_client::detached::{Graph, JobRef};
+use kaon_client::detached::Graph;
 use kaon_client::{Stream, Tasks};
 use serde_json::json;
 
@@ -29,17 +29,20 @@ pub struct SubmitArgs {
     #[bpaf(long, argument("NAME"))]
     name: Option<String>,
     #[bpaf(external(after::after))]
-    after: Vec<JobRef>,
+    after: after::EarlierJobs,
+    /// Then wait for the job to end, as `kaon wait` does
+    #[bpaf(long)]
+    wait: bool,
     #[bpaf(external(cluster_flags))]
     common: ClusterFlags,
 }
 
 pub fn run(
-    SubmitArgs { flags, file, name, after, common }: SubmitArgs,
+    SubmitArgs { flags, file, name, after, wait, common }: SubmitArgs,
     command: Vec<OsString>,
     sink: &mut Sink,
 ) -> Result<u8, Failure> {
-    let (jobs, id, wait_check) = if let Some(file) = file {
+    let (mut jobs, id, wait_check) = if let Some(file) = file {
         if !command.is_empty() || !flags.are_defaults() {
             return Err(Failure::usage("--file describes all the tasks")
                 .hint("put the command and its flags in a [[step]] there"));
@@ -56,7 +59,12 @@ pub fn run(
         let mut jobs = connect(&common)?;
         let (after, is_skipped) = after::resolve(&mut jobs, after)?;
         let wait_check = if is_skipped { WaitCheck::Skip } else { WaitCheck::steps(&graph) };
-        let id = jobs.submit_graph(graph, name.or(own_name).as_deref(), &after)?;
+        let id = jobs.submit_graph_after_any(
+            graph,
+            name.or(own_name).as_deref(),
+            &after.to_succeed,
+            &after.to_end,
+        )?;
         (jobs, id, wait_check)
     } else {
         let (job, shape, factory) = flags.into_job("submit", command)?;
@@ -82,8 +90,10 @@ pub fn run(
             None => WaitCheck::dependent(Requirements::of(&job)),
         };
         let id = match graph {
-            Some(graph) => jobs.submit_graph(graph, name.as_deref(), &after)?,
-            None => jobs.submit_after(job, name.as_deref(), &after)?,
+            Some(graph) => {
+                jobs.submit_graph_after_any(graph, name.as_deref(), &after.to_succeed, &after.to_end)?
+            }
+            None => jobs.submit_after_any(job, name.as_deref(), &after.to_succeed, &after.to_end)?,
         };
         (jobs, id, wait_check)
     };
@@ -93,6 +103,9 @@ pub fn run(
         sink::warn(&format!("job {} is stored all the same", id.0));
         return Err(failure);
     }
+    if let Some(warning) = jobs.take_warning() {
+        sink::warn(&warning);
+    }
     submit_warnings::warn(jobs, id, wait_check);
-    Ok(status::SUCCESS)
+    if wait { super::wait(connect(&common)?, id, common.json, sink) } else { Ok(status::SUCCESS) }
 }

@@ -4,22 +4,25 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use bpaf::Bpaf;
-use kaon_client::detached::JobRef;
 use kaon_client::{Job, Options};
 
 use super::joblog::Successes;
 use crate::cluster::connect;
+use crate::commands::jobs::after::EarlierJobs;
 use crate::failure::Failure;
 use crate::flags::task::{Flags, JobFactory, JobShape, flags};
 use crate::output::trace::Tracer;
 
 pub const EXAMPLES: &str =
-    "The command, --env, --cwd, --stdout and --stderr may have placeholders: {index} is the task's index, {} is its line, \
-and {NAME} is a column or a parameter. {.}, {/}, {//} and {/.} are parts of a path, as in GNU parallel.
+    "The command, --env, --cwd, --stdout, --stderr, --send and --return may have placeholders: {index} is the task's index, \
+{} is its line, and {NAME} is a column or a parameter. As in GNU parallel, {.}, {/}, {//} and {/.} are parts of a path, \
+{1} and {2} are from the lists after :::, {#} counts the tasks from 1, and {%} is a number that no other running task has.
 
 Examples:
  kaon run --count 1000 -- echo hello world
  find . -name '*.log' | kaon run --lines - -- gzip
+ kaon run convert {} {.}.png ::: *.jpg
+ zcat big.gz | kaon run --pipe --keep-order -- grep ERROR
  kaon run --csv samples.csv --param k=21,31 -- ./assemble {reads} -k {k}
  kaon run --array 1-100 --shell -- './simulate {index} > out.{index}'";
 
@@ -30,7 +33,7 @@ pub struct RunArgs {
     #[bpaf(external(output_flags))]
     pub output: OutputFlags,
     #[bpaf(external(crate::commands::jobs::after::after))]
-    pub after: Vec<JobRef>,
+    pub after: EarlierJobs,
     /// A name to show beside the progress bar
     #[bpaf(long, argument("NAME"))]
     pub name: Option<String>,

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use kaon_client::{
     AgentInfo, Client, Event, JobId, Obstacle, Options, Outcome, Remote, Resources, Rest, Run, TaskResult,
-    TaskState, Unfit,
+    TaskSpec, TaskState, Unfit,
 };
 
 use super::cancel::Canceler;
@@ -44,6 +44,7 @@ pub struct RunFollower {
     pub joblog: Option<Joblog>,
     /// With `--each-agent`: the agent of the current job, and why it can't run the job.
     pub given_up: Option<(Arc<str>, String)>,
+    pub spec: TaskSpec,
 }
 
 impl RunFollower {
@@ -91,7 +92,16 @@ impl RunFollower {
         loop {
             while let Some(event) = run.ready_event().map_err(|error| self.connection_failure(error))? {
                 match event {
-                    Event::Output(chunk) => self.printer.on_output(&chunk)?,
+                    Event::Output(chunk) if self.style == PrintStyle::Lines => {
+                        let input = || agent.map(Vec::from).or_else(|| run.input_words(chunk.index));
+                        let tagger =
+                            self.is_tagged.then(|| Tagger::new(None, chunk.index, input().as_deref()));
+                        self.printer.on_lines(&chunk, tagger)?
+                    }
+                    Event::Output(chunk) => self.printer.on_output(chunk)?,
+                    Event::Finished(result) if run.uses_stdout_pipe() && has_lost_its_reader(&result) => {
+                        return Err(Failure::new(status::READER_LEFT, ""));
+                    }
                     Event::Finished(result) => self.on_result(result)?,
                     Event::Unfit(unfit) => match agent {
                         _ if unfit.reason.obstacle == Obstacle::Ancestors => {
@@ -139,6 +149,11 @@ impl RunFollower {
     }
 
     fn on_result(&mut self, mut result: TaskResult) -> Result<(), Failure> {
+        if let Some(why) = result.cold_start().filter(|_| !self.tally.has_cold_start) {
+            self.printer
+                .writer
+                .say(escape_control(&format!("tasks start cold in spite of --warm, because {why}")));
+        }
         self.tally.add(&result);
         if let Some(tracer) = &mut self.tracer {
             tracer.add(&result)?;
@@ -241,6 +256,11 @@ impl RunFollower {
         }
         if !self.shape.is_bare && (status != status::SUCCESS || std::io::stderr().is_terminal()) {
             self.printer.writer.say(self.tally.summary(self.started.elapsed()));
+            if let Some(advice) =
+                self.tally.advice_on_start_up(&self.spec).filter(|_| status != status::INTERRUPTED)
+            {
+                self.printer.writer.say(advice);
+            }
         }
         match rest.take_input_error() {
             Some(error) => {
@@ -254,4 +274,14 @@ impl RunFollower {
         let so_far = self.tally.summary(self.started.elapsed());
         Failure::cluster(format!("{error}\n  the job is canceled, after {so_far}"))
     }
+}
+
+/// Whether a task that writes straight to this process's stdout has failed, with nothing left to read that.
+fn has_lost_its_reader(result: &TaskResult) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let is_of_pipe = result.report.signal == Some(libc::SIGPIPE as u8)
+        || result.report.exit_code == Some(status::SIGNALED + libc::SIGPIPE as u8);
+    is_of_pipe
+        && poll(&mut [PollFd::new(&std::io::stdout(), PollFlags::empty())], Some(&Timespec::default()))
+            == Ok(1)
 }

@@ -61,6 +61,10 @@ impl JoblogEntry<'_> {
         match (&self.input_base64, self.input?.get()) {
             (Some(base64), _) => json::from_base64(base64),
             (None, row) if row.starts_with('{') => Some(row.into()),
+            (None, batch) if batch.starts_with('[') => {
+                let lines = serde_json::from_str::<Vec<String>>(batch).ok()?;
+                Some(lines.iter().flat_map(|line| line.bytes().chain([0])).collect())
+            }
             (None, text) => serde_json::from_str::<String>(text).ok().map(String::into_bytes),
         }
     }
@@ -127,7 +131,8 @@ impl Successes {
         if entry.state != TaskState::Succeeded.word() {
             return;
         }
-        self.tasks.push((entry.index, entry.input_bytes().unwrap_or_default()));
+        let bytes = entry.input_bytes();
+        self.tasks.push((entry.index, bytes.clone().unwrap_or_default()));
         let Some(input) = entry.input.map(RawValue::get) else {
             self.indexes.insert(entry.index);
             if let Some(agent) = entry.agent {
@@ -136,7 +141,7 @@ impl Successes {
             return;
         };
         let row = || Row::parse(input.as_bytes()).ok().map(|row| InputKey::of_row(&row));
-        let text = || serde_json::from_str(input).ok().map(InputKey::Text);
+        let text = || String::from_utf8(bytes?).ok().map(InputKey::Text);
         if let Some(key) = entry.input_base64.map(InputKey::Base64).or_else(row).or_else(text) {
             self.inputs.insert(key);
         }

@@ -16,9 +16,11 @@ mod tally;
 
 use std::ffi::OsString;
 use std::io::IsTerminal;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use kaon_client::Client;
+use rustix::fs::{FileType, OFlags};
 
 pub use self::args::{EXAMPLES, RunArgs, run_args};
 use self::cancel::Canceler;
@@ -29,7 +31,6 @@ use self::print::progress::TICK;
 use self::print::{PrintStyle, Printer};
 use self::remotes::Remotes;
 use self::tally::RunTally;
-use crate::cluster::agent_checks;
 use crate::cluster::enforcement::{self, Requirements};
 use crate::failure::{Failure, status};
 use crate::output::sink::{self, Sink};
@@ -51,6 +52,11 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
         return Ok(status::TASK_FAILED);
     }
     let (job, mut shape, factory) = args.into_job(command)?;
+    let is_by_line = job.line_buffer;
+    if is_by_line && output.json {
+        return Err(Failure::usage("--line-buffer is for plain output, and --json prints each task whole")
+            .hint("give one"));
+    }
     let joblog = joblog.filter(|_| !shape.is_dry).map(|path| Joblog::open(&path)).transpose()?;
     let (required, kill_grace, has_retries) = (Requirements::of(&job), job.kill_grace, job.retries > 0);
     let mut client = shape.is_on_each_agent.then(|| Client::connect(&options)).transpose()?;
@@ -81,6 +87,7 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
     let style = match shape.total {
         _ if output.json => PrintStyle::Json,
         Some(1) if !output.tag => PrintStyle::Live,
+        _ if is_by_line => PrintStyle::Lines,
         _ => PrintStyle::Whole,
     };
     for PlannedJob { job, .. } in &mut plan.parts {
@@ -89,6 +96,7 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
         job.live = style == PrintStyle::Live;
         job.merges_stderr = job.live && job.stdout.is_none() && job.stderr.is_none() && has_one_output();
         job.most_ahead = output.keep_order.then_some(MAX_AHEAD);
+        job.stdout_pipe = job.live.then(stdout_pipe).flatten();
         if shape.is_single && !no_stdin {
             job.stdin = stdin::for_task().map_err(kaon_client::Error::Stdin)?;
         }
@@ -96,8 +104,7 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
 
     let mut client = client.map_or_else(|| Client::connect(&options), Ok)?;
     if required.has_limits() {
-        let agents = agent_checks::list_once_joined(&mut client)
-            .map_err(|error| Failure::of_request(error, &options))?;
+        let agents = client.agents_once_joined().map_err(|error| Failure::of_request(error, &options))?;
         enforcement::warn(&[&required], &agents, client.is_embedded());
     }
     let order = output.keep_order.then(|| shape.order.clone());
@@ -121,6 +128,7 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
         joblog,
         name,
         given_up: None,
+        spec: factory.into_spec(),
     };
     let outcome = follower.follow_plan(plan, client, &options);
     // However the run ended, print the output of the tasks that finished.
@@ -131,6 +139,18 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
         let _ = std::io::Write::write_all(&mut std::io::stderr(), tracer.finish(output.json)?.as_bytes());
     }
     outcome
+}
+
+/// Stdout, if it is a pipe or /dev/null. A task that opened /dev/stdout would truncate a file, and it gets no terminal.
+fn stdout_pipe() -> Option<OwnedFd> {
+    let (stdout, null) = (std::io::stdout(), rustix::fs::makedev(1, 3));
+    let found = rustix::fs::fstat(&stdout).ok()?;
+    let is_fit = match FileType::from_raw_mode(found.st_mode) {
+        // Few programs can write to a pipe that doesn't block.
+        FileType::Fifo => !rustix::fs::fcntl_getfl(&stdout).ok()?.contains(OFlags::NONBLOCK),
+        kind => kind == FileType::CharacterDevice && found.st_rdev == null,
+    };
+    is_fit.then(|| stdout.as_fd().try_clone_to_owned().ok())?
 }
 
 /// Whether stdout and stderr are the same file, as after `2>&1` or at a terminal.

@@ -38,6 +38,13 @@ impl RunPlan {
         if done.is_empty() {
             return Ok(Self { parts: vec![PlannedJob { job, agent: None }], at_once: 1, resumed: None });
         }
+        if job.tasks.are_cut_as_they_run() {
+            job.tasks =
+                job.tasks.without_finished(done.tasks.iter().cloned().collect()).map_err(Failure::usage)?;
+            shape.order = job.tasks.indexes();
+            let resumed = Some(done.tasks.len() as u64);
+            return Ok(Self { parts: vec![PlannedJob { job, agent: None }], at_once: 1, resumed });
+        }
         let is_named = matches!(&job.tasks, Tasks::Inputs(inputs) if inputs.are_named());
         let (read, has_inputs) = (Cell::new(0), matches!(job.tasks, Tasks::Inputs(_)));
         // A task without an input is identified by its index, so the whole job tells which files it writes.
@@ -52,9 +59,13 @@ impl RunPlan {
             read.set(read.get() + 1);
             done.has(input, is_named)
         };
+        let numbering = if has_inputs { Vec::new() } else { job.tasks.indexes() };
         let left = job.tasks.without(&done.indexes, is_done).map_err(Failure::usage)?;
         let mut parts =
             Vec::from_iter(left.into_iter().map(|tasks| PlannedJob { job: factory.job(tasks), agent: None }));
+        for part in &mut parts {
+            part.job.numbering = Some(numbering.clone());
+        }
         if has_inputs {
             check_outputs(files, &mut parts).map_err(Failure::usage)?;
         }
@@ -69,7 +80,7 @@ impl RunPlan {
         shape: &mut JobShape,
         client: &mut Client,
     ) -> Result<Self, Failure> {
-        let agents = agent_checks::list_once_joined(client)?;
+        let agents = client.agents_once_joined()?;
         let unmet = if client.is_embedded() {
             agent_checks::unmet_by_embedded()
         } else {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kaon_client::{Outcome, TaskResult, TaskState};
+use kaon_client::{Outcome, TaskResult, TaskSpec, TaskState};
 
 use crate::failure::status;
 use crate::output::sink::escape_control;
@@ -11,6 +11,9 @@ use crate::output::sink::escape_control;
 /// How many failed tasks get a line of their own.
 const MAX_REMARKS: u64 = 20;
 const SHOWN_INPUT_CHARS: usize = 80;
+/// Timing the interpreter takes as long as one task, which these keep a small part of the run.
+const MIN_TASKS_FOR_ADVICE: u32 = 20;
+const MAX_TIME_FOR_ADVICE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct RunTally {
@@ -18,12 +21,21 @@ pub struct RunTally {
     remarks: u64,
     /// The exit status that stands for the last result.
     last_status: u8,
+    pub has_cold_start: bool,
+    /// Of the tasks that have exited: how many they are, and their time in all.
+    exited: u32,
+    run_time: Duration,
 }
 
 impl RunTally {
     pub fn add(&mut self, result: &TaskResult) {
         self.add_many(result.state(), 1);
         let report = &result.report;
+        self.has_cold_start |= result.cold_start().is_some();
+        if report.outcome == Outcome::Exited && self.exited < u32::MAX {
+            self.exited += 1;
+            self.run_time += Duration::from_micros(report.run_us);
+        }
         self.last_status = match report.outcome {
             Outcome::Exited => report.exit_code.unwrap_or(status::TASK_FAILED),
             Outcome::Signaled => status::SIGNALED.saturating_add(report.signal.unwrap_or(0)),
@@ -82,6 +94,20 @@ impl RunTally {
         let tries = (report.attempt > 1).then(|| format!(", attempt {}", report.attempt));
         let [input, agent, tries] = [input, agent, tries].map(Option::unwrap_or_default);
         Some(escape_control(&format!("task {}{input}{agent}{tries}: {message}", report.index)))
+    }
+
+    /// Says so if the tasks were many and short, and at least half of their time was Python's start-up.
+    pub fn advice_on_start_up(&self, spec: &TaskSpec) -> Option<String> {
+        let mean = self
+            .run_time
+            .checked_div(self.exited)
+            .filter(|&mean| self.exited >= MIN_TASKS_FOR_ADVICE && mean < MAX_TIME_FOR_ADVICE)?;
+        let start = spec.time_python_start(mean).filter(|&start| 2 * start >= mean)?;
+        Some(format!(
+            "about {} ms of each task's {} ms was Python's start-up\n  hint: add --warm to do that only once",
+            start.as_millis(),
+            mean.as_millis()
+        ))
     }
 
     pub fn summary(&self, took: Duration) -> String {

@@ -99,7 +99,15 @@ impl StdinSender {
                 Peeked::End => (Vec::new(), true),
                 Peeked::NothingYet => break,
             };
-            let data = StreamData { job: *job, lease: *lease, stream: *stream, offset, bytes, last };
+            let data = StreamData {
+                job: *job,
+                lease: *lease,
+                stream: *stream,
+                offset,
+                bytes,
+                last,
+                error: String::new(),
+            };
             window.on_data(&data).map_err(io::Error::other)?;
             scheduler.send(data);
         }

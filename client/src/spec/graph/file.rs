@@ -26,6 +26,7 @@ struct StepKeys {
     name: Option<Text>,
     after: List<Text>,
     after_each: List<Text>,
+    after_any: List<Text>,
     #[serde(alias = "params")]
     param: BTreeMap<Spanned<String>, List<Text>>,
 }
@@ -37,6 +38,10 @@ impl OwnKeys for StepKeys {
 
     fn keys() -> &'static [SpecKey<Source>] {
         SOURCE_KEYS
+    }
+
+    fn names_commands(source: &Source) -> bool {
+        source.commands.is_some()
     }
 
     fn default_spec() -> TaskSpec {
@@ -75,6 +80,7 @@ fn into_step(mut table: SpecTable<StepKeys>) -> Result<Step, BadGraph> {
         source: Some(source),
         after: texts(keys.after),
         after_each: texts(keys.after_each),
+        after_any: texts(keys.after_any),
         ..Step::new(name, Job::from_spec(spec, Tasks::count(1)))
     })
 }

@@ -42,18 +42,27 @@ pub struct Step {
     pub name: String,
     /// Its command and its tasks.
     pub job: Job,
-    /// InputNames its tasks, in place of the job. If it names none, the step gets those of the first in `after_each`.
+    /// Names its tasks, in place of the job. If it names none, the step gets those of the first in `after_each`.
     pub source: Option<Source>,
     /// The steps of which every task must succeed first.
     pub after: Vec<String>,
     /// The steps in which, for each of its tasks, the one of the same index must. They have the same indexes as it.
     pub after_each: Vec<String>,
+    /// The steps that must end first, in any way.
+    pub after_any: Vec<String>,
 }
 
 impl Step {
     /// One that depends on nothing.
     pub fn new(name: impl Into<String>, job: Job) -> Self {
-        Self { name: name.into(), job, source: None, after: Vec::new(), after_each: Vec::new() }
+        Self {
+            name: name.into(),
+            job,
+            source: None,
+            after: Vec::new(),
+            after_each: Vec::new(),
+            after_any: Vec::new(),
+        }
     }
 
     fn read_tasks(
@@ -61,6 +70,7 @@ impl Step {
         inherited: Option<Source>,
     ) -> Result<(), Box<dyn std::error::Error + Send + Sync>> {
         if let Some(source) = &mut self.source {
+            source.complete(&mut self.job.spec)?;
             if let Some(inherited) = inherited
                 && source.is_bare()
             {
@@ -76,6 +86,10 @@ impl Step {
 
     /// Inputs that aren't counted yet, and the ends of very long arrays, are left for the master to check.
     fn check_follows(&self, other: &Self) -> Result<(), BadGraph> {
+        if self.job.tasks.has_auto_batches() || other.job.tasks.has_auto_batches() {
+            let why = "batches of size auto have no fixed indexes for `after_each`; give a number of lines";
+            return Err(BadGraph::Step(self.name.clone(), why.into()));
+        }
         let Some((own, others)) = self.job.tasks.total().zip(other.job.tasks.total()) else { return Ok(()) };
         let [ours, theirs] = [self, other].map(|step| step.job.tasks.indexes());
         let first = |ranges: Vec<Range>| ranges.into_iter().flatten().take(own.min(1 << 16) as usize);
@@ -94,16 +108,17 @@ pub struct Graph {
 impl Graph {
     /// Checks the steps, which may come in any order.
     pub fn new(steps: Vec<Step>) -> Result<Self, BadGraph> {
-        let outline =
-            Vec::from_iter(steps.iter().map(|it| (&*it.name, it.after.iter().chain(&it.after_each))));
+        let outline = Vec::from_iter(
+            steps.iter().map(|it| (&*it.name, it.after.iter().chain(&it.after_each).chain(&it.after_any))),
+        );
         let order = order(outline)?;
         let places: HashMap<_, _> = order.iter().map(|&at| steps[at].name.clone()).zip(0..).collect();
         let mut steps = Vec::from_iter(steps.into_iter().map(|step| {
-            let named =
-                step.after.iter().map(|it| (it, false)).chain(step.after_each.iter().map(|it| (it, true)));
-            let after =
-                named.map(|(name, by_index)| Dependency { job: JobId(0), step: places[name], by_index });
-            let after = Vec::from_iter(after);
+            let on =
+                |name: &String| Dependency { job: JobId(0), step: places[name], ..Dependency::default() };
+            let mut after = Vec::from_iter(step.after.iter().map(on));
+            after.extend(step.after_each.iter().map(|name| Dependency { by_index: true, ..on(name) }));
+            after.extend(step.after_any.iter().map(|name| Dependency { is_any_end: true, ..on(name) }));
             (step, after)
         }));
         steps.sort_by_cached_key(|(step, _)| places[&step.name]);
@@ -129,6 +144,9 @@ impl Graph {
         let steps = Vec::from_iter(
             Job::on_each_agent(agents, job).into_iter().map(|(name, job)| Step::new(name, job)),
         );
+        if let [first, _, ..] = &steps[..] {
+            first.job.check_for_each_agent().map_err(|why| BadGraph::Step(first.name.clone(), why.into()))?;
+        }
         if steps.is_empty() { Err(BadGraph::NoAgent) } else { Self::new(steps) }
     }
 

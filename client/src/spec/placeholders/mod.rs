@@ -14,6 +14,13 @@ pub(crate) enum InputKind {
     Nothing,
     Line,
     Row(InputNames),
+    /// A value from each of that many lists after `:::`. One value is a line, and several are a row with the keys `1`, `2`
+    /// and so on.
+    Arguments(usize),
+    /// Several lines.
+    Batch,
+    /// A row that describes a block of stdin.
+    Block,
 }
 
 pub(super) fn parse(text: &[u8], input_kind: &InputKind) -> Result<Word, BadJob> {
@@ -23,7 +30,38 @@ pub(super) fn parse(text: &[u8], input_kind: &InputKind) -> Result<Word, BadJob>
 }
 
 pub(super) fn append(word: &mut Word, text: &[u8], input_kind: &InputKind) -> Result<(), BadJob> {
-    scan(word, text, |inside| input_kind.hole(inside))
+    let mut own = Word::default();
+    scan(&mut own, text, |inside| input_kind.hole(inside))?;
+    let mut done = 0;
+    for hole in own.holes {
+        word.text.extend(&own.text[std::mem::replace(&mut done, hole.at as usize)..done]);
+        let mut push = |hole: Hole, separator: &[u8]| {
+            word.text.extend(separator);
+            word.holes.push(Hole { at: u32::try_from(word.text.len()).unwrap_or(u32::MAX), ..hole });
+        };
+        match *input_kind {
+            // `{}` is all the values, with spaces between them.
+            InputKind::Arguments(lists @ 2..) if hole.filler == Filler::Input => {
+                for list in 1..=lists {
+                    let field = Hole { filler: Filler::Field, key: list.to_string(), ..hole.clone() };
+                    push(field, if list > 1 { b" " } else { b"" });
+                }
+            }
+            _ => push(hole, b""),
+        }
+    }
+    word.text.extend(&own.text[done..]);
+    Ok(())
+}
+
+/// An argument of a command. One that is just `{}` becomes an argument for each list after `:::`.
+pub(super) fn parse_argument(text: &[u8], input_kind: &InputKind) -> Result<Vec<Word>, BadJob> {
+    let word = parse(text, input_kind)?;
+    if word.holes.len() > 1 && braced(text).is_some_and(|inside| inside.len() + 2 == text.len()) {
+        let alone = |hole| Word { holes: vec![Hole { at: 0, ..hole }], ..Word::default() };
+        return Ok(word.holes.into_iter().map(alone).collect());
+    }
+    Ok(vec![word])
 }
 
 /// What stands between single braces, where a column's name could: as it is, and without a path form's suffix.
@@ -68,8 +106,13 @@ impl InputKind {
     pub(super) fn has_lines(&self) -> bool {
         match self {
             Self::Row(names) => names.item == Some(ItemKind::Line),
-            other => matches!(other, Self::Line),
+            other => matches!(other, Self::Line | Self::Arguments(_) | Self::Batch),
         }
+    }
+
+    /// Whether each input is a JSON object.
+    pub(super) fn is_named(&self) -> bool {
+        matches!(self, Self::Row(_) | Self::Arguments(2..) | Self::Block)
     }
 
     /// The hole that this text makes between braces, if it makes one.
@@ -80,7 +123,23 @@ impl InputKind {
                 return Err(BadJob::IndexColumn);
             }
             _ if inside == "index" => Some(Hole { filler: Filler::Index, ..Hole::default() }),
-            (Self::Line, ("", form)) => Some(Hole { filler: Filler::Input, form, ..Hole::default() }),
+            (Self::Row(names), _) if matches!(inside, "#" | "%") && names.find(inside)?.is_some() => {
+                Some(field(inside, Form::Whole))
+            }
+            _ if inside == "#" => Some(Hole { filler: Filler::Number, ..Hole::default() }),
+            _ if inside == "%" => Some(Hole { filler: Filler::Slot, ..Hole::default() }),
+            (Self::Line | Self::Arguments(_) | Self::Batch, ("", form))
+            | (Self::Arguments(1), ("1", form)) => {
+                Some(Hole { filler: Filler::Input, form, ..Hole::default() })
+            }
+            (&Self::Arguments(lists), (name, form)) if is_list_number(name) => {
+                if !name.parse().is_ok_and(|list: usize| list <= lists) {
+                    let known = Vec::from_iter((1..=lists).map(|list| list.to_string())).join(", ");
+                    let hint = format!("add a list with :::, or write {{{{{inside}}}}} for the text itself");
+                    return Err(BadJob::UnknownName { name: name.into(), known, hint });
+                }
+                Some(field(name, form))
+            }
             (Self::Row(names), ("", form)) => names.item.map(|_| field(ITEM, form)),
             // A column's own name may end as a form does.
             (Self::Row(names), (name, form)) => match names.find(inside)? {
@@ -90,6 +149,11 @@ impl InputKind {
             _ => None,
         })
     }
+}
+
+/// Whether a placeholder of this name would be for a list after `:::`.
+pub(super) fn is_list_number(name: &str) -> bool {
+    !name.is_empty() && !name.starts_with('0') && name.bytes().all(|byte| byte.is_ascii_digit())
 }
 
 fn split_form(inside: &str) -> (&str, Form) {
@@ -151,6 +215,21 @@ mod tests {
             assert_eq!(expanded(text, Some("IN")), wanted);
         }
         assert_eq!(expanded("find -exec rm {} +", None), "find -exec rm {} +");
+    }
+
+    #[test]
+    fn lists_have_numbers_and_all_of_them_go_where_no_number_is() {
+        let words = |text: &str| {
+            let filling = kaon_schema::Filling::new(7, br#"{"1":"a/b.c","2":"d"}"#);
+            let words = parse_argument(text.as_bytes(), &InputKind::Arguments(2)).ok()?;
+            Some(
+                Vec::from_iter(words.iter().map(|word| String::from_utf8(word.expanded(&filling)).unwrap()))
+                    .join("|"),
+            )
+        };
+        assert_eq!(words("{2}{1/.} {#} {{1}} {{3}} {print} ${1}").unwrap(), "db 8 {1} {3} {print} ${1}");
+        assert_eq!([words("{/}").unwrap(), words("<{}>").unwrap()], ["b.c|d", "<a/b.c d>"]);
+        assert_eq!(words("{3}"), None);
     }
 
     #[test]

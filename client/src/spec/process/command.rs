@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
-use kaon_schema::{Filler, InvalidJob, Word};
+use kaon_schema::{InvalidJob, Word};
 
 use crate::spec::placeholders::{self, InputKind, is_in_name};
 use crate::spec::{BadJob, TaskSpec, shell};
@@ -20,30 +20,42 @@ pub(in crate::spec) fn argv(
         let is_the_images = spec.image.is_some() && !spec.shell;
         return if is_the_images { Ok(Default::default()) } else { Err(InvalidJob::NoCommand.into()) };
     }
+    let is_batch = matches!(input_kind, InputKind::Batch);
     if spec.shell {
-        let (script, values) = shell::bind_input(&script(&spec.command, input_kind, env)?)?;
-        return Ok((vec![Word::literal("/bin/sh"), Word::literal("-c"), script], values));
-    }
-    let words = spec.command.iter().map(|word| placeholders::parse(word.as_bytes(), input_kind));
-    let mut argv = words.collect::<Result<Vec<_>, _>>()?;
-    if argv.iter().any(has_value) {
-        for script in shell::scripts_in(&as_typed(spec)) {
-            argv[script.at].guarded =
-                shell::guard_after_flag(&argv[script.at], script.flag_bytes, script.dialect)?;
+        let script = script(&spec.command, input_kind, env)?;
+        let (script, values) =
+            if is_batch { shell::bind_batch(&script)? } else { shell::bind_input(&script)? };
+        let program = Word::literal(
+            spec.shell_program.as_ref().map_or(&b"/bin/sh"[..], |it| it.as_os_str().as_bytes()),
+        );
+        let mut argv = vec![program.clone(), Word::literal("-c"), script];
+        if is_batch {
+            argv.extend([program, placeholders::parse(b"{}", input_kind)?]);
         }
-    } else if input_kind.has_lines() && argv.iter().all(|word| word.holes.is_empty()) {
-        argv.push(placeholders::parse(b"{}", input_kind)?);
+        return Ok((argv, values));
     }
-    Ok((argv, Vec::new()))
+    let words = spec.command.iter().map(|word| placeholders::parse_argument(word.as_bytes(), input_kind));
+    let mut argv = words.collect::<Result<Vec<_>, _>>()?;
+    if argv.iter().flatten().any(Word::has_value) {
+        for script in shell::scripts_in(&as_typed(spec)) {
+            let mut word = placeholders::parse(spec.command[script.at].as_bytes(), input_kind)?;
+            if is_batch && word.has_value() {
+                return Err(BadJob::Conflict(
+                    "a word with {} is repeated for each line of a batch, and this one is a script\n  hint: use --shell",
+                ));
+            }
+            word.guarded = shell::guard_after_flag(&word, script.flag_bytes, script.dialect)?;
+            argv[script.at] = vec![word];
+        }
+    } else if input_kind.has_lines() && (is_batch || argv.iter().flatten().all(|word| word.holes.is_empty()))
+    {
+        argv.push(placeholders::parse_argument(b"{}", input_kind)?);
+    }
+    Ok((argv.concat(), Vec::new()))
 }
 
 pub(in crate::spec) fn as_typed(spec: &TaskSpec) -> Vec<&[u8]> {
     spec.command.iter().map(|word| word.as_bytes()).collect()
-}
-
-/// Whether a part of the input goes into it.
-pub(in crate::spec) fn has_value(word: &Word) -> bool {
-    word.holes.iter().any(|hole| hole.filler != Filler::Index)
 }
 
 /// One simple command that names no input gets the line as its last argument.
@@ -55,15 +67,24 @@ fn script(command: &[OsString], input_kind: &InputKind, env: &[Word]) -> Result<
     let mut text = command.join(" ".as_ref()).into_vec();
     let script = placeholders::parse(&text, input_kind)?;
     // A script that is only a value is meant to run, as with `sh -c '{}'`.
-    if has_value(&script) && script.holes.len() == 1 && script.text.trim_ascii().is_empty() {
+    if script.has_value() && script.holes.len() == 1 && script.text.trim_ascii().is_empty() {
         return placeholders::parse(&[b"eval ", text.trim_ascii()].concat(), input_kind);
     }
     // As without a shell, an index among the arguments takes the line's place, and one in a file's name doesn't.
-    let is_literal =
-        |word: &&[u8]| placeholders::parse(word, input_kind).is_ok_and(|word| word.holes.is_empty());
+    let is_batch = matches!(input_kind, InputKind::Batch);
+    let is_literal = |word: &&[u8]| {
+        is_batch || placeholders::parse(word, input_kind).is_ok_and(|word| word.holes.is_empty())
+    };
+    let names_input = || {
+        names_input_variable(&text, env)
+            || is_batch
+                && ["$@", "$*", "${@", "${*", "$1", "${1", "$#"]
+                    .iter()
+                    .any(|mark| shell::contains(&text, mark))
+    };
     if input_kind.has_lines()
-        && !has_value(&script)
-        && !names_input_variable(&text, env)
+        && !script.has_value()
+        && !names_input()
         && let Some(end) =
             shell::simple_command(&text).filter(|it| it.argv.iter().all(is_literal)).map(|it| it.end)
     {
@@ -77,7 +98,7 @@ fn names_input_variable(script: &[u8], env: &[Word]) -> bool {
     let holds_input = |name: &[u8]| {
         let is_named =
             |entry: &Word| entry.text.strip_prefix(name).is_some_and(|rest| rest.starts_with(b"="));
-        name == INPUT_VARIABLE.as_bytes() || env.iter().any(|entry| is_named(entry) && has_value(entry))
+        name == INPUT_VARIABLE.as_bytes() || env.iter().any(|entry| is_named(entry) && entry.has_value())
     };
     script.split(|&byte| !is_in_name(byte.into())).any(holds_input)
 }

@@ -113,6 +113,15 @@ impl<'a> ScriptBinder<'a> {
 
 /// The script, and the `NAME=VALUE` entries that it refers to.
 pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
+    bind(script, false)
+}
+
+/// The same for a batch, whose lines are the script's parameters.
+pub(super) fn bind_batch(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
+    bind(script, true)
+}
+
+fn bind(script: &Word, is_batch: bool) -> Result<(Word, Vec<Word>), BadJob> {
     let (mut binder, mut values, mut guards) = (ScriptBinder::new(&script.text), Vec::new(), BTreeSet::new());
     for hole in &script.holes {
         binder.pass(hole.at as usize..hole.at as usize);
@@ -123,6 +132,25 @@ pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
             ) => binder.bound.push_hole(Filler::Index),
             // Digits would become part of a `$NAME` before them, or of a `>` after them.
             (Filler::Index, _) => binder.bound.text.extend(b"${KAON_INDEX}"),
+            (Filler::Input, _) if is_batch => {
+                let (before, after) = script.text.split_at(hole.at as usize);
+                let is_apart = |byte: Option<&u8>| byte.is_none_or(|byte| b" \t\n;&|()\"'`".contains(byte));
+                let is_code =
+                    binder.checks().any(|check| matches!(check, ValueCheck::Integer | ValueCheck::NoCode));
+                if hole.form != Form::Whole || !is_apart(before.last()) || !is_apart(after.first()) || is_code
+                {
+                    return Err(BadJob::Conflict(
+                        "in a script, a batch's lines can only take the place of a whole word {}\n  \
+                         hint: loop over them, as in: for line in {}; do …; done",
+                    ));
+                }
+                guards.extend(
+                    binder
+                        .checks()
+                        .map(|check| format!("for KAON_LINE do {}done; ", check.code("KAON_LINE", hole))),
+                );
+                binder.refer_to("@")?;
+            }
             _ => {
                 let variable = variable_of(Hole { at: 0, ..hole.clone() }, &mut values);
                 guards.extend(binder.checks().map(|check| check.code(&variable, hole)));
@@ -147,7 +175,7 @@ pub(super) fn has_value_outside_comments(script: &Word) -> bool {
     let mut binder = ScriptBinder::new(&script.text);
     script.holes.iter().any(|hole| {
         binder.pass(hole.at as usize..hole.at as usize);
-        hole.filler != Filler::Index && binder.lexer.open.last() != Some(&ShellContext::Comment)
+        hole.filler.is_value() && binder.lexer.open.last() != Some(&ShellContext::Comment)
     })
 }
 

@@ -24,21 +24,10 @@ pub(super) fn read(
     path: &Path,
     format: impl Fn(Bytes, &str, Pass) -> io::Result<(InputStream, InputKind)>,
 ) -> Result<Inputs, BadJob> {
-    let is_stdin = path == "-";
-    let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
-    let unreadable = |error: io::Error| {
-        let hint = "name a readable file, or - for stdin";
-        BadJob::Input(io::Error::new(error.kind(), format!("can't read {name}: {error}\n  hint: {hint}")))
-    };
-    let opened =
-        if is_stdin { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
-    let mut file = opened.map_err(unreadable)?;
-    let kind = file.metadata().map_err(unreadable)?.file_type();
-    if kind.is_dir() {
-        return Err(unreadable(io::ErrorKind::IsADirectory.into()));
-    }
+    let (mut file, name) = open(path)?;
+    let unreadable = |error| unreadable(&name, error);
     let mut total = None;
-    if kind.is_file() {
+    if file.metadata().map_err(unreadable)?.is_file() {
         let start = file.stream_position().map_err(unreadable)?;
         let (mut checked, _) = format(Box::new(file.try_clone().map_err(unreadable)?), &name, Pass::Check)
             .map_err(BadJob::Input)?;
@@ -46,7 +35,25 @@ pub(super) fn read(
         file.seek(SeekFrom::Start(start)).map_err(unreadable)?;
     }
     let (source, input_kind) = format(Box::new(file), &name, Pass::Use).map_err(BadJob::Input)?;
-    Ok(Inputs { source, is_finite: total.is_some(), total, input_kind, indexes: Vec::new(), outputs: None })
+    Ok(Inputs { source, is_finite: total.is_some(), total, input_kind, ..Inputs::stream(std::iter::empty()) })
+}
+
+/// Also returns what to call it.
+pub(super) fn open(path: &Path) -> Result<(File, String), BadJob> {
+    let is_stdin = path == "-";
+    let name = if is_stdin { "stdin".into() } else { path.display().to_string() };
+    let opened =
+        if is_stdin { io::stdin().as_fd().try_clone_to_owned().map(File::from) } else { File::open(path) };
+    match opened.and_then(|file| Ok((file.metadata()?.is_dir(), file))) {
+        Ok((false, file)) => Ok((file, name)),
+        Ok((true, _)) => Err(unreadable(&name, io::ErrorKind::IsADirectory.into())),
+        Err(error) => Err(unreadable(&name, error)),
+    }
+}
+
+fn unreadable(name: &str, error: io::Error) -> BadJob {
+    let hint = "name a readable file, or - for stdin";
+    BadJob::Input(io::Error::new(error.kind(), format!("can't read {name}: {error}\n  hint: {hint}")))
 }
 
 /// An error that names its place.

@@ -16,7 +16,7 @@ pub(super) struct Lines {
 
 impl Lines {
     pub fn new(source: impl Read + Send + 'static, name: String, nul: bool) -> Self {
-        Self { reader: BufReader::new(Box::new(source)), name, nul, number: 0 }
+        Self { reader: BufReader::with_capacity(64 << 10, Box::new(source)), name, nul, number: 0 }
     }
 
     /// What `convert` makes of each line, if anything. Its error gets the line's number.
@@ -36,16 +36,27 @@ impl Lines {
         }))
     }
 
-    fn read_line(&mut self) -> io::Result<Option<Vec<u8>>> {
+    /// Puts the next line in `line`, and returns whether there is one. Reusing `line` saves an allocation.
+    pub fn next_into(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
+        loop {
+            line.clear();
+            let has_line = self.read_line(line).map_err(|error| error_at(&self.name, self.number, error))?;
+            if !has_line || !line.is_empty() {
+                return Ok(has_line);
+            }
+        }
+    }
+
+    fn read_line(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
         // Looking for a byte-order mark can block, so it waits for the first line to be wanted.
         if self.number == 0 && !self.nul {
             let source = std::mem::replace(self.reader.get_mut(), Box::new(io::empty()));
             *self.reader.get_mut() = kaon_runtime::text::decoded(source)?;
         }
         self.number += 1;
-        let (mut line, end) = (Vec::new(), if self.nul { 0 } else { b'\n' });
-        if self.reader.by_ref().take(limits::INPUT_BYTES as u64 + 2).read_until(end, &mut line)? == 0 {
-            return Ok(None);
+        let end = if self.nul { 0 } else { b'\n' };
+        if self.reader.by_ref().take(limits::INPUT_BYTES as u64 + 2).read_until(end, line)? == 0 {
+            return Ok(false);
         }
         let is_ended = line.pop_if(|byte| *byte == end).is_some();
         line.pop_if(|byte| *byte == b'\r' && !self.nul);
@@ -55,7 +66,7 @@ impl Lines {
             "it has carriage returns and no line feed, so it is unclear where lines end\n  \
              hint: save it with Unix or Windows line ends"
         } else {
-            return kaon_schema::check_input(&line).map(|()| Some(line)).map_err(io::Error::other);
+            return kaon_schema::check_input(line).map(|()| true).map_err(io::Error::other);
         };
         Err(io::Error::other(cause))
     }
@@ -65,9 +76,8 @@ impl Iterator for Lines {
     type Item = io::Result<Vec<u8>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let line = std::iter::from_fn(|| self.read_line().transpose())
-            .find(|line| !line.as_ref().is_ok_and(Vec::is_empty))?;
-        Some(line.map_err(|error| error_at(&self.name, self.number, error)))
+        let mut line = Vec::new();
+        self.next_into(&mut line).map(|has_line| has_line.then_some(line)).transpose()
     }
 }
 

@@ -7,6 +7,7 @@ use std::io;
 use kaon_schema::Range;
 
 use super::placeholders::InputKind;
+use super::source::AutoBatch;
 use super::{BadJob, StreamedOutputs};
 
 /// One input for each task, read as the job goes.
@@ -19,6 +20,8 @@ pub struct Inputs {
     pub(super) indexes: Vec<Range>,
     /// Present if their tasks' output files have yet to be checked.
     pub(crate) outputs: Option<Box<StreamedOutputs>>,
+    /// Present if they are batches whose size depends on the cluster.
+    pub(super) auto_batch: Option<AutoBatch>,
 }
 
 impl Inputs {
@@ -32,6 +35,7 @@ impl Inputs {
             input_kind: InputKind::Line,
             indexes: Vec::new(),
             outputs: None,
+            auto_batch: None,
         }
     }
 
@@ -52,7 +56,7 @@ impl Inputs {
 
     /// Whether each is a [`Row`](crate::Row).
     pub fn are_named(&self) -> bool {
-        matches!(self.input_kind, InputKind::Row(_))
+        self.input_kind.is_named()
     }
 }
 
@@ -69,6 +73,18 @@ impl Tasks {
     /// That many, indexed from 0.
     pub fn count(count: u64) -> Self {
         Self::Ranges(vec![Range::upto(count)])
+    }
+
+    pub(super) fn input_kind(&self) -> &InputKind {
+        match self {
+            Self::Ranges(_) => &InputKind::Nothing,
+            Self::Inputs(inputs) => &inputs.input_kind,
+        }
+    }
+
+    /// Whether they are batches whose size depends on the cluster.
+    pub(crate) fn has_auto_batches(&self) -> bool {
+        matches!(self, Self::Inputs(Inputs { auto_batch: Some(_), .. }))
     }
 
     /// How many they are, if that is known before they run.

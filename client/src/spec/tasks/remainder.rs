@@ -1,10 +1,12 @@
 //! What is left of a job's tasks once some are done. Each keeps its index, so that `out.{index}` stays its own.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::io;
 
-use kaon_schema::{Range, limits};
+use kaon_schema::{Range, limits, lines_of_batch};
 
-use super::{BadJob, Inputs, Tasks};
+use super::{BadJob, InputKind, Inputs, Tasks};
+use crate::spec::source::description_of_block;
 
 impl Tasks {
     /// Leaves out the tasks of these `indexes`, or in a job with inputs, those for which `is_done` holds. Inputs are
@@ -38,14 +40,42 @@ impl Tasks {
         let mut left = left.into_iter();
         let part = |indexes: &[Range]| {
             let count = indexes.iter().map(|range| range.count as usize).sum();
-            let list = Inputs::list(left.by_ref().take(count).collect())?;
+            let list = Inputs::finite(Vec::from_iter(left.by_ref().take(count).map(Ok)).into_iter());
             Ok(Self::Inputs(Inputs {
                 input_kind: inputs.input_kind.clone(),
                 indexes: indexes.to_vec(),
+                total: Some(count as u64),
                 ..list
             }))
         };
         ranges.chunks(limits::RANGES).map(part).collect()
+    }
+
+    /// Whether they are blocks, or batches of no fixed size. Those have [`Self::without_finished`].
+    pub fn are_cut_as_they_run(&self) -> bool {
+        self.has_auto_batches() || matches!(self.input_kind(), InputKind::Block)
+    }
+
+    /// Leaves out the blocks, or the lines of batches, that an earlier run has finished, given those tasks' indexes and
+    /// inputs. The rest get the other indexes. Inputs are still read as the job goes.
+    pub fn without_finished(self, finished: BTreeMap<u64, Vec<u8>>) -> Result<Self, BadJob> {
+        let Self::Inputs(mut inputs) = self else { return Ok(self) };
+        inputs.indexes = pieces(Range::upto(limits::TASKS), &finished.keys().copied().collect());
+        kaon_schema::count_tasks(&inputs.indexes)?;
+        if let Some(auto_batch) = &inputs.auto_batch {
+            auto_batch.skip(HashSet::from_iter(
+                finished.values().flat_map(|batch| lines_of_batch(batch)).map(Vec::from),
+            ));
+            return Ok(Self::Inputs(inputs));
+        }
+        let left = (0..).zip(inputs.source).filter_map(move |(index, block)| match (finished.get(&index), &block) {
+            (Some(earlier), Ok(block)) if earlier == description_of_block(block) => None,
+            (Some(_), Ok(_)) => Some(Err(io::Error::other(format!(
+                "block {index} is not the one in the joblog\n  hint: resume with the same input and --block, or use another joblog"
+            )))),
+            _ => Some(block),
+        });
+        Ok(Self::Inputs(Inputs { source: Box::new(left), ..inputs }))
     }
 
     /// Their indexes, in order. Those of inputs may go on beyond the last.

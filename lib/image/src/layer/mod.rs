@@ -9,7 +9,7 @@ use std::io::{self, Read};
 
 pub(crate) use change::{ChangeKind, EntryBudget, FileAttributes, LayerChange, clean};
 pub(crate) use content::FileContent;
-pub(crate) use walk::{ByteMeter, Metered};
+pub(crate) use walk::{ByteMeter, Metered, walk};
 
 use kaon_blobs::Hasher;
 use kaon_blobs::disk::uninterrupted;

@@ -12,7 +12,7 @@ use crate::{ImageFault, limits};
 const BLOCK_BYTES: u64 = 512;
 
 /// Reads `plain` to its end, since a diff_id covers the padding too.
-pub(super) fn walk(
+pub(crate) fn walk(
     plain: impl Read,
     visit: &mut dyn FnMut(LayerChange, FileContent<'_>) -> Result<(), PartError>,
 ) -> Result<(), PartError> {

@@ -9,7 +9,10 @@ fn control(job: JobId, verb: Verb) -> ControlRequest {
 }
 
 fn after(job: JobId) -> Detach {
-    Detach { after: vec![Dependency { job, step: 0, by_index: false }], ..Detach::default() }
+    Detach {
+        after: vec![Dependency { job, step: 0, by_index: false, is_any_end: false }],
+        ..Detach::default()
+    }
 }
 
 #[test]

@@ -88,7 +88,9 @@ pub(super) fn sent_files(id: JobId, records: &JobRecords) -> Vec<SentFiles> {
         bytes += manifest.len() + size_of_val(&jobs[..]) + 64;
         bytes < limits::FRAME_BYTES / 2
     });
-    fitting.map(|(manifest, jobs)| SentFiles { jobs, manifest: manifest.clone(), bundle: None }).collect()
+    fitting
+        .map(|(manifest, jobs)| SentFiles { jobs, manifest: manifest.clone(), ..SentFiles::default() })
+        .collect()
 }
 
 pub(super) fn retry(
@@ -122,18 +124,23 @@ fn replace_files(standings: &mut [(JobId, StoredJobState)], sent: &[SentFiles]) 
         BTreeMap::from_iter(sent.iter().flat_map(|it| it.jobs.iter().map(move |&id| (JobId(id), it))));
     let mut bytes = 0;
     for (id, job_state) in standings {
-        let Some(SentFiles { manifest, bundle, .. }) = by_job.get(id) else { continue };
+        let Some(SentFiles { manifest, bundle, task_data, .. }) = by_job.get(id) else { continue };
         bytes += manifest.len();
         let is_bounded = manifest.len() <= limits::MANIFEST_BYTES && bytes <= limits::GRAPH_BYTES;
-        let Some(bundle) = bundle.as_ref().filter(|it| is_bounded && it.digest.parse::<Digest>().is_ok())
-        else {
+        let has_blobs = (bundle.is_some() || task_data.is_some())
+            && bundle.iter().chain(task_data).all(|it| it.digest.parse::<Digest>().is_ok());
+        if !is_bounded || !has_blobs {
             return Err(Denied::new(
                 Denial::Invalid,
                 "new files need their bundle, and a manifest of at most 1 MiB",
             ));
-        };
+        }
         job_state.manifest = manifest.clone();
-        job_state.bundle = Some((bundle.digest.clone(), bundle.bytes));
+        for (new, stored) in [(bundle, &mut job_state.bundle), (task_data, &mut job_state.task_data)] {
+            if let Some(new) = new {
+                *stored = Some((new.digest.clone(), new.bytes));
+            }
+        }
     }
     Ok(())
 }

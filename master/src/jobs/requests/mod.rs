@@ -13,8 +13,10 @@ use std::time::Instant;
 
 use kaon_runtime::ConnId;
 use kaon_schema::JobId;
+use kaon_schema::TaskState;
 use kaon_schema::message::{
-    Accepted, Control, Denial, Denied, Inputs, JobInfo, JobRequest, ResultPage, Submit, Verb,
+    Accepted, Control, Denial, Denied, Inputs, JobInfo, JobRequest, OutputPage, ResultPage, Right, Role,
+    Submit, Verb,
 };
 
 use self::explain::WaitCause;
@@ -101,6 +103,23 @@ impl DetachedJobs {
                 self.check_owner(user, request.job)?;
                 self.records.stored(request.job).ok_or_else(|| no_job(request.job))?;
                 self.loaders.reads.push(StoreRead::Output(conn, request));
+            }
+            JobRequest::ReadReturned(request) => {
+                match user.info.role {
+                    Role::Agent => {}
+                    Role::Viewer => {
+                        return Err(Denied::new(Denial::Forbidden, Right::Run.refusal(Role::Viewer)));
+                    }
+                    Role::User | Role::Admin => self.check_owner(user, request.job)?,
+                }
+                let (job, stored) = self.records.stored(request.job).ok_or_else(|| no_job(request.job))?;
+                let position =
+                    job.positions.of(request.index).ok_or_else(|| job.no_task(request.job, request.index))?;
+                let entry = stored.task_states.get(position);
+                if entry.state != TaskState::Succeeded {
+                    return Ok(Served::now(OutputPage { next: request.offset, ..OutputPage::default() }));
+                }
+                self.loaders.reads.push(StoreRead::Returned(conn, request, entry.attempts()));
             }
         }
         Ok(Served::Later)

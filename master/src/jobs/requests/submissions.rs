@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use kaon_runtime::ConnId;
 use kaon_schema::message::{Accepted, Assign, Denial, Denied, Dependency, Detach, Inputs, Staged, Submit};
-use kaon_schema::{JobId, Template, limits};
+use kaon_schema::{EarlierStep, JobId, Range, Template, limits};
 
 use crate::auth::User;
 use crate::blobs::check_image;
@@ -145,7 +145,19 @@ impl OpenSubmission {
         records: &JobRecords,
         ids: &mut IdSource,
     ) -> Result<(), Denied> {
-        let Submit { template, policy, ranges, streamed, .. } = submit;
+        let Submit { mut template, policy, ranges, streamed, .. } = submit;
+        let after: Vec<_> =
+            detach.after.iter().map(|&it| self.resolve(it, records)).collect::<Result<_, _>>()?;
+        let needs_success = |job| {
+            detach
+                .after
+                .iter()
+                .zip(&after)
+                .any(|(sent, it)| it.job == job && (!sent.is_any_end || it.by_index))
+        };
+        let only_ends = detach.after.iter().zip(&after).filter(|(sent, _)| sent.is_any_end);
+        let after_any = only_ends.map(|(_, it)| it.job).filter(|&job| !needs_success(job)).collect();
+        Arc::make_mut(&mut template).earlier_steps = self.steps_with_files(&after);
         let frame = kaon_schema::encode(&Assign { template: template.clone(), ..Assign::default() }.into());
         self.bytes +=
             frame.len() + detach.manifest.len() + size_of_val(&detach.after[..]) + size_of_val(&ranges[..]);
@@ -159,7 +171,6 @@ impl OpenSubmission {
         if !self.step_names.insert(detach.step.clone()) {
             return Err(invalid(format!("two steps are named {}; rename one", detach.step)));
         }
-        let after = detach.after.iter().map(|&it| self.resolve(it, records)).collect::<Result<_, _>>()?;
         let description = JobDescription {
             name: if self.graph.is_some() { detach.step } else { detach.name },
             key: if self.graph.is_some() { String::new() } else { detach.key },
@@ -172,18 +183,39 @@ impl OpenSubmission {
             bundle: template.bundle.as_ref().map(|it| it.digest.clone()).unwrap_or_default(),
             after,
             graph: self.graph.map(|graph| graph.0),
+            after_any,
         };
         let mut job_state = StoredJobState::new(&policy, template.timeout_us);
         job_state.manifest = detach.manifest;
+        job_state.task_data = template.task_data.clone().map(|blob| (blob.digest, blob.bytes));
         self.drafts.push(DraftJob { id: ids.new_job_id(), description, job_state, template, frame });
         self.inputs = streamed.then_some(0);
         self.has_last_draft = self.graph.is_none() || detach.is_last_step;
         Ok(())
     }
 
+    /// The steps before a step that return files, oldest first. Its tasks get only the files of their own index from a
+    /// step that they follow by index all the way.
+    fn steps_with_files(&self, after: &[StoredDependency]) -> Vec<EarlierStep> {
+        let mut found = BTreeMap::<JobId, EarlierStep>::new();
+        for &StoredDependency { job, by_index } in after {
+            let Ok(at) = self.drafts.binary_search_by_key(&JobId(job), |draft| draft.id) else { continue };
+            let DraftJob { id, description, template, .. } = &self.drafts[at];
+            let own = (!template.returns.is_empty()).then(|| {
+                let ranges =
+                    description.ranges.iter().map(|&[first, step, count]| Range { first, step, count });
+                EarlierStep { job: *id, by_index: true, ranges: ranges.collect(), round: 0 }
+            });
+            for step in template.earlier_steps.iter().chain(&own) {
+                found.entry(step.job).or_insert_with(|| step.clone()).by_index &= by_index && step.by_index;
+            }
+        }
+        found.into_values().collect()
+    }
+
     fn resolve(
         &self,
-        Dependency { job, step, by_index }: Dependency,
+        Dependency { job, step, by_index, .. }: Dependency,
         records: &JobRecords,
     ) -> Result<StoredDependency, Denied> {
         let job = match job {
@@ -202,11 +234,12 @@ impl OpenSubmission {
     }
 
     fn add_inputs(&mut self, inputs: Inputs, journal: &mut Journal) -> Result<(), Denied> {
-        let (Some(mut count), Some(DraftJob { id, description, .. })) = (self.inputs, self.drafts.last_mut())
+        let (Some(mut count), Some(DraftJob { id, description, template, .. })) =
+            (self.inputs, self.drafts.last_mut())
         else {
             return Err(invalid("no job waits for inputs"));
         };
-        inputs.inputs.iter().try_for_each(|input| kaon_schema::check_input(&input.bytes)).map_err(invalid)?;
+        inputs.inputs.iter().try_for_each(|input| template.check_input(&input.bytes)).map_err(invalid)?;
         let (total, mut row, mut bytes) = (count + inputs.inputs.len() as u64, Vec::new(), 0);
         for input in inputs.inputs {
             count += 1;

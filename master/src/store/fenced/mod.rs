@@ -71,6 +71,8 @@ pub struct FencedStore<K> {
     keys: K,
     /// Shared with its segment store.
     fence_state: Arc<Mutex<FenceState>>,
+    /// See [`Store::room_for_bundles`].
+    pub room_for_bundles: u64,
 }
 
 struct FenceState {
@@ -91,12 +93,12 @@ impl<K: Keyspace> FencedStore<K> {
             is_settled: false,
             is_taken_over: false,
         };
-        Self { keys, fence_state: Arc::new(Mutex::new(fence_state)) }
+        Self { keys, fence_state: Arc::new(Mutex::new(fence_state)), room_for_bundles: 0 }
     }
 
     /// A segment store in it, for the same thread. It needs a connection of its own, since it is read during a scan.
     pub fn segment_store(&self, keys: K) -> RowSegmentStore<Self> {
-        RowSegmentStore::new(Self { keys, fence_state: self.fence_state.clone() })
+        RowSegmentStore::new(Self { keys, fence_state: self.fence_state.clone(), room_for_bundles: 0 })
     }
 
     /// Fences off every earlier write, and finishes any commit that was decided and left unfinished.
@@ -181,6 +183,10 @@ impl<K: Keyspace> FencedStore<K> {
 impl<K: Keyspace> Store for FencedStore<K> {
     fn name(&self) -> String {
         self.keys.name()
+    }
+
+    fn room_for_bundles(&self) -> u64 {
+        self.room_for_bundles
     }
 
     fn commit(&mut self, changes: &[StoreChange]) -> Result<(), StoreError> {

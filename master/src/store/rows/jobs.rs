@@ -51,6 +51,9 @@ pub(crate) struct JobDescription {
     /// Of a step: the job that stands for its graph, and has no tasks of its own. That has the lower id.
     #[serde(deserialize_with = "may_be_absent")]
     pub graph: Option<u64>,
+    /// The jobs among `after` that only have to end.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub after_any: Vec<u64>,
 }
 
 /// A job that must succeed first: all of it, or for each task the one at the same position.
@@ -91,6 +94,13 @@ pub(crate) struct StoredJobState {
     /// The resource of which each task has less than one item, and its thousandths.
     #[serde(deserialize_with = "may_be_absent")]
     share: Option<(String, u64)>,
+    #[serde(deserialize_with = "may_be_absent")]
+    fails_fast: bool,
+    #[serde(deserialize_with = "may_be_absent")]
+    delay_us: u64,
+    /// The digest and the size of the blob with its tasks' data. A retry may replace it.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub task_data: Option<(String, u64)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -103,7 +113,16 @@ pub(crate) struct StoredJobEnd {
 
 impl StoredJobState {
     pub fn new(policy: &Policy, timeout_us: Option<u64>) -> Self {
-        let Policy { needs, retries, max_failures, max_running, at_most_once, priority } = *policy;
+        let Policy {
+            needs,
+            retries,
+            max_failures,
+            max_running,
+            at_most_once,
+            priority,
+            fails_fast,
+            delay_us,
+        } = *policy;
         let whole = needs.named.iter().filter(|(_, count)| count.whole() > 0);
         let (milli_cpus, mem_bytes) = (needs.milli_cpus.0, needs.mem_bytes);
         Self {
@@ -124,12 +143,24 @@ impl StoredJobState {
             on: Vec::new(),
             manifest: Vec::new(),
             bundle: None,
+            fails_fast,
+            delay_us,
+            task_data: None,
         }
     }
 
     pub fn policy(&self) -> Policy {
         let Self {
-            milli_cpus, mem_bytes, retries, max_failures, max_running, at_most_once, priority, ..
+            milli_cpus,
+            mem_bytes,
+            retries,
+            max_failures,
+            max_running,
+            at_most_once,
+            priority,
+            fails_fast,
+            delay_us,
+            ..
         } = *self;
         let whole = self.named.iter().map(|(name, count)| (name, MilliItems::from(*count)));
         let share = self.share.iter().map(|(name, share)| (name, MilliItems(*share)));
@@ -139,7 +170,7 @@ impl StoredJobState {
             mem_bytes,
             named: Named::new(named).unwrap_or_default(),
         };
-        Policy { needs, retries, max_failures, max_running, at_most_once, priority }
+        Policy { needs, retries, max_failures, max_running, at_most_once, priority, fails_fast, delay_us }
     }
 
     /// The conditions that a retry gave it, if one did.

@@ -51,6 +51,10 @@ pub(crate) enum RowKind {
     Drained = b'D',
     /// Key: the hash of a user's name. Row: a [`StoredUser`].
     User = b'U',
+    /// Key: the four numbers of a bundle's digest. Row: its size, and whether all its pieces are stored.
+    Bundle = b'B',
+    /// Key: the same, and an offset. Row: the bundle's bytes that start there.
+    BundlePiece = b'F',
     /// Key: a segment and an offset. Row: the bytes that end there. Only a [`RowSegmentStore`](super::RowSegmentStore) writes it.
     Piece = b'p',
     /// Key: a segment. Row: its size. Only a [`RowSegmentStore`](super::RowSegmentStore) writes it.

@@ -11,6 +11,8 @@ use super::ChildPlan;
 #[derive(Clone, Copy)]
 pub(super) enum ChildStep {
     SetUp,
+    /// Sending its task to a fork server.
+    HandOver,
     Cgroup,
     Identity,
     /// Opening or renaming the file of this stream.
@@ -96,7 +98,8 @@ pub(super) fn explain((step, error): ChildFailure, plan: &ChildPlan) -> (Outcome
         (ChildStep::Execute, libc::ENOEXEC) => {
             cant_execute("it, or the interpreter in its #! line, is no program for this host's architecture")
         }
-        (ChildStep::SetUp, _) | (_, libc::ENOMEM | libc::EAGAIN | libc::ENFILE | libc::EMFILE) => {
+        (ChildStep::SetUp | ChildStep::HandOver, _)
+        | (_, libc::ENOMEM | libc::EAGAIN | libc::ENFILE | libc::EMFILE) => {
             (Outcome::SpawnFailed, format!("can't start {program}: {cause}"))
         }
         (_, libc::E2BIG) => {

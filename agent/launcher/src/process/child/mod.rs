@@ -8,11 +8,11 @@
 
 mod attributes;
 mod container;
+mod descriptors;
 mod failure;
 mod identity;
 mod init;
 mod outputs;
-mod stdin;
 
 use std::cell::{Cell, UnsafeCell};
 use std::convert::Infallible;
@@ -28,10 +28,10 @@ pub(crate) use self::attributes::AttributeChanges;
 pub(crate) use self::container::{ContainerPlan, HostMounts, NamespaceSource};
 use self::failure::{ChildFailure, ChildStep};
 
+pub(crate) use self::descriptors::ChildDescriptor;
 use self::identity::acting_as;
 pub(crate) use self::init::Confinement;
 pub(crate) use self::outputs::{ChildOutputs, OutputLocation, WriteMode};
-pub(crate) use self::stdin::ChildStdin;
 use super::command::{ExecCommand, SHELL};
 use crate::environment::ProcessIdentity;
 use crate::sys::syscalls::{self, SIGSET_BYTES, syscall};
@@ -41,6 +41,8 @@ use crate::sys::syscalls::{self, SIGSET_BYTES, syscall};
 pub(crate) enum ChildPurpose {
     /// To become a task, or its init, with these pipes as its stdout and stderr.
     Run([RawFd; 2]),
+    /// To open a task's streams as for `Run`, and send them with its command to the fork server on this socket.
+    HandOver { pipes: [RawFd; 2], socket: RawFd },
     /// To rename the output files of a task that has ended, or else to delete them.
     Settle { keeps: bool },
 }
@@ -62,6 +64,8 @@ pub(crate) struct ChildPlan {
     /// Which of the command's files is tried first, and then which was tried last.
     file: Cell<usize>,
     failure: Cell<Option<ChildFailure>>,
+    /// For a fork server: what it is sent, and the user id of its tasks.
+    fork_request: (Vec<u8>, u32),
 }
 
 impl ChildPlan {
@@ -74,17 +78,23 @@ impl ChildPlan {
     ) -> Self {
         let namespace =
             confinement.as_ref().and_then(|it| it.container.as_ref()).map(ContainerPlan::descriptor);
-        let pipes = if let ChildPurpose::Run(pipes) = purpose { pipes } else { [1, 2] };
-        let stdin = command.stdin.as_ref().map(ChildStdin::descriptor);
+        let (pipes, socket) = match purpose {
+            ChildPurpose::Run(pipes) => (pipes, None),
+            ChildPurpose::HandOver { pipes, socket } => (pipes, Some(socket)),
+            ChildPurpose::Settle { .. } => ([1, 2], None),
+        };
+        let streams = command.stdin.iter().chain(&command.stdout).map(ChildDescriptor::descriptor).max();
         Self {
             account: command.account(),
             outputs: command.outputs.clone(),
             last_descriptor: pipes
                 .into_iter()
                 .chain(namespace)
-                .chain(stdin)
+                .chain(streams)
+                .chain(socket)
                 .max()
                 .filter(|_| shares_descriptors),
+            fork_request: socket.map(|_| (command.to_fork_request(), command.uid())).unwrap_or_default(),
             file: Cell::new(command.likeliest_file()),
             command: UnsafeCell::new(command),
             confinement,
@@ -116,13 +126,18 @@ impl ChildPlan {
         if matches!(self.purpose, ChildPurpose::Run(_)) {
             self.command().remember_file(self.file.get());
         }
-        self.failure.get().map(|failure| failure::explain(failure, self))
+        // A fork server that has gone says why itself.
+        let is_told = |&(step, error): &ChildFailure| {
+            !(matches!(step, ChildStep::HandOver) && matches!(-error as i32, libc::EPIPE | libc::ECONNRESET))
+        };
+        self.failure.get().filter(is_told).map(|failure| failure::explain(failure, self))
     }
 
     /// Where a child starts.
     pub extern "C" fn begin(&self) -> i32 {
         let outcome = self.set_up().and_then(|()| match self.purpose {
             ChildPurpose::Run(pipes) => self.run(pipes),
+            ChildPurpose::HandOver { pipes, socket } => self.hand_over(pipes, socket),
             ChildPurpose::Settle { keeps } => self.with_outputs(|outputs| outputs.settle(keeps)),
         });
         outcome.map_or_else(|failure| self.fail(failure), |()| 0)
@@ -142,17 +157,40 @@ impl ChildPlan {
         join_own_group()
     }
 
-    fn run(&self, pipes: [RawFd; 2]) -> Result<(), ChildFailure> {
-        // The task's orphans stay with it while it lives. So any that reach the launcher may be killed.
-        must(ChildStep::SetUp, libc::SYS_prctl, [libc::PR_SET_CHILD_SUBREAPER as usize, 1])?;
+    fn install_streams(&self, pipes: [RawFd; 2]) -> Result<(), ChildFailure> {
         must(ChildStep::SetUp, libc::SYS_dup3, [pipes[0] as usize, 1])?;
         must(ChildStep::SetUp, libc::SYS_dup3, [pipes[1] as usize, 2])?;
         if !self.confinement.as_ref().is_some_and(|it| it.is_built_ahead) {
             self.command().attribute_changes().set_umask();
             if let Some(stdin) = &self.command().stdin {
-                stdin.install()?;
+                stdin.install(0)?;
+            }
+            if let Some(stdout) = &self.command().stdout {
+                stdout.install(1)?;
             }
         }
+        Ok(())
+    }
+
+    /// The server gets stdin with the request, and then stdout and stderr with one more byte.
+    fn hand_over(&self, pipes: [RawFd; 2], socket: RawFd) -> Result<(), ChildFailure> {
+        let (request, uid) = &self.fork_request;
+        // Otherwise the task could not open /dev/stdout.
+        for pipe in pipes.into_iter().filter(|_| *uid != 0) {
+            call(libc::SYS_fchown, [pipe as usize, *uid as usize, u32::MAX as usize]);
+        }
+        self.install_streams(pipes)?;
+        descriptors::send(socket, request, [0])?;
+        // Opening the output files closes every higher descriptor.
+        must(ChildStep::SetUp, libc::SYS_dup3, [socket as usize, 0])?;
+        self.with_outputs(ChildOutputs::open)?;
+        descriptors::send(0, &[0], [1, if self.command().merges_stderr() { 1 } else { 2 }])
+    }
+
+    fn run(&self, pipes: [RawFd; 2]) -> Result<(), ChildFailure> {
+        // The task's orphans stay with it while it lives. So any that reach the launcher may be killed.
+        become_subreaper()?;
+        self.install_streams(pipes)?;
         self.with_outputs(ChildOutputs::open)?;
         if let Some(confinement) = &self.confinement {
             // What it has copied may be nearly as many as it may have.
@@ -190,6 +228,10 @@ impl ChildPlan {
             must(ChildStep::SetUp, libc::SYS_sched_setaffinity, [0, size_of_val(cpus), address(cpus)])?;
             // It fails where there is only one node.
             call(libc::SYS_set_mempolicy, [libc::MPOL_LOCAL as usize]);
+        }
+        // Under an init too, a fork server must see what each of its tasks leaves behind.
+        if self.command().has_fork_server() {
+            become_subreaper()?;
         }
         if self.command().merges_stderr() {
             must(ChildStep::SetUp, libc::SYS_dup3, [1, 2])?;
@@ -243,6 +285,10 @@ fn is_shell_script(start: &[u8]) -> bool {
     let line = start.split(|&byte| byte == b'\n').next().unwrap_or_default();
     let names_interpreter = line.strip_prefix(b"#!").is_some_and(|rest| !rest.trim_ascii().is_empty());
     !line.contains(&0) && !line.starts_with(b"\x7fELF") && !names_interpreter
+}
+
+fn become_subreaper() -> Result<(), ChildFailure> {
+    must(ChildStep::SetUp, libc::SYS_prctl, [libc::PR_SET_CHILD_SUBREAPER as usize, 1]).map(drop)
 }
 
 /// Gives this process a group of its own, and has it die with its parent.

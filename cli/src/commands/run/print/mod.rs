@@ -29,6 +29,8 @@ pub enum PrintStyle {
     Live,
     /// Each task's output in one piece.
     Whole,
+    /// Whole lines, as they arrive.
+    Lines,
     /// A line of JSON for each task.
     Json,
 }
@@ -56,6 +58,8 @@ pub struct Printer {
     order: Option<Peekable<Flatten<std::vec::IntoIter<Range>>>>,
     /// Tasks that wait for their turn, as they will be printed.
     finished: FxHashMap<u64, ([SpooledOutput; 2], Annotations)>,
+    /// Whole lines of running tasks, which wait for their task's turn.
+    lines: FxHashMap<u64, Vec<WriteItem>>,
     pub printed: u64,
     /// The attempt whose output was last printed live.
     live_attempt: Option<u32>,
@@ -84,15 +88,48 @@ impl Printer {
             running: FxHashMap::default(),
             order,
             finished: FxHashMap::default(),
+            lines: FxHashMap::default(),
             printed: 0,
             live_attempt: None,
             repeats,
         })
     }
 
-    pub fn on_output(&mut self, chunk: &Chunk) -> Result<(), Failure> {
+    /// Prints the lines that this output completes, if it is their task's turn.
+    pub fn on_lines(&mut self, chunk: &Chunk, tagger: Option<Tagger>) -> Result<(), Failure> {
+        let mut streams = self.take_output(chunk.index, chunk.attempt);
+        let held = &mut streams[chunk.stream as usize];
+        let (lines, rest) =
+            chunk.bytes.split_at(chunk.bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |at| at + 1));
+        if !lines.is_empty() {
+            self.spool.append(held, lines)?;
+            let item = match tagger {
+                Some(tagger) => {
+                    let mut both = <[SpooledOutput; 2]>::default();
+                    both[chunk.stream as usize] = std::mem::take(held);
+                    WriteItem::Tagged(tagger, both)
+                }
+                None => WriteItem::Output(chunk.stream, std::mem::take(held)),
+            };
+            self.lines.entry(chunk.index).or_default().push(item);
+            if self.order.as_mut().is_none_or(|order| order.peek() == Some(&chunk.index)) {
+                self.print_lines(chunk.index);
+            }
+        }
+        self.spool.append(held, rest)?;
+        self.running.insert(chunk.index, AttemptOutput { attempt: chunk.attempt, streams });
+        Ok(())
+    }
+
+    fn print_lines(&mut self, index: u64) {
+        for item in self.lines.remove(&index).unwrap_or_default() {
+            self.writer.push(item);
+        }
+    }
+
+    pub fn on_output(&mut self, chunk: Chunk) -> Result<(), Failure> {
         if self.style == PrintStyle::Live {
-            return self.print_live(chunk.attempt, chunk.stream, &chunk.bytes);
+            return self.print_live(chunk.attempt, chunk.stream, chunk.bytes);
         }
         let mut streams = self.take_output(chunk.index, chunk.attempt);
         let held = &mut streams[chunk.stream as usize];
@@ -109,7 +146,7 @@ impl Printer {
             self.print_live(
                 result.report.attempt,
                 Stream::Stdout,
-                &std::mem::take(&mut result.report.stdout),
+                std::mem::take(&mut result.report.stdout),
             )?;
             if self.repeats.as_ref().is_some_and(|(stdout, _)| stdout.is_behind()) {
                 self.print_differing_output();
@@ -136,7 +173,7 @@ impl Printer {
         Ok(())
     }
 
-    fn print_live(&mut self, attempt: u32, stream: Stream, mut bytes: &[u8]) -> Result<(), Failure> {
+    fn print_live(&mut self, attempt: u32, stream: Stream, mut bytes: Vec<u8>) -> Result<(), Failure> {
         if self.live_attempt.replace(attempt).is_some_and(|earlier| earlier != attempt) {
             self.writer.say(format!("the task runs again; what follows is from attempt {attempt}"));
             if let Some((stdout, held)) = &mut self.repeats {
@@ -145,18 +182,16 @@ impl Printer {
             }
         }
         if let Some((stdout, held)) = self.repeats.as_mut().filter(|_| stream == Stream::Stdout) {
-            match stdout.on_piece(bytes) {
-                RepeatAction::Hold => return self.spool.append(held, bytes),
+            match stdout.on_piece(&bytes) {
+                RepeatAction::Hold => return self.spool.append(held, &bytes),
                 RepeatAction::PrintFrom(offset) => {
                     self.spool.discard(std::mem::take(held));
-                    bytes = &bytes[offset..];
+                    bytes.drain(..offset);
                 }
                 RepeatAction::Differs => self.print_differing_output(),
             }
         }
-        let mut held = SpooledOutput::default();
-        self.spool.append(&mut held, bytes)?;
-        self.writer.push(WriteItem::Output(stream, held));
+        self.writer.push(WriteItem::Output(stream, self.spool.hold(bytes)?));
         Ok(())
     }
 
@@ -177,9 +212,13 @@ impl Printer {
         while let Some(order) = self.order.as_mut().filter(|_| !self.finished.is_empty())
             && let Some(next) = order.next_if(|next| skips_gaps || self.finished.contains_key(next))
         {
+            self.print_lines(next);
             if let Some((streams, annotations)) = self.finished.remove(&next) {
                 self.print(streams, annotations);
             }
+        }
+        if let Some(&next) = self.order.as_mut().and_then(Peekable::peek) {
+            self.print_lines(next);
         }
     }
 

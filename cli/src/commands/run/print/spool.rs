@@ -42,6 +42,16 @@ struct FileUsage {
 }
 
 impl Spool {
+    /// Takes these bytes, with no copy if there is room in memory.
+    pub fn hold(&self, bytes: Vec<u8>) -> Result<SpooledOutput, Failure> {
+        let mut held = SpooledOutput::default();
+        if self.0.memory_bytes.load(Ordering::Relaxed) + bytes.len() > MEMORY_BYTES {
+            return self.append(&mut held, &bytes).map(|()| held);
+        }
+        self.0.memory_bytes.fetch_add(bytes.len(), Ordering::Relaxed);
+        Ok(SpooledOutput { bytes: bytes.len() as u64, memory: bytes, ..held })
+    }
+
     pub fn append(&self, held: &mut SpooledOutput, bytes: &[u8]) -> Result<(), Failure> {
         let (memory_bytes, length) = (&self.0.memory_bytes, bytes.len() as u64);
         held.bytes += length;

@@ -1,0 +1,394 @@
+//! Gives a task a scratch folder of its own, with its files, and sends back the files that it returns.
+//!
+//! A task keeps its slot while its files move. They come as tars over credited streams, and go back as chunks of a tar under
+//! its lease's credit, ahead of its report. Threads do all the file I/O, with the rights of the task's account.
+
+mod folder;
+mod globs;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io::{self, Read};
+use std::os::fd::BorrowedFd;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::{Arc, mpsc};
+use std::time::Instant;
+
+use kaon_image::bundle::Packer;
+use kaon_runtime::{BlockingPool, Mailbox, Sender};
+use kaon_schema::message::{LauncherToAgent, StreamCredit, StreamData};
+use kaon_schema::{Chunk, JobId, LeaseId, Outcome, Report, StreamWindow, limits};
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::{self, EventData, EventFlags};
+
+use self::folder::FolderPlan;
+use self::globs::FileStamps;
+use crate::process::assignment::Assignment;
+use crate::tasks::queues::{Queued, Queues};
+
+/// The poller's token for the threads' mail.
+pub(crate) const TOKEN: u64 = u64::MAX - 2;
+/// A thread waits for as long as its task's files take to come.
+const MAX_THREADS: usize = 256;
+const MAX_QUEUED: usize = 1 << 18;
+
+/// One task's folder. Dropping it deletes the folder.
+pub(crate) struct TaskFolder {
+    pub path: PathBuf,
+    /// The assignment that all the job's tasks share.
+    pub job: Rc<Assignment>,
+    plan: Arc<FolderPlan>,
+    /// The files that its patterns matched before the task started.
+    earlier: Arc<FileStamps>,
+    pool: Rc<BlockingPool>,
+}
+
+impl Drop for TaskFolder {
+    fn drop(&mut self) {
+        // Whatever is left goes with the job's folder.
+        let plan = self.plan.clone();
+        let _ = self.pool.spawn(move || plan.remove());
+    }
+}
+
+/// From a thread, about the task of an id.
+enum FileEvent {
+    /// It has taken a piece of a stream.
+    Consumed {
+        bytes: u64,
+        last: bool,
+    },
+    Prepared(Result<FileStamps, String>),
+    /// The next piece of the tar to return, and what makes the rest.
+    Packed(Result<(Vec<u8>, Box<Packer>), String>),
+}
+
+/// A task whose files are coming.
+struct Arrival {
+    queued: Queued,
+    folder: TaskFolder,
+    /// The streams that are not open yet: the job whose returned files each has, or 0 for the task's own.
+    sources: VecDeque<JobId>,
+    /// The open stream, and how much of it the thread has taken.
+    stream: Option<(StreamCredit, StreamWindow, u64)>,
+    /// Absent once the task has failed.
+    pieces: Option<mpsc::Sender<StreamData>>,
+    failure: Option<(Outcome, String)>,
+}
+
+/// A task that has succeeded, and whose files are going back.
+struct Departure {
+    lease: LeaseId,
+    folder: Rc<TaskFolder>,
+    report: Report,
+    sent_bytes: u64,
+    /// Present while it waits for credit.
+    packer: Option<Box<Packer>>,
+}
+
+pub(crate) struct TaskFiles {
+    pool: Rc<BlockingPool>,
+    sender: Sender<(u64, FileEvent)>,
+    mailbox: Mailbox<(u64, FileEvent)>,
+    has_mail: bool,
+    arrivals: FxHashMap<u64, Arrival>,
+    /// The task of each open stream.
+    streams: FxHashMap<u64, u64>,
+    departures: BTreeMap<u64, Departure>,
+    last_departure: u64,
+}
+
+/// Whether the sender of a task's data should hear that so much has been taken: half of its window is used.
+pub(crate) fn is_credit_due(window: &StreamWindow, consumed: u64) -> bool {
+    let whole = window.sent() + window.room() - window.consumed();
+    !window.has_ended() && consumed > window.consumed() && consumed - window.consumed() >= whole / 2
+}
+
+/// Tells the agent that no more of a detached task's data is wanted. A client sees that from the task's end.
+pub(crate) fn close_stream(credit: StreamCredit, window: &StreamWindow, outbox: &mut Vec<LauncherToAgent>) {
+    if !window.has_ended() && (credit.blob.is_some() || credit.returned_by != JobId(0)) {
+        outbox.push(StreamCredit { is_closed: true, ..credit }.into());
+    }
+}
+
+impl TaskFiles {
+    pub fn new(poller: BorrowedFd<'_>) -> io::Result<Self> {
+        let (sender, mailbox) = Mailbox::new()?;
+        epoll::add(poller, &mailbox, EventData::new_u64(TOKEN), EventFlags::IN)?;
+        Ok(Self {
+            pool: Rc::new(BlockingPool::new("kaon-files", MAX_THREADS, MAX_QUEUED)),
+            sender,
+            mailbox,
+            has_mail: false,
+            arrivals: FxHashMap::default(),
+            streams: FxHashMap::default(),
+            departures: BTreeMap::new(),
+            last_departure: 0,
+        })
+    }
+
+    /// Makes a task's folder, and then [resumes](Queues::resume) the task with an assignment of its own.
+    pub fn prepare(&mut self, id: u64, queued: Queued, queues: &mut Queues, now: Instant) {
+        let (assignment, template) = (&queued.assignment, &queued.assignment.template);
+        let steps = template.earlier_steps.iter().filter(|step| step.by_index && assignment.durable);
+        let sources = VecDeque::from_iter(
+            template.has_task_files.then_some(JobId(0)).into_iter().chain(steps.map(|it| it.job)),
+        );
+        let (plan, (pieces, receiver)) =
+            (Arc::new(FolderPlan::new(assignment, &queued.task)), mpsc::channel());
+        let (own_plan, sender, tars) = (plan.clone(), self.sender.clone(), sources.len());
+        let spawned = self.pool.spawn(move || {
+            let tar = |number| TarReader {
+                id,
+                pieces: &receiver,
+                sender: &sender,
+                piece: io::Cursor::default(),
+                has_ended: false,
+                is_last_tar: number == tars,
+            };
+            let prepared = own_plan.make((1..=tars).map(tar));
+            sender.deliver(vec![(id, FileEvent::Prepared(prepared))]);
+        });
+        if let Err(error) = spawned {
+            return fail(
+                &queued,
+                (Outcome::SpawnFailed, format!("can't make its folder: {error}")),
+                queues,
+                now,
+            );
+        }
+        let (path, job, pool) = (plan.path.clone(), assignment.clone(), self.pool.clone());
+        let folder = TaskFolder { path, job, plan, earlier: Arc::default(), pool };
+        self.arrivals.insert(
+            id,
+            Arrival { queued, folder, sources, stream: None, pieces: Some(pieces), failure: None },
+        );
+        self.open_stream(id, id, queues);
+    }
+
+    /// Sends the files that a task returns, and then its report.
+    pub fn send_back(
+        &mut self,
+        lease: LeaseId,
+        assignment: Rc<Assignment>,
+        report: Report,
+        queues: &mut Queues,
+        now: Instant,
+    ) {
+        let folder = assignment.task_folder.clone().expect("a task that returns files has a folder");
+        self.last_departure += 1;
+        self.departures
+            .insert(self.last_departure, Departure { lease, folder, report, sent_bytes: 0, packer: None });
+        self.pack_more(self.last_departure, queues, now);
+    }
+
+    pub fn on_data(&mut self, data: StreamData) {
+        let Some(arrival) = self.streams.get(&data.stream).and_then(|id| self.arrivals.get_mut(id)) else {
+            return;
+        };
+        let Some((_, window, _)) = arrival.stream.as_mut().filter(|(credit, ..)| credit.lease == data.lease)
+        else {
+            return;
+        };
+        if let Err(error) = window.on_data(&data) {
+            arrival.give_up(Outcome::BadFile, error.to_string());
+        } else if !data.error.is_empty() {
+            arrival.give_up(Outcome::BadFile, format!("{:.500}", data.error));
+        } else if let Some(pieces) = &arrival.pieces {
+            // A thread that has failed says so itself.
+            let _ = pieces.send(data);
+        }
+    }
+
+    /// Ends up to `most` of the tasks that `is_target` picks by their lease and index. Returns how many.
+    pub fn abandon(
+        &mut self,
+        most: usize,
+        is_target: impl Fn(LeaseId, u64) -> bool,
+        outcome: Outcome,
+    ) -> usize {
+        let mut count = 0;
+        for arrival in self
+            .arrivals
+            .values_mut()
+            .filter(|it| is_target(it.queued.lease, it.queued.task.index))
+            .take(most)
+        {
+            arrival.give_up(outcome, String::new());
+            count += 1;
+        }
+        for departure in
+            self.departures.values_mut().filter(|it| is_target(it.lease, it.report.index)).take(most - count)
+        {
+            departure.report.outcome = outcome;
+            count += 1;
+        }
+        count
+    }
+
+    pub fn on_readable(&mut self) {
+        self.mailbox.acknowledge();
+        self.has_mail = true;
+    }
+
+    /// Takes the threads' mail, and goes on with the files that have credit again.
+    pub fn step(&mut self, new_id: &mut dyn FnMut() -> u64, queues: &mut Queues, now: Instant) {
+        if std::mem::take(&mut self.has_mail) {
+            for (id, event) in Vec::from_iter(std::iter::from_fn(|| self.mailbox.take()).flatten()) {
+                match event {
+                    FileEvent::Consumed { last: true, .. } => self.open_stream(id, new_id(), queues),
+                    FileEvent::Consumed { bytes, .. } => self.on_consumed(id, bytes, queues),
+                    FileEvent::Prepared(prepared) => self.on_prepared(id, prepared, queues, now),
+                    FileEvent::Packed(packed) => self.on_packed(id, packed, queues, now),
+                }
+            }
+        }
+        let may_go_on = |it: &Departure| {
+            it.packer.is_some() && (queues.may_send_output(it.lease) || !it.report.succeeded())
+        };
+        for id in Vec::from_iter(self.departures.iter().filter(|(_, it)| may_go_on(it)).map(|(&id, _)| id)) {
+            self.pack_more(id, queues, now);
+        }
+    }
+
+    fn open_stream(&mut self, id: u64, stream: u64, queues: &mut Queues) {
+        let open_streams = self.arrivals.len();
+        let Some(arrival) = self.arrivals.get_mut(&id) else { return };
+        let Some(returned_by) = arrival.sources.pop_front() else { return };
+        let (limit, mut window) = (StreamWindow::limit_among(open_streams, 0), StreamWindow::default());
+        let credit = StreamCredit {
+            stream,
+            limit,
+            returned_by,
+            ..arrival.queued.credit_for_data(queues.claim(arrival.queued.lease))
+        };
+        window.on_credit(&credit);
+        queues.outbox.push(credit.clone().into());
+        if let Some((earlier, ..)) = arrival.stream.replace((credit, window, 0)) {
+            self.streams.remove(&earlier.stream);
+        }
+        self.streams.insert(stream, id);
+    }
+
+    fn on_consumed(&mut self, id: u64, bytes: u64, queues: &mut Queues) {
+        let open_streams = self.arrivals.len();
+        let Some(Arrival { stream: Some((credit, window, consumed)), failure: None, .. }) =
+            self.arrivals.get_mut(&id)
+        else {
+            return;
+        };
+        *consumed += bytes;
+        if is_credit_due(window, *consumed) {
+            (credit.consumed, credit.limit) = (*consumed, StreamWindow::limit_among(open_streams, *consumed));
+            window.on_credit(credit);
+            queues.outbox.push(credit.clone().into());
+        }
+    }
+
+    fn on_prepared(
+        &mut self,
+        id: u64,
+        prepared: Result<FileStamps, String>,
+        queues: &mut Queues,
+        now: Instant,
+    ) {
+        let Some(Arrival { mut queued, mut folder, stream, failure, .. }) = self.arrivals.remove(&id) else {
+            return;
+        };
+        if let Some((credit, window, _)) = stream {
+            self.streams.remove(&credit.stream);
+            close_stream(credit, &window, &mut queues.outbox);
+        }
+        match failure.map_or(prepared.map_err(|why| (Outcome::BadFile, why)), Err) {
+            Ok(earlier) => {
+                folder.earlier = Arc::new(earlier);
+                queued.assignment = Rc::new(queued.assignment.with_task_folder(folder));
+                queues.resume(queued);
+            }
+            Err(failure) => fail(&queued, failure, queues, now),
+        }
+    }
+
+    fn pack_more(&mut self, id: u64, queues: &mut Queues, now: Instant) {
+        let Some(departure) = self.departures.get_mut(&id) else { return };
+        if !departure.report.succeeded() {
+            return self.finish(id, None, queues, now);
+        }
+        let (packer, sender) = (departure.packer.take(), self.sender.clone());
+        let (plan, earlier) = (departure.folder.plan.clone(), departure.folder.earlier.clone());
+        let spawned = self.pool.spawn(move || {
+            sender.deliver(vec![(id, FileEvent::Packed(plan.pack(packer, &earlier, limits::PIECE_BYTES)))]);
+        });
+        if let Err(error) = spawned {
+            self.finish(id, Some(format!("can't read its files: {error}")), queues, now);
+        }
+    }
+
+    fn on_packed(
+        &mut self,
+        id: u64,
+        packed: Result<(Vec<u8>, Box<Packer>), String>,
+        queues: &mut Queues,
+        now: Instant,
+    ) {
+        let Some(departure) = self.departures.get_mut(&id) else { return };
+        let (bytes, packer) = match packed {
+            Ok(packed) => packed,
+            Err(why) => return self.finish(id, Some(why), queues, now),
+        };
+        let (Report { index, attempt, .. }, offset) = (&departure.report, departure.sent_bytes);
+        departure.sent_bytes += bytes.len() as u64;
+        let chunk =
+            Chunk { index: *index, attempt: *attempt, bytes, offset, is_of_files: true, ..Chunk::default() };
+        queues.send_output(departure.lease, chunk);
+        if packer.has_ended() {
+            self.finish(id, None, queues, now);
+        } else {
+            departure.packer = Some(packer);
+        }
+    }
+
+    fn finish(&mut self, id: u64, failure: Option<String>, queues: &mut Queues, now: Instant) {
+        let Some(Departure { lease, mut report, .. }) = self.departures.remove(&id) else { return };
+        if let Some(message) = failure.filter(|_| report.succeeded()) {
+            (report.outcome, report.message) = (Outcome::BadFile, message);
+        }
+        queues.finish(lease, report, now);
+    }
+}
+
+impl Arrival {
+    /// Its thread then ends, and says so. The first reason stands.
+    fn give_up(&mut self, outcome: Outcome, message: String) {
+        self.failure.get_or_insert((outcome, message));
+        self.pieces = None;
+    }
+}
+
+fn fail(queued: &Queued, (outcome, message): (Outcome, String), queues: &mut Queues, now: Instant) {
+    let (index, attempt) = (queued.task.index, queued.task.attempt);
+    queues.finish(queued.lease, Report { index, attempt, outcome, message, ..Report::default() }, now);
+}
+
+/// One stream, as a thread reads it.
+struct TarReader<'a> {
+    id: u64,
+    pieces: &'a mpsc::Receiver<StreamData>,
+    sender: &'a Sender<(u64, FileEvent)>,
+    piece: io::Cursor<Vec<u8>>,
+    has_ended: bool,
+    is_last_tar: bool,
+}
+
+impl Read for TarReader<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while self.piece.position() == self.piece.get_ref().len() as u64 && !self.has_ended {
+            let StreamData { bytes, last, .. } = self.pieces.recv().map_err(io::Error::other)?;
+            if !(last && self.is_last_tar) {
+                self.sender.deliver(vec![(self.id, FileEvent::Consumed { bytes: bytes.len() as u64, last })]);
+            }
+            (self.piece, self.has_ended) = (io::Cursor::new(bytes), last);
+        }
+        self.piece.read(out)
+    }
+}

@@ -1,0 +1,147 @@
+//! Streams the blocks and files of detached tasks from the master to the launchers, as a client does for its own job.
+
+use std::collections::{HashMap, VecDeque};
+use std::io::{self, Read};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::Duration;
+
+use kaon_runtime::ShardSenders;
+use kaon_schema::message::{ImageBlob, StreamCredit, StreamData};
+use kaon_schema::{JobId, StreamWindow, TaskDataIndex};
+
+use super::Dial;
+use super::blobs::{MasterSource, StoredBytes};
+use crate::mailbox::AgentEvent;
+
+/// How long the connection and the indexes are kept while no task wants data.
+const IDLE_TIME: Duration = Duration::from_secs(10);
+const MAX_INDEXES: usize = 16;
+
+pub(crate) enum TaskDataRequest {
+    Credit(Box<StreamCredit>),
+    /// The shard's streams have all ended.
+    LauncherLost,
+}
+
+#[derive(Default)]
+struct OpenStream {
+    window: StreamWindow,
+    /// Absent until its place has been looked up.
+    rest: Option<StoredBytes>,
+    /// What has been read and not sent.
+    piece: Vec<u8>,
+}
+
+struct TaskDataSender {
+    master: MasterSource,
+    /// By the blob's digest, with the newest last.
+    indexes: VecDeque<(String, TaskDataIndex)>,
+}
+
+/// Serves for the rest of the process's life. Each request names its shard.
+pub(crate) fn send_task_data(
+    dial: Dial,
+    requests: &Receiver<Vec<(u32, TaskDataRequest)>>,
+    shards: &ShardSenders<AgentEvent>,
+) {
+    let mut sender = TaskDataSender { master: MasterSource::of_bundles(dial), indexes: VecDeque::new() };
+    let mut streams = HashMap::<(u32, u64), OpenStream>::new();
+    loop {
+        let batch =
+            match requests.recv_timeout(if sender.master.is_connected() { IDLE_TIME } else { Duration::MAX })
+            {
+                Ok(batch) => batch,
+                Err(RecvTimeoutError::Timeout) => {
+                    sender.master.disconnect();
+                    sender.indexes.clear();
+                    continue;
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            };
+        for (shard, request) in batch {
+            let TaskDataRequest::Credit(credit) = request else {
+                streams.retain(|&(other, _), _| other != shard);
+                continue;
+            };
+            // Only a stream's first credit says that nothing is consumed. A later one may cross the stream's end.
+            let stream =
+                streams.remove(&(shard, credit.stream)).or((credit.consumed == 0).then(OpenStream::default));
+            let Some(mut stream) = stream.filter(|_| !credit.is_closed) else { continue };
+            stream.window.on_credit(&credit);
+            while !stream.window.has_ended() && stream.window.room() > 0 {
+                shards.deliver(shard, AgentEvent::ForLauncher(sender.next_data(&credit, &mut stream).into()));
+            }
+            if !stream.window.has_ended() {
+                streams.insert((shard, credit.stream), stream);
+            }
+        }
+    }
+}
+
+impl TaskDataSender {
+    fn next_data(&mut self, credit: &StreamCredit, stream: &mut OpenStream) -> StreamData {
+        let (job, lease, offset) = (credit.job, credit.lease, stream.window.sent());
+        let mut data = StreamData { job, lease, stream: credit.stream, offset, ..StreamData::default() };
+        match self.read(credit, stream) {
+            Ok(()) => {
+                let later = stream.piece.split_off(stream.piece.len().min(stream.window.room() as usize));
+                data.bytes = std::mem::replace(&mut stream.piece, later);
+                let is_all_read =
+                    matches!(&stream.rest, Some(StoredBytes::Blob { range, .. }) if range.is_empty());
+                data.last = stream.piece.is_empty() && (data.bytes.is_empty() || is_all_read);
+            }
+            Err(error) if credit.returned_by != JobId(0) => {
+                (data.last, data.error) =
+                    (true, format!("can't get what job {} returned: {error}", credit.returned_by.0));
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                (data.last, data.error) =
+                    (true, "the master no longer has what was sent; submit the job again".into());
+            }
+            Err(error) => (data.last, data.error) = (true, format!("can't get what was sent: {error}")),
+        }
+        stream.window.on_data(&data).expect("it is in order, and within the window");
+        data
+    }
+
+    fn read(&mut self, credit: &StreamCredit, stream: &mut OpenStream) -> io::Result<()> {
+        let rest = match &mut stream.rest {
+            Some(rest) => rest,
+            none => none.insert(self.find(credit)?),
+        };
+        if stream.piece.is_empty() {
+            stream.piece = self.master.next_piece(rest)?;
+        }
+        Ok(())
+    }
+
+    fn find(&mut self, credit: &StreamCredit) -> io::Result<StoredBytes> {
+        if credit.returned_by != JobId(0) {
+            return Ok(StoredBytes::Returned { job: credit.returned_by, index: credit.index, offset: 0 });
+        }
+        let blob = credit.blob.as_ref().ok_or(io::ErrorKind::NotFound)?;
+        let index = match self
+            .indexes
+            .iter()
+            .position(|(digest, _)| *digest == blob.digest)
+            .and_then(|at| self.indexes.remove(at))
+        {
+            Some((_, index)) => index,
+            None => self.read_index(blob)?,
+        };
+        let range = index.find(credit.index);
+        self.indexes.drain(..self.indexes.len().saturating_sub(MAX_INDEXES - 1));
+        self.indexes.push_back((blob.digest.clone(), index));
+        Ok(StoredBytes::Blob { digest: blob.digest.clone(), range: range.ok_or(io::ErrorKind::InvalidData)? })
+    }
+
+    fn read_index(&mut self, blob: &ImageBlob) -> io::Result<TaskDataIndex> {
+        TaskDataIndex::read(blob.bytes, |range| {
+            let mut bytes = Vec::new();
+            self.master
+                .reader(StoredBytes::Blob { digest: blob.digest.clone(), range })
+                .read_to_end(&mut bytes)?;
+            Ok(bytes)
+        })
+    }
+}

@@ -1,0 +1,74 @@
+//! Inputs after the command, as GNU parallel takes them: `::: a b` and `:::: FILE`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use super::lines::Lines;
+use super::params::Grid;
+use super::{BadJob, InputKind, InputNames, InputStream, Inputs, Param, file};
+
+/// One list of inputs. The first is `{1}`, the second is `{2}`, and so on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ArgumentList {
+    /// As after `:::`.
+    Values(Vec<Vec<u8>>),
+    /// The lines of this file, as after `::::`.
+    File(PathBuf),
+}
+
+/// Takes the lists off the end of a command. Those of a command named `parallel` are its own.
+pub(super) fn take(command: &mut Vec<OsString>) -> Result<Vec<ArgumentList>, BadJob> {
+    let is_marker = |word: &OsString| matches!(word.as_bytes(), b":::" | b"::::" | b":::+" | b"::::+");
+    let program = command.first().and_then(|word| word.to_str()?.split_whitespace().next());
+    let is_parallel = program.and_then(|it| Path::new(it).file_name()).is_some_and(|name| name == "parallel");
+    let Some(start) = command.iter().position(is_marker).filter(|_| !is_parallel) else {
+        return Ok(Vec::new());
+    };
+    let (mut lists, mut names_files) = (Vec::new(), false);
+    for word in command.drain(start..) {
+        match (word.as_bytes(), lists.last_mut()) {
+            (b":::", _) => {
+                names_files = false;
+                lists.push(ArgumentList::Values(Vec::new()));
+            }
+            (b"::::", _) => names_files = true,
+            (b":::+" | b"::::+", _) => {
+                return Err(BadJob::Conflict(
+                    "lists are always combined in every way\n  hint: for pairs, put them in a table, and use --csv",
+                ));
+            }
+            (_, Some(ArgumentList::Values(values))) if !names_files => values.push(word.into_vec()),
+            _ => lists.push(ArgumentList::File(word.into())),
+        }
+    }
+    if lists.is_empty() {
+        Err(BadJob::Conflict(":::: names no file; add one, or - for stdin"))
+    } else {
+        Ok(lists)
+    }
+}
+
+/// Every combination of several lists. The last changes fastest.
+pub(super) fn cross(lists: Vec<ArgumentList>, nul: bool) -> Result<Inputs, BadJob> {
+    let (mut params, count) = (Vec::new(), lists.len());
+    for (number, list) in (1..).zip(lists) {
+        let values = match list {
+            ArgumentList::Values(values) => values,
+            ArgumentList::File(path) => {
+                let lines = |bytes, name: &str, _| {
+                    Ok((Box::new(Lines::new(bytes, name.into(), nul)) as InputStream, InputKind::Line))
+                };
+                file::read(&path, lines)?.source.collect::<Result<_, _>>().map_err(BadJob::Input)?
+            }
+        };
+        let values = values.into_iter().map(String::from_utf8).collect::<Result<_, _>>();
+        let values = values.or(Err(BadJob::Conflict(
+            "an input is not UTF-8, which it must be when there are several lists",
+        )))?;
+        params.push(Param { name: format!("{number}"), values });
+    }
+    let one_row =
+        Inputs { input_kind: InputKind::Row(InputNames::default()), ..Inputs::list(vec![b"{}".into()])? };
+    Ok(Inputs { input_kind: InputKind::Arguments(count), ..Grid::new(&params)?.cross(one_row, &[])? })
+}
