@@ -22,6 +22,7 @@ mod provision;
 mod session;
 mod shard;
 pub mod usage;
+mod values;
 
 pub use kaon_launcher as launcher;
 pub use kaon_launcher::cgroups::{CgroupTree, NoCgroups};

@@ -77,6 +77,7 @@ mod result;
 mod run;
 pub mod services;
 pub mod spec;
+mod stores;
 pub mod trace;
 pub mod users;
 
@@ -90,7 +91,7 @@ pub use kaon_schema::{
     Stream, TaskState, is_batch, limits, lines_of_batch,
 };
 
-pub use crate::calls::{Blob, Call, CallError, Pool};
+pub use crate::calls::{Actor, BadOption, Blob, Call, CallError, CallOptions, Pool, Submitter, Value};
 pub use crate::connection::{Client, Options, Pause, RetryingConnection, embedded};
 pub use crate::direct::Traffic;
 pub use crate::error::Error;
@@ -100,6 +101,7 @@ pub use crate::spec::{
     ArgumentList, BadJob, Batch, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source,
     TaskSpec, Tasks, Variable, Volume, fold_name, shell_operator, values,
 };
+pub use crate::stores::ValueBytes;
 
 /// Ignores poisoning: a caller's panic, as in a waker, never leaves the locked state half changed.
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

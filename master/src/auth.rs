@@ -165,6 +165,7 @@ impl User {
             user: self.info.name.clone(),
             unix_user: self.info.unix_user.clone(),
             is_admin: self.is_admin(),
+            store_bytes: self.info.quota.iter().find(|limit| limit.name == "mem").map(|limit| limit.count),
         }
     }
 }

@@ -4,6 +4,9 @@
 const HERE: u8 = 0;
 const APART: u8 = 1;
 const ITEMS: u8 = 2;
+const MAY_STAY: u8 = 3;
+const VALUES: u8 = 4;
+const VALUES_APART: u8 = 5;
 
 /// An input or a value.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +17,12 @@ pub enum Envelope {
     Apart(u64),
     /// An input that has several [items](Item), each of which is run as a call is. Its value has an item for each.
     Items(Vec<u8>),
+    /// An input with these bytes, whose value stays in the agent's store if it is large.
+    MayStay(Vec<u8>),
+    /// An input or an answer that names values, in the form of the crate `kaon-values`.
+    Values(Vec<u8>),
+    /// The same, apart from its envelope as in [`Envelope::Apart`].
+    ValuesApart(u64),
 }
 
 impl Envelope {
@@ -43,6 +52,24 @@ impl Envelope {
         [items, &[ITEMS]].concat()
     }
 
+    /// The bytes on the wire of [`Envelope::MayStay`].
+    #[inline]
+    pub fn seal_may_stay(mut bytes: Vec<u8>) -> Vec<u8> {
+        bytes.push(MAY_STAY);
+        bytes
+    }
+
+    /// The bytes on the wire of [`Envelope::Values`].
+    pub fn seal_values(mut bytes: Vec<u8>) -> Vec<u8> {
+        bytes.push(VALUES);
+        bytes
+    }
+
+    /// The bytes on the wire of [`Envelope::ValuesApart`].
+    pub fn seal_values_apart(number: u64) -> Vec<u8> {
+        [&number.to_le_bytes()[..], &[VALUES_APART]].concat()
+    }
+
     /// Reads those bytes, if they are an envelope.
     #[inline]
     pub fn open(mut bytes: Vec<u8>) -> Option<Self> {
@@ -50,6 +77,9 @@ impl Envelope {
             None | Some(HERE) => Some(Self::Here(bytes)),
             Some(APART) => Some(Self::Apart(u64::from_le_bytes(bytes.try_into().ok()?))),
             Some(ITEMS) => Some(Self::Items(bytes)),
+            Some(MAY_STAY) => Some(Self::MayStay(bytes)),
+            Some(VALUES) => Some(Self::Values(bytes)),
+            Some(VALUES_APART) => Some(Self::ValuesApart(u64::from_le_bytes(bytes.try_into().ok()?))),
             Some(_) => None,
         }
     }

@@ -40,6 +40,8 @@ pub struct Preamble {
 impl Preamble {
     /// Its length on the wire.
     pub const BYTES: usize = 8;
+    /// This in place of a shard's number reaches an agent's store of values.
+    pub const VALUE_STORE: u32 = u32::MAX;
     const MAGIC: [u8; 4] = *b"KAON";
 
     /// Its bytes on the wire.

@@ -1761,10 +1761,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 113;
+pub const ENUM_MAX_BODY: u8 = 122;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 114] = [
+pub const ENUM_VALUES_BODY: [Body; 123] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1879,6 +1879,15 @@ pub const ENUM_VALUES_BODY: [Body; 114] = [
   Body::Credential,
   Body::Lend,
   Body::ReadReturned,
+  Body::OpenSession,
+  Body::Received,
+  Body::FreeValues,
+  Body::ReadValues,
+  Body::CreateValues,
+  Body::SealValues,
+  Body::ValueFiles,
+  Body::Nested,
+  Body::KillCall,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2000,9 +2009,18 @@ impl Body {
   pub const Credential: Self = Self(111);
   pub const Lend: Self = Self(112);
   pub const ReadReturned: Self = Self(113);
+  pub const OpenSession: Self = Self(114);
+  pub const Received: Self = Self(115);
+  pub const FreeValues: Self = Self(116);
+  pub const ReadValues: Self = Self(117);
+  pub const CreateValues: Self = Self(118);
+  pub const SealValues: Self = Self(119);
+  pub const ValueFiles: Self = Self(120);
+  pub const Nested: Self = Self(121);
+  pub const KillCall: Self = Self(122);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 113;
+  pub const ENUM_MAX: u8 = 122;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2118,6 +2136,15 @@ impl Body {
     Self::Credential,
     Self::Lend,
     Self::ReadReturned,
+    Self::OpenSession,
+    Self::Received,
+    Self::FreeValues,
+    Self::ReadValues,
+    Self::CreateValues,
+    Self::SealValues,
+    Self::ValueFiles,
+    Self::Nested,
+    Self::KillCall,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2236,6 +2263,15 @@ impl Body {
       Self::Credential => Some("Credential"),
       Self::Lend => Some("Lend"),
       Self::ReadReturned => Some("ReadReturned"),
+      Self::OpenSession => Some("OpenSession"),
+      Self::Received => Some("Received"),
+      Self::FreeValues => Some("FreeValues"),
+      Self::ReadValues => Some("ReadValues"),
+      Self::CreateValues => Some("CreateValues"),
+      Self::SealValues => Some("SealValues"),
+      Self::ValueFiles => Some("ValueFiles"),
+      Self::Nested => Some("Nested"),
+      Self::KillCall => Some("KillCall"),
       _ => None,
     }
   }
@@ -7978,6 +8014,7 @@ impl<'a> Account<'a> {
   pub const VT_USER: ::flatbuffers::VOffsetT = 4;
   pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_ADMIN: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STORE_BYTES: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7989,6 +8026,7 @@ impl<'a> Account<'a> {
     args: &'args AccountArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Account<'bldr>> {
     let mut builder = AccountBuilder::new(_fbb);
+    if let Some(x) = args.store_bytes { builder.add_store_bytes(x); }
     if let Some(x) = args.unix_user { builder.add_unix_user(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     builder.add_is_admin(args.is_admin);
@@ -8019,6 +8057,14 @@ impl<'a> Account<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Account::VT_IS_ADMIN, Some(false)).unwrap()}
   }
+  /// The most memory that the user's values may take in an agent's store: their quota of memory, if they have one.
+  #[inline]
+  pub fn store_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Account::VT_STORE_BYTES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Account<'_> {
@@ -8030,6 +8076,7 @@ impl ::flatbuffers::Verifiable for Account<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
      .visit_field::<bool>("is_admin", Self::VT_IS_ADMIN, false)?
+     .visit_field::<u64>("store_bytes", Self::VT_STORE_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -8038,6 +8085,7 @@ pub struct AccountArgs<'a> {
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_admin: bool,
+    pub store_bytes: Option<u64>,
 }
 impl<'a> Default for AccountArgs<'a> {
   #[inline]
@@ -8046,6 +8094,7 @@ impl<'a> Default for AccountArgs<'a> {
       user: None,
       unix_user: None,
       is_admin: false,
+      store_bytes: None,
     }
   }
 }
@@ -8068,6 +8117,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AccountBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Account::VT_IS_ADMIN, is_admin, false);
   }
   #[inline]
+  pub fn add_store_bytes(&mut self, store_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(Account::VT_STORE_BYTES, store_bytes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AccountBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AccountBuilder {
@@ -8088,6 +8141,7 @@ impl ::core::fmt::Debug for Account<'_> {
       ds.field("user", &self.user());
       ds.field("unix_user", &self.unix_user());
       ds.field("is_admin", &self.is_admin());
+      ds.field("store_bytes", &self.store_bytes());
       ds.finish()
   }
 }
@@ -10092,6 +10146,7 @@ impl<'a> Assign<'a> {
   pub const VT_TEMPLATE: ::flatbuffers::VOffsetT = 8;
   pub const VT_DURABLE: ::flatbuffers::VOffsetT = 10;
   pub const VT_TAKES_RINGS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_ACTOR: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10106,6 +10161,7 @@ impl<'a> Assign<'a> {
     builder.add_job(args.job);
     builder.add_lease(args.lease);
     if let Some(x) = args.template { builder.add_template(x); }
+    builder.add_is_actor(args.is_actor);
     builder.add_takes_rings(args.takes_rings);
     builder.add_durable(args.durable);
     builder.finish()
@@ -10149,6 +10205,14 @@ impl<'a> Assign<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Assign::VT_TAKES_RINGS, Some(false)).unwrap()}
   }
+  /// For a lease of calls: it has one executor for all its life, and the client is sent ExecutorEnd when that ends.
+  #[inline]
+  pub fn is_actor(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Assign::VT_IS_ACTOR, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Assign<'_> {
@@ -10162,6 +10226,7 @@ impl ::flatbuffers::Verifiable for Assign<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Template>>("template", Self::VT_TEMPLATE, false)?
      .visit_field::<bool>("durable", Self::VT_DURABLE, false)?
      .visit_field::<bool>("takes_rings", Self::VT_TAKES_RINGS, false)?
+     .visit_field::<bool>("is_actor", Self::VT_IS_ACTOR, false)?
      .finish();
     Ok(())
   }
@@ -10172,6 +10237,7 @@ pub struct AssignArgs<'a> {
     pub template: Option<::flatbuffers::WIPOffset<Template<'a>>>,
     pub durable: bool,
     pub takes_rings: bool,
+    pub is_actor: bool,
 }
 impl<'a> Default for AssignArgs<'a> {
   #[inline]
@@ -10182,6 +10248,7 @@ impl<'a> Default for AssignArgs<'a> {
       template: None,
       durable: false,
       takes_rings: false,
+      is_actor: false,
     }
   }
 }
@@ -10212,6 +10279,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AssignBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Assign::VT_TAKES_RINGS, takes_rings, false);
   }
   #[inline]
+  pub fn add_is_actor(&mut self, is_actor: bool) {
+    self.fbb_.push_slot::<bool>(Assign::VT_IS_ACTOR, is_actor, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AssignBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AssignBuilder {
@@ -10234,6 +10305,7 @@ impl ::core::fmt::Debug for Assign<'_> {
       ds.field("template", &self.template());
       ds.field("durable", &self.durable());
       ds.field("takes_rings", &self.takes_rings());
+      ds.field("is_actor", &self.is_actor());
       ds.finish()
   }
 }
@@ -19551,6 +19623,7 @@ impl<'a> Rings<'a> {
   pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
   pub const VT_CLIENT_HAS_RINGS: ::flatbuffers::VOffsetT = 8;
   pub const VT_IS_TIMED: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STORE_SECRET: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -19559,11 +19632,12 @@ impl<'a> Rings<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args RingsArgs
+    args: &'args RingsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Rings<'bldr>> {
     let mut builder = RingsBuilder::new(_fbb);
     builder.add_executor(args.executor);
     builder.add_lease(args.lease);
+    if let Some(x) = args.store_secret { builder.add_store_secret(x); }
     builder.add_is_timed(args.is_timed);
     builder.add_client_has_rings(args.client_has_rings);
     builder.finish()
@@ -19600,6 +19674,14 @@ impl<'a> Rings<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Rings::VT_IS_TIMED, Some(false)).unwrap()}
   }
+  /// To an executor: what lets it into its client's part of the agents' stores, if the client has opened one.
+  #[inline]
+  pub fn store_secret(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Rings::VT_STORE_SECRET, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Rings<'_> {
@@ -19612,17 +19694,19 @@ impl ::flatbuffers::Verifiable for Rings<'_> {
      .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
      .visit_field::<bool>("client_has_rings", Self::VT_CLIENT_HAS_RINGS, false)?
      .visit_field::<bool>("is_timed", Self::VT_IS_TIMED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("store_secret", Self::VT_STORE_SECRET, false)?
      .finish();
     Ok(())
   }
 }
-pub struct RingsArgs {
+pub struct RingsArgs<'a> {
     pub lease: u64,
     pub executor: u64,
     pub client_has_rings: bool,
     pub is_timed: bool,
+    pub store_secret: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for RingsArgs {
+impl<'a> Default for RingsArgs<'a> {
   #[inline]
   fn default() -> Self {
     RingsArgs {
@@ -19630,6 +19714,7 @@ impl<'a> Default for RingsArgs {
       executor: 0,
       client_has_rings: false,
       is_timed: false,
+      store_secret: None,
     }
   }
 }
@@ -19656,6 +19741,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RingsBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Rings::VT_IS_TIMED, is_timed, false);
   }
   #[inline]
+  pub fn add_store_secret(&mut self, store_secret: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Rings::VT_STORE_SECRET, store_secret);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RingsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     RingsBuilder {
@@ -19677,6 +19766,7 @@ impl ::core::fmt::Debug for Rings<'_> {
       ds.field("executor", &self.executor());
       ds.field("client_has_rings", &self.client_has_rings());
       ds.field("is_timed", &self.is_timed());
+      ds.field("store_secret", &self.store_secret());
       ds.finish()
   }
 }
@@ -25943,6 +26033,1117 @@ impl ::core::fmt::Debug for Checked<'_> {
       ds.finish()
   }
 }
+pub enum OpenSessionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A direct client opens a session, once it has had a Leased. The agent answers with Received if it can be resumed.
+pub struct OpenSession<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for OpenSession<'a> {
+  type Inner = OpenSession<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> OpenSession<'a> {
+  pub const VT_RESUME_SECRET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STORE_SECRET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    OpenSession { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args OpenSessionArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<OpenSession<'bldr>> {
+    let mut builder = OpenSessionBuilder::new(_fbb);
+    if let Some(x) = args.store_secret { builder.add_store_secret(x); }
+    if let Some(x) = args.resume_secret { builder.add_resume_secret(x); }
+    builder.finish()
+  }
+
+
+  /// The token with which the client may dial again, if its connection breaks. Empty if it never will.
+  #[inline]
+  pub fn resume_secret(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenSession::VT_RESUME_SECRET, None)}
+  }
+  /// The token for the session's part of the agent's store, which is emptied when the session ends.
+  #[inline]
+  pub fn store_secret(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenSession::VT_STORE_SECRET, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for OpenSession<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("resume_secret", Self::VT_RESUME_SECRET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("store_secret", Self::VT_STORE_SECRET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct OpenSessionArgs<'a> {
+    pub resume_secret: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub store_secret: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for OpenSessionArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    OpenSessionArgs {
+      resume_secret: None,
+      store_secret: None,
+    }
+  }
+}
+
+pub struct OpenSessionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenSessionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_resume_secret(&mut self, resume_secret: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_RESUME_SECRET, resume_secret);
+  }
+  #[inline]
+  pub fn add_store_secret(&mut self, store_secret: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenSession::VT_STORE_SECRET, store_secret);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenSessionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    OpenSessionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<OpenSession<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for OpenSession<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("OpenSession");
+      ds.field("resume_secret", &self.resume_secret());
+      ds.field("store_secret", &self.store_secret());
+      ds.finish()
+  }
+}
+pub enum ReceivedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Either side of a session has had this many frames, other than these. It is the first message after a resumption.
+pub struct Received<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Received<'a> {
+  type Inner = Received<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Received<'a> {
+  pub const VT_FRAMES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Received { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReceivedArgs
+  ) -> ::flatbuffers::WIPOffset<Received<'bldr>> {
+    let mut builder = ReceivedBuilder::new(_fbb);
+    builder.add_frames(args.frames);
+    builder.add_is_last(args.is_last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn frames(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Received::VT_FRAMES, Some(0)).unwrap()}
+  }
+  /// The client is leaving, and will not resume.
+  #[inline]
+  pub fn is_last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Received::VT_IS_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Received<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("frames", Self::VT_FRAMES, false)?
+     .visit_field::<bool>("is_last", Self::VT_IS_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReceivedArgs {
+    pub frames: u64,
+    pub is_last: bool,
+}
+impl<'a> Default for ReceivedArgs {
+  #[inline]
+  fn default() -> Self {
+    ReceivedArgs {
+      frames: 0,
+      is_last: false,
+    }
+  }
+}
+
+pub struct ReceivedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReceivedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_frames(&mut self, frames: u64) {
+    self.fbb_.push_slot::<u64>(Received::VT_FRAMES, frames, 0);
+  }
+  #[inline]
+  pub fn add_is_last(&mut self, is_last: bool) {
+    self.fbb_.push_slot::<bool>(Received::VT_IS_LAST, is_last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReceivedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReceivedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Received<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Received<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Received");
+      ds.field("frames", &self.frames());
+      ds.field("is_last", &self.is_last());
+      ds.finish()
+  }
+}
+pub enum KillCallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Ends a call as Canceled. If it runs, its executor is killed. It is ignored for an executor without rings.
+pub struct KillCall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for KillCall<'a> {
+  type Inner = KillCall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> KillCall<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    KillCall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KillCallArgs
+  ) -> ::flatbuffers::WIPOffset<KillCall<'bldr>> {
+    let mut builder = KillCallBuilder::new(_fbb);
+    builder.add_index(args.index);
+    builder.add_lease(args.lease);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(KillCall::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(KillCall::VT_INDEX, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for KillCall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KillCallArgs {
+    pub lease: u64,
+    pub index: u64,
+}
+impl<'a> Default for KillCallArgs {
+  #[inline]
+  fn default() -> Self {
+    KillCallArgs {
+      lease: 0,
+      index: 0,
+    }
+  }
+}
+
+pub struct KillCallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KillCallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(KillCall::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(KillCall::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KillCallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KillCallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<KillCall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for KillCall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("KillCall");
+      ds.field("lease", &self.lease());
+      ds.field("index", &self.index());
+      ds.finish()
+  }
+}
+pub enum FreeValuesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A client has no more use for the values of these keys.
+pub struct FreeValues<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for FreeValues<'a> {
+  type Inner = FreeValues<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> FreeValues<'a> {
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    FreeValues { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FreeValuesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FreeValues<'bldr>> {
+    let mut builder = FreeValuesBuilder::new(_fbb);
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn keys(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(FreeValues::VT_KEYS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for FreeValues<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("keys", Self::VT_KEYS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FreeValuesArgs<'a> {
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for FreeValuesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FreeValuesArgs {
+      keys: None,
+    }
+  }
+}
+
+pub struct FreeValuesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FreeValuesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FreeValues::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FreeValuesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FreeValuesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FreeValues<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for FreeValues<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("FreeValues");
+      ds.field("keys", &self.keys());
+      ds.finish()
+  }
+}
+pub enum ReadValuesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks a store for values. Answered by ValueFiles.
+pub struct ReadValues<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadValues<'a> {
+  type Inner = ReadValues<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadValues<'a> {
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadValues { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadValuesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadValues<'bldr>> {
+    let mut builder = ReadValuesBuilder::new(_fbb);
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn keys(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(ReadValues::VT_KEYS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadValues<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("keys", Self::VT_KEYS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadValuesArgs<'a> {
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for ReadValuesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadValuesArgs {
+      keys: None,
+    }
+  }
+}
+
+pub struct ReadValuesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadValuesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadValues::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadValuesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadValuesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadValues<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadValues<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadValues");
+      ds.field("keys", &self.keys());
+      ds.finish()
+  }
+}
+pub enum CreateValuesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks a store, on its Unix socket, for files to write values into. Answered by ValueFiles.
+pub struct CreateValues<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CreateValues<'a> {
+  type Inner = CreateValues<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CreateValues<'a> {
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SIZES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CreateValues { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CreateValuesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CreateValues<'bldr>> {
+    let mut builder = CreateValuesBuilder::new(_fbb);
+    if let Some(x) = args.sizes { builder.add_sizes(x); }
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn keys(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(CreateValues::VT_KEYS, None)}
+  }
+  #[inline]
+  pub fn sizes(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(CreateValues::VT_SIZES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CreateValues<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("keys", Self::VT_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("sizes", Self::VT_SIZES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CreateValuesArgs<'a> {
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub sizes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for CreateValuesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CreateValuesArgs {
+      keys: None,
+      sizes: None,
+    }
+  }
+}
+
+pub struct CreateValuesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateValuesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CreateValues::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_sizes(&mut self, sizes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CreateValues::VT_SIZES, sizes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateValuesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CreateValuesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CreateValues<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CreateValues<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CreateValues");
+      ds.field("keys", &self.keys());
+      ds.field("sizes", &self.sizes());
+      ds.finish()
+  }
+}
+pub enum SealValuesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The values that this connection has created are written, or never will be.
+pub struct SealValues<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SealValues<'a> {
+  type Inner = SealValues<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SealValues<'a> {
+  pub const VT_IS_ABANDONED: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SealValues { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SealValuesArgs
+  ) -> ::flatbuffers::WIPOffset<SealValues<'bldr>> {
+    let mut builder = SealValuesBuilder::new(_fbb);
+    builder.add_is_abandoned(args.is_abandoned);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn is_abandoned(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SealValues::VT_IS_ABANDONED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SealValues<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("is_abandoned", Self::VT_IS_ABANDONED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SealValuesArgs {
+    pub is_abandoned: bool,
+}
+impl<'a> Default for SealValuesArgs {
+  #[inline]
+  fn default() -> Self {
+    SealValuesArgs {
+      is_abandoned: false,
+    }
+  }
+}
+
+pub struct SealValuesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SealValuesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_is_abandoned(&mut self, is_abandoned: bool) {
+    self.fbb_.push_slot::<bool>(SealValues::VT_IS_ABANDONED, is_abandoned, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SealValuesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SealValuesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SealValues<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SealValues<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SealValues");
+      ds.field("is_abandoned", &self.is_abandoned());
+      ds.finish()
+  }
+}
+pub enum ValueFileOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ValueFile<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ValueFile<'a> {
+  type Inner = ValueFile<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ValueFile<'a> {
+  pub const VT_SIZE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_IN_MEMORY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ValueFile { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ValueFileArgs
+  ) -> ::flatbuffers::WIPOffset<ValueFile<'bldr>> {
+    let mut builder = ValueFileBuilder::new(_fbb);
+    builder.add_size(args.size);
+    builder.add_is_in_memory(args.is_in_memory);
+    builder.finish()
+  }
+
+
+  /// 0 if the value is absent, or for CreateValues, if it is there already.
+  #[inline]
+  pub fn size(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ValueFile::VT_SIZE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_in_memory(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ValueFile::VT_IS_IN_MEMORY, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ValueFile<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("size", Self::VT_SIZE, false)?
+     .visit_field::<bool>("is_in_memory", Self::VT_IS_IN_MEMORY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ValueFileArgs {
+    pub size: u64,
+    pub is_in_memory: bool,
+}
+impl<'a> Default for ValueFileArgs {
+  #[inline]
+  fn default() -> Self {
+    ValueFileArgs {
+      size: 0,
+      is_in_memory: false,
+    }
+  }
+}
+
+pub struct ValueFileBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ValueFileBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_size(&mut self, size: u64) {
+    self.fbb_.push_slot::<u64>(ValueFile::VT_SIZE, size, 0);
+  }
+  #[inline]
+  pub fn add_is_in_memory(&mut self, is_in_memory: bool) {
+    self.fbb_.push_slot::<bool>(ValueFile::VT_IS_IN_MEMORY, is_in_memory, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ValueFileBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ValueFileBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ValueFile<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ValueFile<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ValueFile");
+      ds.field("size", &self.size());
+      ds.field("is_in_memory", &self.is_in_memory());
+      ds.finish()
+  }
+}
+pub enum ValueFilesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One for each key. On a Unix socket, each that has a size comes with a descriptor. Over TLS, their bytes follow.
+pub struct ValueFiles<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ValueFiles<'a> {
+  type Inner = ValueFiles<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ValueFiles<'a> {
+  pub const VT_FILES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FAILURE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ValueFiles { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ValueFilesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ValueFiles<'bldr>> {
+    let mut builder = ValueFilesBuilder::new(_fbb);
+    if let Some(x) = args.failure { builder.add_failure(x); }
+    if let Some(x) = args.files { builder.add_files(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn files(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ValueFile<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ValueFile>>>>(ValueFiles::VT_FILES, None)}
+  }
+  /// If the store could not do what was asked: why.
+  #[inline]
+  pub fn failure(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ValueFiles::VT_FAILURE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ValueFiles<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ValueFile>>>>("files", Self::VT_FILES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("failure", Self::VT_FAILURE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ValueFilesArgs<'a> {
+    pub files: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ValueFile<'a>>>>>,
+    pub failure: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ValueFilesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ValueFilesArgs {
+      files: None,
+      failure: None,
+    }
+  }
+}
+
+pub struct ValueFilesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ValueFilesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_files(&mut self, files: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ValueFile<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ValueFiles::VT_FILES, files);
+  }
+  #[inline]
+  pub fn add_failure(&mut self, failure: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ValueFiles::VT_FAILURE, failure);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ValueFilesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ValueFilesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ValueFiles<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ValueFiles<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ValueFiles");
+      ds.field("files", &self.files());
+      ds.field("failure", &self.failure());
+      ds.finish()
+  }
+}
+pub enum NestedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Between a client and a call that makes calls, on the executor's second connection. The agent only passes it on.
+pub struct Nested<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Nested<'a> {
+  type Inner = Nested<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Nested<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EXECUTOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BODY: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Nested { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args NestedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Nested<'bldr>> {
+    let mut builder = NestedBuilder::new(_fbb);
+    builder.add_executor(args.executor);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.body { builder.add_body(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Nested::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn executor(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Nested::VT_EXECUTOR, Some(0)).unwrap()}
+  }
+  /// It is empty once that connection has closed.
+  #[inline]
+  pub fn body(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Nested::VT_BODY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Nested<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("executor", Self::VT_EXECUTOR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("body", Self::VT_BODY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct NestedArgs<'a> {
+    pub lease: u64,
+    pub executor: u64,
+    pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for NestedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    NestedArgs {
+      lease: 0,
+      executor: 0,
+      body: None,
+    }
+  }
+}
+
+pub struct NestedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NestedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Nested::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_executor(&mut self, executor: u64) {
+    self.fbb_.push_slot::<u64>(Nested::VT_EXECUTOR, executor, 0);
+  }
+  #[inline]
+  pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Nested::VT_BODY, body);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NestedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    NestedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Nested<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Nested<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Nested");
+      ds.field("lease", &self.lease());
+      ds.field("executor", &self.executor());
+      ds.field("body", &self.body());
+      ds.finish()
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -27687,6 +28888,141 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_open_session(&self) -> Option<OpenSession<'a>> {
+    if self.body_type() == Body::OpenSession {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { OpenSession::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_received(&self) -> Option<Received<'a>> {
+    if self.body_type() == Body::Received {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Received::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_free_values(&self) -> Option<FreeValues<'a>> {
+    if self.body_type() == Body::FreeValues {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { FreeValues::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_read_values(&self) -> Option<ReadValues<'a>> {
+    if self.body_type() == Body::ReadValues {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadValues::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_create_values(&self) -> Option<CreateValues<'a>> {
+    if self.body_type() == Body::CreateValues {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CreateValues::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_seal_values(&self) -> Option<SealValues<'a>> {
+    if self.body_type() == Body::SealValues {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SealValues::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_value_files(&self) -> Option<ValueFiles<'a>> {
+    if self.body_type() == Body::ValueFiles {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ValueFiles::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_nested(&self) -> Option<Nested<'a>> {
+    if self.body_type() == Body::Nested {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Nested::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_kill_call(&self) -> Option<KillCall<'a>> {
+    if self.body_type() == Body::KillCall {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { KillCall::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -27810,6 +29146,15 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Credential => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Credential>>("Body::Credential", pos),
           Body::Lend => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lend>>("Body::Lend", pos),
           Body::ReadReturned => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadReturned>>("Body::ReadReturned", pos),
+          Body::OpenSession => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OpenSession>>("Body::OpenSession", pos),
+          Body::Received => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Received>>("Body::Received", pos),
+          Body::FreeValues => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FreeValues>>("Body::FreeValues", pos),
+          Body::ReadValues => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadValues>>("Body::ReadValues", pos),
+          Body::CreateValues => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CreateValues>>("Body::CreateValues", pos),
+          Body::SealValues => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SealValues>>("Body::SealValues", pos),
+          Body::ValueFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ValueFiles>>("Body::ValueFiles", pos),
+          Body::Nested => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Nested>>("Body::Nested", pos),
+          Body::KillCall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KillCall>>("Body::KillCall", pos),
           _ => Ok(()),
         }
      })?
@@ -28650,6 +29995,69 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::ReadReturned => {
           if let Some(x) = self.body_as_read_returned() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::OpenSession => {
+          if let Some(x) = self.body_as_open_session() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Received => {
+          if let Some(x) = self.body_as_received() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::FreeValues => {
+          if let Some(x) = self.body_as_free_values() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ReadValues => {
+          if let Some(x) = self.body_as_read_values() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CreateValues => {
+          if let Some(x) = self.body_as_create_values() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::SealValues => {
+          if let Some(x) = self.body_as_seal_values() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ValueFiles => {
+          if let Some(x) = self.body_as_value_files() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Nested => {
+          if let Some(x) = self.body_as_nested() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::KillCall => {
+          if let Some(x) = self.body_as_kill_call() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

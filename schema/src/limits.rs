@@ -102,3 +102,9 @@ pub const PIECE_BYTES: usize = 256 * KIB;
 pub const PIECE_WINDOW: usize = 8;
 /// A call's input, its value, or a blob.
 pub const PAYLOAD_BYTES: usize = 2048 * MIB;
+/// The values that one call may return.
+pub const RETURNS: u32 = 16_384;
+/// Values in one request to a store.
+pub const VALUES_AT_ONCE: usize = 64;
+/// What a call that makes calls may send ahead of its pool's acknowledgement. One of its inputs may have half of that.
+pub const NESTED_WINDOW_BYTES: u64 = 8 * MIB as u64;

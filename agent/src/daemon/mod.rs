@@ -19,6 +19,7 @@ use kaon_runtime::http::{HttpListener, HttpRoutes};
 use kaon_runtime::{
     Acceptor, DialError, Mailbox, NewConnection, Sender, ShardSenders, ShardThread, StartError, spawn_pinned,
 };
+use kaon_schema::Preamble;
 use kaon_schema::message::{Isolation, Join};
 
 pub use self::capacity::{usable_cpus, usable_mem_bytes};
@@ -32,6 +33,7 @@ use crate::provision::{Dial, ImageConfig, ImageFetcher, Provisioner, TaskEnviron
 use crate::session::{Dialer, MasterEndpoint};
 use crate::shard::{AgentShard, WorkerSenders};
 use crate::usage::{UsageCollector, UsagePublisher};
+use crate::values::ValueStore;
 
 /// What an agent may use of its host.
 pub struct AgentSetup {
@@ -43,6 +45,8 @@ pub struct AgentSetup {
     pub task_environments: TaskEnvironmentConfig,
     /// The resources whose items have names.
     pub items: Vec<DeviceList>,
+    /// The most memory that values may take. By default, a part of the agent's.
+    pub store_bytes: Option<u64>,
     /// Where services' logs go.
     pub logs_dir: PathBuf,
     /// With this, it serves HTTP and measures its tasks.
@@ -100,6 +104,9 @@ impl Agent {
         let provisioner = Arc::new(Provisioner::new(setup.task_environments, dial.clone()));
         workers.start_provisioner(provisioner.clone())?;
         workers.start_task_data_sender(dial.clone())?;
+        let store =
+            Arc::new(ValueStore::new(setup.store_bytes, join.resources.mem_bytes, provisioner.clone()));
+        workers.start_store(store.clone())?;
         if let Some(config) = setup.images {
             workers.start_image_fetcher(ImageFetcher::new(config, dial.clone()))?;
         }
@@ -116,8 +123,9 @@ impl Agent {
         }
         shard_threads.iter().try_for_each(ShardThread::started)?;
         let mut post = shards.clone();
-        acceptor.spawn(move |preamble, link| {
-            post.to(preamble.shard).send_blocking(AgentEvent::Connected(NewConnection::new(link)))
+        acceptor.spawn(move |preamble, link| match preamble.shard {
+            Preamble::VALUE_STORE => store.accept(link),
+            shard => post.to(shard).send_blocking(AgentEvent::Connected(NewConnection::new(link))),
         })?;
         let collector = workers.senders.collector;
         let dialer = Dialer {
@@ -234,6 +242,12 @@ impl WorkerStarter {
         self.senders.task_data = sender;
         let shards = self.shards.clone();
         spawn_pinned("task-data".into(), None, move || send_task_data(dial, &requests, &shards)).map(drop)
+    }
+
+    fn start_store(&mut self, store: Arc<ValueStore>) -> io::Result<()> {
+        let (sender, requests) = Sender::to_thread();
+        self.senders.store = sender;
+        spawn_pinned("values".into(), None, move || store.run(&requests)).map(drop)
     }
 
     fn start_image_fetcher(&mut self, fetcher: ImageFetcher) -> io::Result<()> {

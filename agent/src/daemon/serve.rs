@@ -45,6 +45,8 @@ pub struct AgentConfig {
     pub items: Vec<DeviceList>,
     pub scratch_dir: Option<PathBuf>,
     pub keep_files: Duration,
+    /// The most memory that values may take.
+    pub store_bytes: Option<u64>,
     pub extension: Option<NewExtension>,
 }
 
@@ -142,6 +144,7 @@ pub fn serve(
         items,
         scratch_dir,
         keep_files,
+        store_bytes,
         extension,
     } = config;
     let task_environments = TaskEnvironmentConfig {
@@ -218,6 +221,7 @@ pub fn serve(
         images,
         task_environments,
         items,
+        store_bytes,
         logs_dir,
         http: Some(listener),
         extension,

@@ -4,12 +4,16 @@ use std::collections::{BTreeSet, HashMap, VecDeque};
 
 use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::LeaseId;
+use kaon_schema::message::Account;
+use rustc_hash::FxHashMap;
 
 const MAX_EXPIRED_SECRETS: usize = 1024;
 
 #[derive(Default)]
 pub(super) struct DirectClients {
     conns: BTreeSet<ConnId>,
+    /// The user of each holder that has had a lease.
+    accounts: FxHashMap<ConnId, Account>,
     /// The secrets that have not been shown yet.
     secrets: HashMap<String, LeaseId>,
     /// The latest of those whose lease has ended. They still let a slow client in, so that it is already connected when
@@ -36,6 +40,22 @@ impl DirectClients {
     /// Returns the secret's lease. It works once.
     pub fn redeem(&mut self, secret: &str) -> Option<LeaseId> {
         self.secrets.remove(secret)
+    }
+
+    pub fn set_account(&mut self, holder: ConnId, account: Account) {
+        self.accounts.insert(holder, account);
+    }
+
+    pub fn account_of(&self, holder: ConnId) -> Option<&Account> {
+        self.accounts.get(&holder)
+    }
+
+    pub fn forget_account(&mut self, holder: ConnId) {
+        self.accounts.remove(&holder);
+    }
+
+    pub fn holders_of(&self, user: &str) -> Vec<ConnId> {
+        self.accounts.iter().filter(|(_, account)| account.user == user).map(|(&holder, _)| holder).collect()
     }
 
     pub fn on_lease_end(&mut self, secret: String) {
@@ -69,5 +89,6 @@ impl DirectClients {
             io.close(conn, LinkError::Closed);
         }
         self.secrets.clear();
+        self.accounts.clear();
     }
 }

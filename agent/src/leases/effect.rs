@@ -17,6 +17,8 @@ pub(super) enum Forward {
     ToLauncher,
     /// To the lease's executor of this number.
     ToExecutor(u64),
+    /// To the connection on which that executor makes calls.
+    ToCaller(u64),
 }
 
 /// Anything else that a lease needs done.

@@ -19,6 +19,7 @@ mod output;
 mod peers;
 mod schedule;
 pub(crate) mod services;
+mod sessions;
 mod tasks;
 
 use std::collections::BTreeSet;
@@ -27,7 +28,7 @@ use std::time::{Duration, Instant};
 use kaon_runtime::{ConnId, ConnectionPurpose, Io, LinkError};
 use kaon_schema::message::{
     Checked, Evict, ExecutorToAgent, Freed, Heartbeat, Hello, HolderToAgent, Installed, Kill,
-    LauncherToAgent, LeaseEnd, Recall, Resize, Returned, Window,
+    LauncherToAgent, LeaseEnd, Nested, OpenSession, Recall, Resize, Returned, Window,
 };
 use kaon_schema::{LeaseId, STORE_SHARD};
 use rustc_hash::FxHashMap;
@@ -37,12 +38,14 @@ use self::effect::{LeaseEffect, dropped, unexpected};
 use self::lease::{AgentLease, LeaseKind};
 use self::metrics::LeaseMetrics;
 use self::output::{FlowStep, SHARD_SPOOL_BYTES};
+use self::peers::NESTED_BACKLOG_BYTES;
 pub(crate) use self::peers::{LeasePeers, WorkerRequest};
 use self::schedule::StepSchedule;
 use self::services::logs::{self, LogRequest};
 use self::tasks::DurableOutbox;
 use crate::provision::TaskDataRequest;
 use crate::usage::UsageEvent;
+use crate::values::StoreRequest;
 
 const REVOKED: &str = "its token was revoked";
 
@@ -98,6 +101,39 @@ impl LeaseTable {
         self.outbox.has_frames()
     }
 
+    /// From a direct client. An error closes its connection.
+    pub fn on_client_message(
+        &mut self,
+        conn: ConnId,
+        message: HolderToAgent,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let holder = self.peers.sessions.holder_of(conn);
+        if let HolderToAgent::Received(count) = &message {
+            return self.peers.sessions.on_count(holder, count, io);
+        }
+        self.peers.sessions.on_frame(holder, io);
+        match message {
+            HolderToAgent::Present(present) => self.redeem_secret(&present.secret, holder, io),
+            HolderToAgent::OpenSession(open) => self.open_session(holder, open, io)?,
+            HolderToAgent::FreeValues(free) => {
+                if let Some(secret) = self.peers.sessions.store_secret(holder) {
+                    self.peers
+                        .worker_requests
+                        .push(WorkerRequest::Store(StoreRequest::Free(secret.into(), free.keys)));
+                }
+            }
+            HolderToAgent::Assign(assign)
+                if assign.takes_rings && self.peers.sessions.is_resumable(holder) =>
+            {
+                return Err(dropped("a session that can be resumed takes no rings"));
+            }
+            other => self.on_holder_message(holder, other, frame, io)?,
+        }
+        Ok(())
+    }
+
     /// From a master's shard or a direct client. An error closes its connection.
     pub fn on_holder_message(
         &mut self,
@@ -117,15 +153,16 @@ impl LeaseTable {
             HolderToAgent::Piece(it) => it.lease,
             HolderToAgent::PieceTaken(it) => it.lease,
             HolderToAgent::WantExecutors(it) => it.lease,
+            HolderToAgent::KillCall(it) => it.lease,
+            HolderToAgent::Nested(it) => it.lease,
             HolderToAgent::Heartbeat(_) => {
                 self.on_heartbeat(conn, io.now());
                 return Ok(());
             }
-            HolderToAgent::Present(present) if self.peers.is_client(conn) => {
-                self.redeem_secret(&present.secret, conn, io);
-                return Ok(());
-            }
-            HolderToAgent::Present(_) => return Err(unexpected(message)),
+            HolderToAgent::Present(_)
+            | HolderToAgent::OpenSession(_)
+            | HolderToAgent::Received(_)
+            | HolderToAgent::FreeValues(_) => return Err(unexpected(message)),
         };
         let lease = self.leases.get_mut(&id).filter(|lease| lease.holder == Some(conn));
         let mut task_count = 0;
@@ -133,7 +170,7 @@ impl LeaseTable {
             // The launcher would return them too, but perhaps after the lease has ended and has no way to its holder.
             if lease.as_ref().is_none_or(|lease| lease.order.slots == 0) {
                 let indexes = batch.tasks.iter().map(|task| task.index).collect();
-                io.send(conn, Returned { lease: id, claim: batch.claim, indexes });
+                self.peers.sessions.send(conn, Returned { lease: id, claim: batch.claim, indexes }, io);
                 return Ok(());
             }
             task_count = batch.tasks.len();
@@ -252,6 +289,26 @@ impl LeaseTable {
         Ok(())
     }
 
+    /// From the connection on which an executor makes calls. An error closes that.
+    pub fn on_caller_message(
+        &mut self,
+        executor: ExecutorId,
+        nested: &Nested,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Result<(), LinkError> {
+        let holder = self.leases.get(&executor.lease).and_then(|lease| lease.holder);
+        let holder = holder.ok_or_else(|| dropped("its pool's client has gone"))?;
+        if (nested.lease, nested.executor) != (executor.lease, executor.number) {
+            return Err(dropped("it spoke for another executor"));
+        }
+        if io.backlog(self.peers.sessions.conn_of(holder)) > NESTED_BACKLOG_BYTES {
+            return Err(dropped("its pool's client has left too much unread"));
+        }
+        self.peers.sessions.forward(holder, frame, io);
+        Ok(())
+    }
+
     /// The result of a TCP or HTTP health check.
     pub fn on_checked(&mut self, checked: Checked, io: &mut Io) {
         self.on_launcher_message(checked.into(), &[], io);
@@ -263,13 +320,17 @@ impl LeaseTable {
 
     /// Says when it next needs a turn.
     pub fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
+        let sessions_due = self.end_suspended_sessions(io);
         for id in self.schedule.take_due(io.now()) {
             self.step(id, io);
         }
         self.remove_ended(io);
         self.sweep_logs(io.now());
         self.metrics.end_turn(self.leases.len());
-        [self.unblock(io), self.schedule.next_deadline(), self.next_log_sweep].into_iter().flatten().min()
+        [self.unblock(io), self.schedule.next_deadline(), self.next_log_sweep, sessions_due]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn step(&mut self, id: LeaseId, io: &mut Io) {
@@ -317,10 +378,14 @@ impl LeaseTable {
             match output.step(is_direct, spooled_bytes < SHARD_SPOOL_BYTES, io.now()) {
                 FlowStep::Wait(due) => soonest = [soonest, due].into_iter().flatten().min(),
                 FlowStep::Credit => self.peers.send_to_launcher(Window { lease: id, bytes: u64::MAX }, io),
-                FlowStep::Probe => io.send(holder, Heartbeat {}),
+                FlowStep::Probe => self.peers.sessions.send(holder, Heartbeat {}, io),
                 // Killing an executor would count as a crash of its call.
                 FlowStep::Evict if matches!(lease.kind, LeaseKind::Calls(_)) => {
-                    io.close(holder, dropped("it kept calls waiting in slots that were recalled"));
+                    self.peers.sessions.close(
+                        holder,
+                        dropped("it kept calls waiting in slots that were recalled"),
+                        io,
+                    );
                 }
                 FlowStep::Evict => {
                     let user = lease.order.account.as_ref().map(|account| &account.user);
@@ -374,7 +439,7 @@ impl LeaseTable {
             self.peers.send_to_launcher(Evict { lease: id }, io);
         }
         if let Some(holder) = lease.holder.filter(|_| recall == Recall::Revoke && lease.order.direct) {
-            io.close(holder, LinkError::Unauthorized(REVOKED));
+            self.peers.sessions.close(holder, LinkError::Unauthorized(REVOKED), io);
         }
         if self.peers.launcher.is_none() {
             let recalled = lease.held_slots - slots;
@@ -413,7 +478,7 @@ impl LeaseTable {
                 self.peers.executors.dismiss_all(id, io);
             }
             if let Some(holder) = lease.holder {
-                io.send(holder, LeaseEnd { lease: id, claim: lease.order.claim });
+                self.peers.sessions.send(holder, LeaseEnd { lease: id, claim: lease.order.claim }, io);
             }
             self.peers.clients.on_lease_end(lease.secret);
         }
@@ -434,6 +499,9 @@ impl LeaseTable {
             io.close(launcher, LinkError::Closed);
         }
         self.peers.clients.close_all(io);
+        for holder in self.peers.sessions.holders() {
+            self.end_session(holder);
+        }
         // Closing these ends the session, and while the agent stops, its other shards may still have results to send.
         if !self.is_stopping {
             self.peers.close_masters(io);
@@ -502,7 +570,8 @@ impl LeaseTable {
     /// Admits a direct client or an executor, by its token.
     pub fn on_hello(&mut self, conn: ConnId, hello: &Hello, io: &mut Io) -> Result<(), LinkError> {
         let welcome = kaon_runtime::welcome(hello, "the agent")?;
-        if self.peers.clients.knows(&hello.token) {
+        let resumed = self.peers.sessions.resumable_by(&hello.token);
+        if resumed.is_some() || self.peers.clients.knows(&hello.token) {
             if !io.has_room_for(conn, ConnectionPurpose::Client) {
                 return Err(LinkError::Busy);
             }
@@ -513,8 +582,45 @@ impl LeaseTable {
         }
         io.trust(conn);
         io.send(conn, welcome);
-        self.redeem_secret(&hello.token, conn, io);
+        match resumed {
+            Some(holder) => self.peers.sessions.resume(holder, conn, io),
+            None => self.redeem_secret(&hello.token, conn, io),
+        }
         Ok(())
+    }
+
+    fn open_session(&mut self, holder: ConnId, open: OpenSession, io: &mut Io) -> Result<(), LinkError> {
+        let account = self.peers.clients.account_of(holder).cloned();
+        let account =
+            account.ok_or_else(|| dropped("only a client that has had a lease can open a session"))?;
+        self.peers.sessions.open(holder, open, io)?;
+        if let Some(secret) = self.peers.sessions.store_secret(holder) {
+            self.peers.worker_requests.push(WorkerRequest::Store(StoreRequest::Open(secret.into(), account)));
+        }
+        Ok(())
+    }
+
+    fn end_session(&mut self, holder: ConnId) {
+        self.peers.clients.forget_account(holder);
+        if let Some(secret) = self.peers.sessions.remove(holder) {
+            self.peers.worker_requests.push(WorkerRequest::Store(StoreRequest::Close(secret)));
+        }
+    }
+
+    /// Ends the sessions whose clients have not come back in time. Says when it next has to.
+    fn end_suspended_sessions(&mut self, io: &mut Io) -> Option<Instant> {
+        let mut soonest = None;
+        for (holder, deadline) in self.peers.sessions.suspended() {
+            // The master recalls every lease of a client that has died, which saves waiting for it.
+            let mut leases = self.leases.values().filter(|lease| lease.holder == Some(holder)).peekable();
+            let is_recalled = leases.peek().is_some() && leases.all(|lease| lease.order.slots == 0);
+            if is_recalled || deadline <= io.now() {
+                self.on_client_gone(holder, io);
+            } else {
+                soonest = soonest.into_iter().chain([deadline]).min();
+            }
+        }
+        soonest
     }
 
     /// Makes a client the holder of a lease. The lease may have ended meanwhile, so an unknown secret is no error.
@@ -523,14 +629,22 @@ impl LeaseTable {
         match self.leases.get_mut(&id) {
             Some(lease) => {
                 lease.holder = Some(conn);
+                self.peers.clients.set_account(conn, lease.order.account.clone().unwrap_or_default());
                 self.peers.announce(lease, io);
             }
-            None => io.send(conn, LeaseEnd { lease: id, ..LeaseEnd::default() }),
+            None => self.peers.sessions.send(conn, LeaseEnd { lease: id, ..LeaseEnd::default() }, io),
         }
     }
 
-    /// Returns whether the connection was an executor's or a direct client's. A client's tasks end with it.
-    pub fn on_closed(&mut self, conn: ConnId, io: &mut Io) -> bool {
+    /// Returns whether the connection was an executor's or a direct client's. A client's tasks end with it, unless its
+    /// session is resumed.
+    pub fn on_closed(&mut self, conn: ConnId, cause: &LinkError, io: &mut Io) -> bool {
+        if let Some(ExecutorId { lease, number }) = self.peers.executors.on_caller_closed(conn) {
+            if let Some(holder) = self.leases.get(&lease).and_then(|lease| lease.holder) {
+                self.peers.sessions.send(holder, Nested { lease, executor: number, body: Vec::new() }, io);
+            }
+            return true;
+        }
         if let Some(executor) = self.peers.executors.on_closed(conn) {
             if let Some(lease) = self.leases.get_mut(&executor.lease)
                 && let LeaseKind::Calls(calls) = &mut lease.kind
@@ -543,12 +657,19 @@ impl LeaseTable {
         if !self.peers.clients.on_closed(conn) {
             return false;
         }
-        for (&id, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.holder == Some(conn)) {
+        if let Some(holder) = self.peers.sessions.on_closed(conn, cause, io.now()) {
+            self.on_client_gone(holder, io);
+        }
+        true
+    }
+
+    fn on_client_gone(&mut self, holder: ConnId, io: &mut Io) {
+        self.end_session(holder);
+        for (&id, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.holder == Some(holder)) {
             lease.disconnect();
             self.schedule.on_changed(lease);
             self.peers.send_to_launcher(Kill { lease: id, gently: self.is_stopping, index: None }, io);
         }
-        true
     }
 
     /// Attached tasks are killed. Detached ones run to their end, services go on, and direct clients keep their leases.
@@ -579,14 +700,10 @@ impl LeaseTable {
         }
     }
 
-    /// Disconnects a user from their direct leases of former sessions, which the master doesn't know and can't revoke.
+    /// Disconnects a user's clients. The master doesn't know of their values, or of their leases from former sessions.
     pub fn on_user_revoked(&mut self, user: &str, io: &mut Io) {
-        for lease in self.leases.values().filter(|lease| lease.is_former && lease.order.direct) {
-            if let Some(holder) = lease.holder
-                && lease.order.account.as_ref().is_some_and(|account| account.user == user)
-            {
-                io.close(holder, LinkError::Unauthorized(REVOKED));
-            }
+        for holder in self.peers.clients.holders_of(user) {
+            self.peers.sessions.close(holder, LinkError::Unauthorized(REVOKED), io);
         }
     }
 

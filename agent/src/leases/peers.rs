@@ -11,11 +11,16 @@ use super::effect::{Forward, LeaseEffect, dropped};
 use super::lease::AgentLease;
 use super::services::logs::LogRequest;
 use super::services::prober::HealthProbe;
+use super::sessions::DirectSessions;
 use crate::provision::TaskDataRequest;
 use crate::usage::UsageEvent;
+use crate::values::StoreRequest;
 
 /// Twice what an executor may ask for at once. Its socket's backlog is the agent's memory, and not its own.
 const EXECUTOR_BACKLOG_BYTES: usize = 2 * limits::PIECE_WINDOW * limits::PIECE_BYTES;
+
+/// What may wait here between a client and the calls that make calls, in either direction.
+pub(super) const NESTED_BACKLOG_BYTES: usize = 16 * limits::NESTED_WINDOW_BYTES as usize;
 
 /// Work that would block a shard, for one of the agent's other threads.
 pub(crate) enum WorkerRequest {
@@ -25,6 +30,7 @@ pub(crate) enum WorkerRequest {
     CgroupUsage(UsageEvent),
     Log(LogRequest),
     Probe(HealthProbe),
+    Store(StoreRequest),
 }
 
 pub(crate) struct LeasePeers {
@@ -32,6 +38,7 @@ pub(crate) struct LeasePeers {
     /// The master's shards that hold leases here. One with no connection is being dialed.
     pub(super) masters: FxHashMap<u32, Option<ConnId>>,
     pub(super) clients: DirectClients,
+    pub(super) sessions: DirectSessions,
     pub(super) executors: ExecutorConnections,
     /// For the shard to hand over at the end of its turn.
     pub worker_requests: Vec<WorkerRequest>,
@@ -43,6 +50,7 @@ impl LeasePeers {
             launcher: None,
             masters: FxHashMap::default(),
             clients: DirectClients::default(),
+            sessions: DirectSessions::default(),
             executors: ExecutorConnections::new(socket, shard),
             worker_requests: Vec::new(),
         }
@@ -54,6 +62,11 @@ impl LeasePeers {
 
     pub fn executor(&self, conn: ConnId) -> Option<ExecutorId> {
         self.executors.id_of(conn)
+    }
+
+    /// The executor that makes calls on this connection.
+    pub fn nested_caller(&self, conn: ConnId) -> Option<ExecutorId> {
+        self.executors.caller_of(conn)
     }
 
     pub fn is_client(&self, conn: ConnId) -> bool {
@@ -107,50 +120,54 @@ impl LeasePeers {
     }
 
     /// Tells the launcher a lease's size, and only then its holder.
-    pub(super) fn install(&self, lease: &AgentLease, io: &mut Io) {
+    pub(super) fn install(&mut self, lease: &AgentLease, io: &mut Io) {
         self.send_to_launcher(lease.launcher_order(), io);
         self.announce(lease, io);
     }
 
     /// Tells the holder a lease's size, unless that has to wait for a launcher.
-    pub(super) fn announce(&self, lease: &AgentLease, io: &mut Io) {
+    pub(super) fn announce(&mut self, lease: &AgentLease, io: &mut Io) {
         if let (Some(holder), Some(_)) = (lease.holder, self.launcher) {
-            io.send(holder, lease.announcement());
+            self.sessions.send(holder, lease.announcement(), io);
         }
     }
 
     /// Takes all of a lease's slots away, without an order from the master.
-    pub(super) fn recall(&self, lease: &mut AgentLease, io: &mut Io) {
+    pub(super) fn recall(&mut self, lease: &mut AgentLease, io: &mut Io) {
         if lease.order.slots > 0 {
             lease.set_slots(0);
             self.install(lease, io);
         }
     }
 
-    pub(super) fn forward(&self, lease: &AgentLease, to: Forward, frame: &[u8], io: &mut Io) {
-        let conn = match to {
-            Forward::Nowhere => None,
-            Forward::ToHolder => lease.holder,
-            Forward::ToLauncher => self.launcher,
-            Forward::ToExecutor(number) => {
-                self.executors.conn_of(ExecutorId { lease: lease.order.lease, number })
+    pub(super) fn forward(&mut self, lease: &AgentLease, to: Forward, frame: &[u8], io: &mut Io) {
+        let executor = |number| ExecutorId { lease: lease.order.lease, number };
+        let (conn, most_backlog) = match (to, lease.holder) {
+            (Forward::ToHolder, Some(holder)) => return self.sessions.forward(holder, frame, io),
+            (Forward::Nowhere | Forward::ToHolder, _) => return,
+            (Forward::ToLauncher, _) => (self.launcher, None),
+            (Forward::ToExecutor(number), _) => {
+                (self.executors.conn_of(executor(number)), Some(EXECUTOR_BACKLOG_BYTES))
+            }
+            (Forward::ToCaller(number), _) => {
+                (self.executors.caller_conn_of(executor(number)), Some(NESTED_BACKLOG_BYTES))
             }
         };
         let Some(conn) = conn else { return };
-        if matches!(to, Forward::ToExecutor(_)) && io.backlog(conn) > EXECUTOR_BACKLOG_BYTES {
-            return io.close(conn, dropped("it asked for more pieces than it has read"));
+        if most_backlog.is_some_and(|most| io.backlog(conn) > most) {
+            return io.close(conn, dropped("it asked for more than it has read"));
         }
         io.forward(conn, frame);
     }
 
     /// Sends the spooled output that the holder has given credit for. Once that is all of it, the launcher gets a full
     /// window, and its further credit comes from the holder again.
-    pub(super) fn unspool(&self, lease: &mut AgentLease, io: &mut Io) {
+    pub(super) fn unspool(&mut self, lease: &mut AgentLease, io: &mut Io) {
         let (id, holder) = (lease.order.lease, lease.holder);
         let Some(output) = lease.output().filter(|output| output.is_spooling()) else { return };
         while let Some(frame) = output.next_frame(io.now()) {
             if let Some(holder) = holder {
-                io.forward(holder, &frame);
+                self.sessions.forward(holder, &frame, io);
             }
         }
         if !output.is_spooling() {
@@ -163,7 +180,7 @@ impl LeasePeers {
         match effect {
             LeaseEffect::ToHolder(message) => {
                 if let Some(holder) = lease.holder {
-                    io.send(holder, message);
+                    self.sessions.send(holder, message, io);
                 }
             }
             LeaseEffect::ToLauncher(message) => self.send_to_launcher(message, io),
@@ -178,7 +195,9 @@ impl LeasePeers {
                     io.send_with_descriptors(holder, rings.into(), descriptors.0);
                 }
             }
-            LeaseEffect::RingsToExecutor(rings, descriptors) => {
+            LeaseEffect::RingsToExecutor(mut rings, descriptors) => {
+                let store_secret = lease.holder.and_then(|holder| self.sessions.store_secret(holder));
+                rings.store_secret = store_secret.unwrap_or_default().into();
                 if let Some(conn) = self.executors.conn_of(executor(rings.executor)) {
                     io.send_with_descriptors(conn, rings.into(), descriptors.0);
                 }
@@ -190,7 +209,11 @@ impl LeasePeers {
             LeaseEffect::DismissExecutor(number) => self.executors.dismiss(executor(number), io),
             LeaseEffect::DropHolder => {
                 if let Some(holder) = lease.holder {
-                    io.close(holder, dropped("it kept an executor waiting in a slot that was recalled"));
+                    self.sessions.close(
+                        holder,
+                        dropped("it kept an executor waiting in a slot that was recalled"),
+                        io,
+                    );
                 }
             }
             LeaseEffect::Reinstall => self.send_to_launcher(lease.launcher_order(), io),

@@ -11,7 +11,7 @@ use nix::unistd::{User, getgrouplist};
 
 /// Returns `None` if the tasks run as the agent's own account. The error is for the user.
 pub(super) fn look_up(account: &Account, private: &[PathBuf]) -> Result<Option<Login>, String> {
-    let Account { user, unix_user: name, is_admin } = account;
+    let Account { user, unix_user: name, is_admin, .. } = account;
     let hint = format!("have an admin run `kaon token update {user} --unix-user ACCOUNT`");
     if !rustix::process::geteuid().is_root() || (name.is_empty() && *is_admin) {
         return Ok(None);

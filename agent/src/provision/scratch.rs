@@ -4,6 +4,7 @@
 //! ```text
 //! kaon-scratch-RANDOM/   the agent's, and locked while it runs
 //!   cache/               what folders are filled from
+//!   values/              the values that don't fit in the store's memory
 //!   N/lock               locked by each launcher that uses the folder
 //!   N/own/               its owner's alone
 //!   N/own/files/         the folder
@@ -102,6 +103,12 @@ impl ScratchFolders {
         self.state().base.as_ref().map(|(base, _)| base.join("cache"))
     }
 
+    /// Where the store of values spills. Only the agent can reach it.
+    pub fn spill_dir(&self) -> io::Result<PathBuf> {
+        let dir = self.base(&mut self.state())?.join("values");
+        DirBuilder::new().mode(0o700).recursive(true).create(&dir).map(|()| dir)
+    }
+
     /// Deletes the folders that no launcher has held for that long. The first call also deletes what killed agents left.
     pub(super) fn collect(&self, unused_for: Duration) {
         let is_unused = |_: &String, folder: &mut Arc<ScratchFolder>| {
@@ -149,11 +156,7 @@ impl ScratchFolders {
 
     fn folder(&self, key: String, retention: Duration) -> io::Result<Arc<ScratchFolder>> {
         let state = &mut *self.state();
-        let (base, _) = match &mut state.base {
-            _ if state.is_closed => return Err(io::Error::other("the agent is stopping")),
-            Some(base) => base,
-            none => none.insert(self.make_base()?),
-        };
+        let base = self.base(state)?;
         state.last_number += 1;
         let new = || {
             Arc::new(ScratchFolder {
@@ -163,6 +166,14 @@ impl ScratchFolders {
             })
         };
         Ok(state.folders.entry(key).or_insert_with(new).clone())
+    }
+
+    fn base(&self, state: &mut ScratchState) -> io::Result<PathBuf> {
+        match &mut state.base {
+            _ if state.is_closed => Err(io::Error::other("the agent is stopping")),
+            Some((base, _)) => Ok(base.clone()),
+            none => Ok(none.insert(self.make_base()?).0.clone()),
+        }
     }
 
     /// It gets its name only once it is locked, so that no other agent's sweep takes it.

@@ -130,7 +130,9 @@ impl Shard for AgentShard {
         } else if let Some(executor) = peers.executor(conn) {
             self.leases.on_executor_message(executor, for_link(message)?, frame, io)
         } else if peers.is_client(conn) {
-            self.leases.on_holder_message(conn, for_link(message)?, frame, io)
+            self.leases.on_client_message(conn, for_link(message)?, frame, io)
+        } else if let (Some(executor), Message::Nested(nested)) = (peers.nested_caller(conn), &message) {
+            self.leases.on_caller_message(executor, nested, frame, io)
         } else if peers.is_master(conn) || self.master() == Some(conn) {
             self.on_master_message(conn, message, frame, io)
         } else if let Message::Hello(hello) = message {
@@ -158,7 +160,7 @@ impl Shard for AgentShard {
             let broken = AgentEvent::Broken(self.session_number, format!("the master at {peer}: {cause}"));
             return self.tell(PRIMARY_SHARD, broken, io);
         }
-        let was_known = self.leases.on_closed(conn, io)
+        let was_known = self.leases.on_closed(conn, &cause, io)
             || self.extension.as_mut().is_some_and(|extension| extension.on_closed(conn, io.now()));
         if !was_known && !matches!(cause, LinkError::Closed) {
             tracing::warn!(peer, "dropped a connection: {cause}");

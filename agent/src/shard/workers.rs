@@ -12,6 +12,7 @@ use crate::leases::services::prober::HealthProbe;
 use crate::provision::TaskDataRequest;
 use crate::session::DialRequest;
 use crate::usage::UsageEvent;
+use crate::values::StoreRequest;
 
 /// A shard's channels to the agent's other threads. What is sent to a thread that doesn't run is dropped.
 #[derive(Clone)]
@@ -24,6 +25,7 @@ pub struct WorkerSenders {
     pub(crate) collector: Sender<UsageEvent>,
     pub(crate) logs: Sender<LogRequest>,
     pub(crate) prober: Sender<HealthProbe>,
+    pub(crate) store: Sender<StoreRequest>,
     pub(crate) http: HttpRoutes,
 }
 
@@ -38,6 +40,7 @@ impl WorkerSenders {
             collector: Sender::to_thread().0,
             logs: Sender::to_thread().0,
             prober: Sender::to_thread().0,
+            store: Sender::to_thread().0,
             http: HttpRoutes::default(),
         }
     }
@@ -50,6 +53,7 @@ impl WorkerSenders {
             WorkerRequest::CgroupUsage(event) => self.collector.push(event),
             WorkerRequest::Log(request) => self.logs.push(request),
             WorkerRequest::Probe(probe) => self.prober.push(probe),
+            WorkerRequest::Store(request) => self.store.push(request),
         }
     }
 
@@ -63,6 +67,7 @@ impl WorkerSenders {
             self.collector.flush(now),
             self.logs.flush(now),
             self.prober.flush(now),
+            self.store.flush(now),
         ];
         retries.into_iter().flatten().min()
     }

@@ -32,6 +32,9 @@ pub struct AgentArgs {
     /// The memory to offer [default: all that tasks can use]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     mem: Option<u64>,
+    /// The most memory that pools' large values may take; the rest goes to --scratch-dir [default: 30% of --mem]
+    #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
+    store_size: Option<u64>,
     /// A resource to offer: a count such as seats=4, or devices such as gpu=0,1; repeatable [default: the GPUs that it detects]
     #[bpaf(long("resource"), argument("NAME=N|A,B"), many)]
     resources: Vec<ResourceOffer>,
@@ -99,6 +102,7 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
         name,
         cpus,
         mem,
+        store_size,
         resources,
         labels,
         listen,
@@ -156,6 +160,7 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
         items,
         scratch_dir,
         keep_files,
+        store_bytes: store_size,
         extension: Some(kaon_mesos_agent::new_extension),
     };
 

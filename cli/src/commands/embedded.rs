@@ -103,6 +103,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
         images,
         logs_dir: own_dir.join("logs"),
         http: None,
+        store_bytes: None,
         items: inventory.items,
         task_environments: TaskEnvironmentConfig::default(),
         extension: None,

@@ -8,17 +8,31 @@ with kaon.Client() as client:
         print(result.input, result.state)
 """
 
+from kaon._actor import Actor
 from kaon._client import Agent, Client, Image
-from kaon._errors import CallError, CallTimeoutError, ClusterError, JobError, KaonError, RemoteTraceback
+from kaon._errors import (
+    ActorLostError,
+    CallError,
+    CallTimeoutError,
+    ClusterError,
+    JobError,
+    KaonError,
+    RemoteTraceback,
+    ValueLostError,
+)
 from kaon._executor import Executor
+from kaon._future import Future
 from kaon._job import Job, Output, Reason, Result, Status, Task
 from kaon._keywords import CommonFlags, JobFlags, ServiceFlags, SourceFlags
 from kaon._native import VERSION
 from kaon._service import Instance, Service, ServiceStatus
+from kaon._submitter import Submitter
 from kaon._tasks import Step, TaskFlags
 
 __version__ = VERSION
 __all__ = [
+    "Actor",
+    "ActorLostError",
     "Agent",
     "CallError",
     "CallTimeoutError",
@@ -26,6 +40,7 @@ __all__ = [
     "ClusterError",
     "CommonFlags",
     "Executor",
+    "Future",
     "Image",
     "Instance",
     "Job",
@@ -42,6 +57,8 @@ __all__ = [
     "SourceFlags",
     "Status",
     "Step",
+    "Submitter",
     "Task",
     "TaskFlags",
+    "ValueLostError",
 ]

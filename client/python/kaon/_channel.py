@@ -80,7 +80,7 @@ class Channel:
             for pipe in self._pipes:
                 self._send(pipe, _frames.Kind.MARK, self._sender, self._marks.to_bytes(8, "little"))
             self._agent.forget_writes()
-            self.trailer = _frames.WAIT.pack(self._sender, self._marks, _frames.AFTER_MARK)
+            self.trailer = _frames.wait_for(self._sender, self._marks)
         elif self.trailer and time.monotonic() - self._marked_at > _MARK_SECONDS:
             self.trailer = b""
         if self.trailer:

@@ -23,6 +23,14 @@ class CallTimeoutError(CallError, TimeoutError):
     """A call ran past its Executor's timeout."""
 
 
+class ActorLostError(CallError):
+    """A call's actor has died or has been stopped, or its constructor has failed."""
+
+
+class ValueLostError(CallError):
+    """A large value can't be had: it was lost and can't be computed again, or its pool has ended."""
+
+
 class RemoteTraceback(KaonError):
     """The `__cause__` of an exception that a call raised. Its text is the traceback in the executor."""
 

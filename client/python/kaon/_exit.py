@@ -54,6 +54,7 @@ def _finish_calls() -> None:
 def _end_pools() -> None:
     with _aborting_on_interrupt():
         for pool in list(live):
+            pool.keeps_values = False
             pool.calls.shut()
         for pool in list(live):
             pool.wait_until_ended()

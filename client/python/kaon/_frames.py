@@ -10,6 +10,9 @@ numbered *mark* to both streams and names it in the answer. The answer then wait
 import enum
 import struct
 from collections.abc import Iterator
+from typing import Any
+
+from kaon._native import AFTER_MARK, MARK_BYTES
 
 PREFIX_BYTES = 16
 # Its kind, its sender, whether it ends its message, and its length.
@@ -17,8 +20,8 @@ HEADER = struct.Struct("<BQ?H")
 _CONTENT_BYTES = 4096 - PREFIX_BYTES - HEADER.size
 
 # The end of an answer that must wait for output: its sender, the number of a mark, and `AFTER_MARK`.
-WAIT = struct.Struct("<QQc")
-AFTER_MARK = b"\xfd"
+_WAIT = struct.Struct("<QQB")
+assert _WAIT.size == MARK_BYTES
 
 # The blob that an executor starts from. Those with this bit are numbered by whoever asks for them.
 START_BLOB = 1 << 63
@@ -37,3 +40,17 @@ def encode(prefix: bytes, kind: Kind, sender: int, message: bytes) -> Iterator[b
         yield (
             prefix + HEADER.pack(kind, sender, start + _CONTENT_BYTES >= len(message), len(content)) + content
         )
+
+
+def wait_for(sender: int, mark: int) -> bytes:
+    """What an answer ends with, so that it waits for this mark."""
+    return _WAIT.pack(sender, mark, AFTER_MARK)
+
+
+def take_mark(body: Any) -> tuple[int, int] | None:
+    """Strips the sender and the number of the mark that an answer waits for, if it has them."""
+    if type(body) is not bytearray or not body or body[-1] != AFTER_MARK:
+        return None
+    sender, mark, _ = _WAIT.unpack(body[-_WAIT.size :])
+    del body[-_WAIT.size :]
+    return sender, mark

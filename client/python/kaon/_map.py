@@ -4,43 +4,42 @@ import itertools
 import sys
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from kaon import _answers, _options
 from kaon._errors import ClusterError
+from kaon._future import Future
 from kaon._mirror.origin import Function, Needs, Prepared
 from kaon._native import EventKind, MapItems
-from kaon._pool import Pool
+from kaon._options import Options
+
+if TYPE_CHECKING:
+    from kaon._own_route import OwnRoute
 
 T = TypeVar("T")
 
-# Takes the function as pickled, the callable, its arguments and the manifests so far. Gives a call's input.
-Encode = Callable[
-    [Function, object, tuple[Any, ...], dict[str, Any], dict[Needs, Prepared]], tuple[bytes, Prepared]
-]
-
 
 class Map(Generic[T]):
-    """Each manifest is made once, so all items have the globals that the first had."""
+    """The function's manifest is made once, so all items have the globals that it reached at the start.
+
+    An item that takes futures or large arguments goes apart from the others, as a call with a future.
+    """
 
     def __init__(
-        self,
-        pool: Pool,
-        encode: Encode,
-        check_pool: Callable[[Exception], None],
-        fn: Callable[..., T],
-        iterables: tuple[Iterable[Any], ...],
+        self, route: "OwnRoute", fn: Callable[..., T], iterables: tuple[Iterable[Any], ...], options: Options
     ) -> None:
-        """`check_pool` raises if an error means that the pool takes no more calls."""
-        self._pool, self._encode, self._check_pool, self._fn = pool, encode, check_pool, fn
+        self._route, self._pool, self._fn, self._options = route, route.pool, fn, options
+        self._target = None if options is _options.NONE else options.target
         self._arguments = zip(*iterables, strict=False)
         self._may_block = any(type(it) not in (list, tuple, range) for it in iterables)
-        self._items = MapItems(pool.calls)
+        self._items = MapItems(route.calls, self._target)
         self._function: Function | None = None
         self._manifests: dict[Needs, Prepared] = {}
-        # That of the first item that couldn't be sent. The iterator gets no further.
-        self._error: Exception | None = None
+        # The futures of the items that went apart, or that couldn't be sent.
+        self._apart: deque[Future[T]] = deque()
 
     def start(self, timeout: float | None, buffersize: int | None) -> Iterator[T]:
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -49,7 +48,7 @@ class Map(Generic[T]):
             self._add(buffersize)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
-                self._items.cancel()
+                self._cancel()
             self._items.end_input()
             raise
         results = self._results(deadline, is_lazy=buffersize is not None)
@@ -63,21 +62,35 @@ class Map(Generic[T]):
     def _add(self, most: int | None) -> None:
         arguments = self._arguments if most is None else itertools.islice(self._arguments, most)
         while True:
-            if (plain := self._manifests.get(())) is None:
+            if (plain := self._manifests.get(())) is None or plain.manifest.function is None:
                 args = next(arguments, None)
             else:
                 args = self._add_while_plain(arguments, plain)
             if args is None:
                 return
-            try:
-                self._function = self._function or self._pool.origin.function(self._fn, is_repeated=True)
-                self._items.add(self._encode(self._function, self._fn, args, {}, self._manifests)[0])
-            except Exception as error:
-                self._check_pool(error)
-                self._error = error if self._error is None else self._error
-                self._items.add_unsent()
+            self._add_item(args)
             # `zip` uses its tuple again if nothing else holds that.
             del args
+
+    def _add_item(self, args: tuple[Any, ...]) -> None:
+        future: Future[T] = Future(self._pool)
+        try:
+            self._function = self._function or self._pool.origin.function(self._fn, is_repeated=True)
+            call = self._route.encode(self._function, self._fn, args, {}, self._manifests)
+            if not call.values:
+                self._items.add(call.input)
+                return
+            self._route.start_encoded([future], call, self._target)
+        except Exception as error:
+            self._route.check_pool(error)
+            future.set_exception(error)
+        self._apart.append(future)
+        self._items.add_apart()
+
+    def _cancel(self) -> None:
+        self._items.cancel()
+        if unfinished := [future for future in self._apart if not future.done()]:
+            self._pool.cancel(unfinished)
 
     def _add_while_plain(
         self, arguments: Iterator[tuple[Any, ...]], plain: Prepared
@@ -85,7 +98,7 @@ class Map(Generic[T]):
         try:
             return self._items.add_while_plain(arguments, plain.trailer, self._may_block)
         except ClusterError as error:
-            self._check_pool(error)
+            self._route.check_pool(error)
             raise
 
     def _results(self, deadline: float | None, is_lazy: bool) -> Iterator[T]:
@@ -104,7 +117,7 @@ class Map(Generic[T]):
                 else:
                     yield from values
         finally:
-            items.cancel()
+            self._cancel()
             items.end_input()
 
     def _wait_and_take(self, deadline: float | None, most: int) -> Any:
@@ -114,11 +127,17 @@ class Map(Generic[T]):
         return taken
 
     def _values(self, kind: EventKind, data: Any, deadline: float | None) -> list[T]:
-        if kind == EventKind.UNSENT and self._error is not None:
-            raise self._error
+        if kind == EventKind.APART:
+            value = self._apart[0].result(_time_left(deadline))
+            self._apart.popleft()
+            return [value]
         if not self._pool.wait_for_output(data, _time_left(deadline)):
             raise futures.TimeoutError
-        return [] if kind == EventKind.MARK else [self._pool.value_of_item(kind, self._function, data)]
+        if kind == EventKind.TIMED_OUT and self._function is not None:
+            raise _answers.error_of(
+                kind, data, self._pool.timed_out(self._function.name, self._options.timeout)
+            )
+        return [] if kind == EventKind.MARK else [_answers.value_of(kind, data)]
 
 
 def _time_left(deadline: float | None) -> float | None:

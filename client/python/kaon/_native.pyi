@@ -4,15 +4,24 @@ from typing import Any, ClassVar, final
 
 from typing_extensions import Self
 
+from kaon._answers import Answer
 from kaon._flags import Cluster, Flags
 from kaon._tasks import Step
 
 VERSION: str
 PAYLOAD_BYTES: int
+INLINE_BYTES: int
+SHUT_MESSAGE: str
+# The length of the end of an answer that waits for output, and its last byte.
+MARK_BYTES: int
+AFTER_MARK: int
 # The longest that a wait goes without looking for a Ctrl-C.
 SLICE_SECONDS: float
 
 def digest(contiguous_buffer: object) -> int: ...
+def dump_plain(value: object) -> bytes | None: ...
+def load_plain(body: object) -> Any: ...
+def load_plain_arguments(body: object, values: Sequence[object]) -> tuple[Any, ...]: ...
 def memory_file() -> int:
     """As `os.memfd_create`, which conda's builds of Python lack."""
 
@@ -34,12 +43,15 @@ class Watch:
 class EventKind:
     VALUE: ClassVar[EventKind]
     PICKLED: ClassVar[EventKind]
+    UNREAD: ClassVar[EventKind]
     RAISED: ClassVar[EventKind]
     WITHDRAWN: ClassVar[EventKind]
-    UNSENT: ClassVar[EventKind]
+    APART: ClassVar[EventKind]
     MARK: ClassVar[EventKind]
     TIMED_OUT: ClassVar[EventKind]
     BROKE: ClassVar[EventKind]
+    VALUE_LOST: ClassVar[EventKind]
+    ACTOR_LOST: ClassVar[EventKind]
     STDOUT: ClassVar[EventKind]
     STDERR: ClassVar[EventKind]
     NOTICE: ClassVar[EventKind]
@@ -52,23 +64,82 @@ class Blob:
     @property
     def number(self) -> int: ...
 
+@final
+class Value:
+    """A handle to a value of a pool."""
+
+    @property
+    def index(self) -> int: ...
+    def read(self, seconds: float, may_be_remote: bool) -> Answer | None:
+        """One try, which waits at most this long for the value to end."""
+
+    def wait(self, seconds: float) -> bool: ...
+    def error(self) -> Answer | None: ...
+    def cancel(self, force: bool) -> bool: ...
+
+@final
+class Target:
+    """Where calls go: to executors with some options, or to an actor."""
+
+    def __new__(
+        cls, settings: Sequence[tuple[str, str]], returns: int, recompute: bool, restarts: int
+    ) -> Target: ...
+    @property
+    def actor_id(self) -> int | None: ...
+    @property
+    def value(self) -> Value:
+        """An empty value. Its actor lasts as long as any call takes it."""
+
+    def stop(self) -> None: ...
+    def detach(self) -> None:
+        """Keeps its actor, with or without handles."""
+
+@final
+class Submitter:
+    def put(self, parts: Sequence[object]) -> Value: ...
+    def put_argument(self, buffer: object, may_refuse: bool) -> Value | None:
+        """Gives an equal value if there is one. It may refuse while such values take too much memory."""
+
+    def has_room(self) -> bool: ...
+    def start_call(
+        self, input: bytes, arguments: Sequence[Value], target: Target, blob: int
+    ) -> list[Value]: ...
+    def start_actor(self, input: bytes, arguments: Sequence[Value], target: Target, blob: int) -> Target: ...
+    def find_actor(self, id: int) -> Target: ...
+    def watch(self, value: Value) -> None: ...
+    def next_ended(self) -> list[int]:
+        """In a call: waits for watched values, and gives their indexes. It gives none once the pool is over."""
+
 class FutureBase:
     """It also has `result`, `_state` and `_result`, which the standard library's `Future` describes."""
 
-    _index: int
+    # Absent if its call was never made.
+    _index: int | None
+    # Whether it has ended well, and its value has yet to be fetched or unpickled.
+    _is_unread: bool
+    _is_consumed: bool
+    _has_arguments: bool
 
     def __new__(cls, pool: object) -> Self: ...
     def _watch(self) -> None:
         """From now on, only the methods that take the future's lock finish it."""
 
     def _settle_if_unwatched(self, value: object) -> bool: ...
+    def _small_answer(self) -> Answer | None:
+        """That of an unread future, unless its value is in a store."""
+
+    def _on_read(self, value: object) -> None: ...
 
 @final
 class Calls:
     """A pool of executors, and the futures of its unfinished calls."""
 
     def __new__(cls, cluster: Cluster, flags: Flags) -> Calls: ...
-    def share(self, body: bytes) -> Blob: ...
+    @property
+    def submitter(self) -> Submitter: ...
+    def share(self, body: bytes, parts: Sequence[object] = ()) -> Blob:
+        """The blobs among `parts` last as long as this one."""
+
     def share_as(self, number: int, body: bytes) -> Blob:
         """The number has its highest bit set."""
 
@@ -80,11 +151,31 @@ class Calls:
         watch: Watch | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        target: Target | None,
     ) -> bool:
         """Makes the call if its arguments are plain and the watch holds. `keep` lives as long as it may
         run."""
 
-    def submit(self, future: Future[Any], keep: object, input: bytes) -> None: ...
+    def submit(
+        self,
+        futures: Sequence[Future[Any]],
+        keep: object,
+        input: bytes,
+        arguments: Sequence[Value],
+        held: object,
+        target: Target | None,
+    ) -> None:
+        """Takes a future for each value that the call returns. `held` lives until the call has ended."""
+
+    def value_of(self, future: Future[Any], is_consumed: bool) -> Value: ...
+    def settle_put(self, future: Future[Any], value: Value, body: bytes | None, held: object) -> None: ...
+    def stored_futures(self) -> list[Any]:
+        """Those that are alive, and whose values were in stores when they ended. It gives each once."""
+
+    def has_nested_calls(self) -> bool: ...
+    def look_for_events(self) -> None:
+        """For after any wait on a value, which may have brought answers."""
+
     def futures(self) -> list[Any]:
         """Those of the unfinished calls."""
 
@@ -104,7 +195,7 @@ class Calls:
         """Has every `wait` look at its future again."""
 
     def hurry(self) -> None: ...
-    def cancel(self, indexes: list[int] | None) -> list[Any]:
+    def cancel(self, futures: Sequence[Future[Any]] | None, force: bool) -> list[Any]:
         """Withdraws those of the calls, or of all, that have not started, and gives their futures."""
 
     def is_running(self, index: int) -> bool: ...
@@ -124,15 +215,15 @@ class Calls:
 class MapItems:
     """The items of one `map`, in order."""
 
-    def __new__(cls, calls: Calls) -> MapItems: ...
+    def __new__(cls, calls: Calls, target: Target | None) -> MapItems: ...
     def add_while_plain(
         self, arguments: Iterator[tuple[Any, ...]], trailer: bytes, may_block: bool
     ) -> tuple[Any, ...] | None:
         """Returns the first arguments that are not plain, which it has not added."""
 
     def add(self, input: bytes) -> None: ...
-    def add_unsent(self) -> None:
-        """Adds an item whose answer is `UNSENT`."""
+    def add_apart(self) -> None:
+        """Adds an item whose answer is `APART`."""
 
     def end_input(self) -> None: ...
     def cancel(self) -> None: ...
@@ -169,7 +260,15 @@ class Executor:
 
     def forget_writes(self) -> None: ...
     def answer_if_plain(self, value: object) -> bool: ...
-    def answer(self, body: bytes, is_error: bool) -> None: ...
+    def answer(self, values: Sequence[Sequence[object]], note: bytes) -> None:
+        """Each value is its parts, joined."""
+
+    def fail(self, error: bytes) -> None: ...
+    @property
+    def manifest(self) -> int: ...
+    @property
+    def returns(self) -> int: ...
+    def submitter(self) -> Submitter: ...
     def refuse(self, reason: str, error: bytes) -> None:
         """Has the call go to another agent, or fail with this error if there is none."""
 

@@ -41,22 +41,35 @@ class Dumper(Generic[P]):
 
     def pieces(self, value: object, what: str) -> list[Any]:
         """Joined, they are its body. `what` names the value if it is too large."""
+        return lay_out(*self.dump(value, what))
+
+    def dump(self, value: object, what: str) -> tuple[list[Any], list[memoryview]]:
+        """The pickle in the pieces that it was written in, and its buffers. Nothing large is copied."""
         self.pickler.dump(value)
         self.pickler.memo = self._memo
         written = [self._prefix, *self._written]
         self._written.clear()
         if len(written) == 2 and not self._buffers:
-            written.append(_BARE)
-            return written
-        parts = [memoryview(b"".join(written)), *(buffer.raw() for buffer in self._buffers)]
+            return written, []
+        buffers = [buffer.raw() for buffer in self._buffers]
         self._buffers.clear()
-        if (size := sum(map(len, parts))) > PAYLOAD_BYTES:
+        if (size := sum(map(len, written)) + sum(map(len, buffers))) > PAYLOAD_BYTES:
             hint = "split it, or pass it in a file"
             raise CallError(
                 f"can't send {what}: that is {size} bytes, and the limit is {PAYLOAD_BYTES}; {hint}"
             )
-        padded = (piece for part in parts for piece in (part, bytes(-len(part) % _ALIGNMENT)))
-        return [*padded, struct.pack(f"<{len(parts) + 1}Q", *map(len, parts), len(parts)), _WITH_BUFFERS]
+        return written, buffers
+
+
+def lay_out(written: list[Any], buffers: list[memoryview]) -> list[Any]:
+    """Joined, they are the body of this pickle."""
+    if not buffers:
+        return [*written, _BARE]
+    sizes = [sum(map(len, written)), *map(len, buffers)]
+    pieces = [*written, bytes(-sizes[0] % _ALIGNMENT)]
+    for buffer in buffers:
+        pieces += (buffer, bytes(-len(buffer) % _ALIGNMENT))
+    return [*pieces, struct.pack(f"<{len(sizes) + 1}Q", *sizes, len(sizes)), _WITH_BUFFERS]
 
 
 def dump(
@@ -68,8 +81,8 @@ def dump(
         raise pickling_error(error, what) from error
 
 
-def is_pickled(body: bytearray) -> bool:
-    return body.endswith((_BARE, _WITH_BUFFERS))
+def is_pickled(body: Any) -> bool:
+    return len(body) > 0 and body[-1] in (_BARE[0], _WITH_BUFFERS[0])
 
 
 def split(body: Any) -> tuple[memoryview, list[memoryview]]:

@@ -8,11 +8,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent.futures import TimeoutError as FutureTimeoutError
 from typing import Any
 
-from kaon import _errors, _exceptions, _frames, _payload
-from kaon._errors import CallError, CallTimeoutError, ClusterError
+from kaon import _answers, _frames, _payload
+from kaon._answers import Answer
 from kaon._future import Future
 from kaon._mirror import logs
 from kaon._mirror.origin import Origin
@@ -23,7 +23,10 @@ from kaon._output import Output, Stream
 # agent may have been lost.
 _OUTPUT_TIMEOUT_SECONDS = 5
 _MAX_REPLIES = 4096
-_PICKLED, _AFTER_MARK = EventKind.PICKLED, _frames.AFTER_MARK[0]
+_PICKLED = EventKind.PICKLED
+_CONSUMED = (
+    "a large value that other calls took is not fetched when its pool shuts down; call result() before that"
+)
 
 # Its kind, its call's future and manifest if it has a call, and its data.
 _Event = tuple[EventKind, Any, Any]
@@ -41,6 +44,8 @@ class Pool:
         self.start: object = None
         # The maps that are not over, each with what must live as long as its items may run.
         self.maps: dict[MapItems, object] = {}
+        # Whether the large values of live futures are fetched before it ends.
+        self.keeps_values = True
         self._timeout = timeout
         self._events: deque[_Event] = deque()
         # Answers that wait for output, or behind one that does, each with the sender and number of its mark.
@@ -62,6 +67,27 @@ class Pool:
         else:
             self.calls.wait(future, timeout)
 
+    def on_watched(self, future: Future[Any]) -> None:
+        self.calls.hurry()
+
+    def is_running(self, future: Future[Any]) -> bool:
+        return future._index is not None and self.calls.is_running(future._index)
+
+    def read(self, future: Future[Any], deadline: float | None) -> Answer:
+        value = self.calls.value_of(future, False)
+        while (answer := vars(future).get("_fetched")) is None:
+            left = SLICE_SECONDS if deadline is None else min(SLICE_SECONDS, deadline - time.monotonic())
+            answer = value.read(left, not self.calls.is_embedded)
+            if self.is_own_thread():
+                self._handle_events()
+            else:
+                self.calls.look_for_events()
+            if answer is not None and (answer[0] != EventKind.CLOSED or "_fetched" not in vars(future)):
+                return answer
+            if answer is None and left <= 0:
+                raise FutureTimeoutError
+        return answer  # type: ignore[no-any-return]
+
     def wait_until(self, holds: Callable[[], bool], timeout: float | None) -> None:
         if not self.is_own_thread():
             self.calls.wait_until(holds, timeout)
@@ -75,19 +101,15 @@ class Pool:
 
     def wait_for_output(self, body: object, timeout: float | None) -> bool:
         """Strips an answer's mark, if it has one. Returns whether what was printed before it came in time."""
-        if (mark := _take_mark(body)) is None or self.output.has_mark(*mark):
+        if (mark := _frames.take_mark(body)) is None or self.output.has_mark(*mark):
             return True
         self._last_output_at = time.monotonic()
         self.wait_until(lambda: self._may_settle(mark), timeout)
         return self._may_settle(mark)
 
-    def value_of_item(self, kind: EventKind, function: Any, data: Any) -> Any:
-        """Returns or raises an item's answer."""
-        if kind == _PICKLED:
-            return _unpickle(data)
-        if kind == EventKind.VALUE:
-            return data
-        raise CancelledError if kind == EventKind.WITHDRAWN else self._error(kind, function, data)
+    def timed_out(self, name: str, timeout: str | None) -> str:
+        """The message for a call of this function that has timed out."""
+        return f"the call of {name} ran past its timeout of {timeout or self._timeout}"
 
     def wait_until_ended(self) -> None:
         """Wakes now and then, because a signal that comes just before a lock's wait doesn't interrupt it."""
@@ -98,17 +120,18 @@ class Pool:
         waiting = [*self._events.copy(), *(event for _, event in self._held.copy())]
         return [*self.calls.futures(), *(call[0] for _, call, _ in waiting if call is not None)]
 
-    def cancel(self, indexes: list[int] | None) -> None:
+    def cancel(self, futures: list[Future[Any]] | None, force: bool = False) -> None:
         """Cancels those of the calls, or of all, that have not started."""
-        if indexes is None:
+        if futures is None:
             for items in list(self.maps):
                 items.cancel()
-        for future in self.calls.cancel(indexes):
+        for future in self.calls.cancel(futures, force):
             future._on_withdrawn()
         self.calls.announce()
 
     def abort(self) -> None:
         """Kills the calls that run."""
+        self.keeps_values = False
         self.calls.shut()
         try:
             self.cancel(None)
@@ -122,7 +145,7 @@ class Pool:
                 self._handle_events()
                 self._forget_ended_maps()
                 if self.calls.is_shut and not self.calls.unfinished and not self._held:
-                    self.calls.close()
+                    self._finish()
         finally:
             self.calls.announce()
             self.origin.close()
@@ -131,6 +154,17 @@ class Pool:
             self.maps.clear()
             live.discard(self)
             self.ended.set()
+
+    def _finish(self) -> None:
+        """Waits for the calls that calls have made, and fetches the values that may still be asked for."""
+        while self.calls.has_nested_calls():
+            self.wait_until(lambda: not self.calls.has_nested_calls(), SLICE_SECONDS)
+        for future in self.calls.stored_futures():
+            if future._is_unread and future._is_consumed:
+                future._fetched = (EventKind.VALUE_LOST, _CONSUMED)
+            elif future._is_unread and self.keeps_values:
+                future._fetched = self.read(future, None)
+        self.calls.close()
 
     def _forget_ended_maps(self) -> None:
         for items in list(self.maps):
@@ -147,7 +181,7 @@ class Pool:
                 return
             elif (event := events.popleft())[1] is None:
                 self._on_pool_event(event[0], event[2])
-            elif (mark := _take_mark(event[2])) is not None:
+            elif (mark := _frames.take_mark(event[2])) is not None:
                 if not held:
                     self._last_output_at = time.monotonic()
                 held.append((mark, event))
@@ -168,32 +202,24 @@ class Pool:
         future, prepared = call
         try:
             if kind == _PICKLED:
-                value = _unpickle(data)
+                value = _answers.value_of(kind, data)
                 if not future._settle_if_unwatched(value):
                     future.set_result(value)
-            elif kind == EventKind.VALUE:
+            elif kind in (EventKind.VALUE, EventKind.UNREAD):
                 future.set_result(data)
             elif kind == EventKind.WITHDRAWN:
                 future._on_withdrawn()
+            elif kind == EventKind.TIMED_OUT:
+                words = self.timed_out(prepared.name, vars(future).get("_timeout"))
+                if future._has_arguments:
+                    words = f"the call of {prepared.name}, or one that it depends on, ran past its timeout"
+                future.set_exception(_answers.error_of(kind, data, words))
             else:
-                future.set_exception(self._error(kind, prepared, data))
+                future.set_exception(_answers.error_of(kind, data))
         except BaseException as error:
             # Not even a callback's SystemExit may end this thread, or leave a future pending.
             if not future.done():
                 future.set_exception(error)
-
-    def _error(self, kind: EventKind, prepared: Any, data: Any) -> BaseException:
-        match kind:
-            case EventKind.RAISED:
-                return _exceptions.load(data)
-            case EventKind.TIMED_OUT:
-                return CallTimeoutError(
-                    f"the call of {prepared.name} ran past its timeout of {self._timeout}"
-                )
-            case EventKind.CLOSED:
-                return _errors.of_pool(ClusterError, data)
-            case _:
-                return _errors.of_pool(CallError, data)
 
     def _on_pool_event(self, kind: EventKind, data: Any) -> None:
         match kind:
@@ -205,8 +231,8 @@ class Pool:
                     print(f"kaon: {data}", file=sys.stderr)
             case _:
                 self._is_closed = True
-                why, futures = data
-                self._events += ((kind, (future, None), why) for future in futures)
+                why, pending = data
+                self._events += ((kind, (future, None), why) for future in pending)
 
     def _on_message(self, kind: _frames.Kind, sender: int, message: bytearray) -> None:
         if kind is _frames.Kind.LOG_RECORD:
@@ -217,22 +243,6 @@ class Pool:
             reply, kept = self.origin.answer(*pickle.loads(message))
         finally:
             self._replies.append((self.calls.share_as(sender, pickle.dumps(reply)), kept))
-
-
-def _take_mark(body: Any) -> tuple[int, int] | None:
-    """Strips the sender and the number of the mark that an answer waits for, if it has them."""
-    if type(body) is not bytearray or not body or body[-1] != _AFTER_MARK:
-        return None
-    sender, mark, _ = _frames.WAIT.unpack(body[-_frames.WAIT.size :])
-    del body[-_frames.WAIT.size :]
-    return sender, mark
-
-
-def _unpickle(body: bytearray) -> Any:
-    try:
-        return _payload.load(body)
-    except Exception as cause:
-        raise pickle.UnpicklingError(f"can't unpickle the call's value: {cause!r}") from cause
 
 
 def _detach_after_fork() -> None:

@@ -3,13 +3,14 @@
 import contextlib
 import copyreg
 import functools
+import itertools
 import os
 import pickle
 import signal
 import sys
 from typing import Any, NamedTuple
 
-from kaon import _exceptions, _exit, _frames, _native, _payload
+from kaon import _actor, _arguments, _exceptions, _exit, _frames, _native, _payload
 from kaon._channel import Channel
 from kaon._errors import ClusterError
 from kaon._mirror import libraries, logs, surroundings, tokens
@@ -18,6 +19,7 @@ from kaon._mirror.importer import Importer
 from kaon._mirror.manifest import Manifest, Question, unpack
 from kaon._mirror.replica import Replica
 from kaon._mirror.values import ResultPickler
+from kaon._nested_route import NestedRoute
 
 _MAX_MANIFESTS = 256
 
@@ -31,6 +33,8 @@ class Start(NamedTuple):
     max_calls: int | None
     # Whether PYTHONHASHSEED is set only because the pool did so.
     hides_hash_seed: bool
+    pool_id: int
+    max_workers: int | None
 
 
 def serve(callers_version: str) -> None:
@@ -50,14 +54,16 @@ class _Server:
         importer = Importer(channel.fetch, channel.ask, channel.muted)
         self._replica = Replica(channel.fetch, channel.ask, importer)
         self._manifests: dict[int, Manifest] = {}
-        # The manifests that are installed as of the replica's `_version`: each one's callee, and what must
-        # live.
-        self._ready: dict[int, tuple[Callee | None, object]] = {}
+        # The manifests that are installed as of the replica's `_version`, each with what must live.
+        self._installed: dict[int, object] = {}
+        self._callees: dict[int, Callee] = {}
+        self._route = NestedRoute(agent, start.pool_id, start.max_workers)
         self._version = -1
         self._large_callee: tuple[int, Callee] | None = None
         self._dumper = _payload.Dumper(ResultPickler, tokens.get)
         # A child that a call has forked must not answer for it.
         self._is_forked = False
+        tokens.ask_caller = self._replica.ask_for_definition
         logs.Stub.send = channel.send_record
         if start.hides_hash_seed:
             del os.environ["PYTHONHASHSEED"]
@@ -71,20 +77,26 @@ class _Server:
         self._agent.forget_writes()
         self._agent.serve(self, self._channel.attention)
 
-    def run_call(self, number: int, arguments: Any) -> object:
+    def run_call(self, number: int, arguments: Any, values: list[Any]) -> object:
         """Runs and answers a call. Returns its function, if later calls with this manifest need no more."""
         if self._calls_left is not None:
             self._count_call()
+        callee = None
         try:
-            ready = self._ready.get(number) if self._replica.version == self._version else None
-            callee = (ready or self._install(number))[0]
+            if self._replica.version != self._version or number not in self._installed:
+                self._install(number)
             if type(arguments) is not tuple:
-                arguments = _payload.load(arguments)
-            if callee is None:
-                value = arguments[2](*arguments[0], **arguments[1])
+                arguments = _arguments.decode(arguments, values)
+                values.clear()
+            if len(arguments) == 3:
+                function = arguments[2]
             else:
+                callee = self._callees.get(number) or self._load_callee(number)
                 function = callee.take() if callee.constant is None else callee.constant
-                value = function(*arguments[0], **arguments[1])
+            if function is _actor.construct:
+                # An actor's executor is never replaced.
+                self._calls_left = None
+            value = function(*arguments[0], **arguments[1])
         except BaseException as error:
             self.fail(error)
             return None
@@ -92,12 +104,18 @@ class _Server:
         is_reusable = self._calls_left is None and self._replica.version == self._version
         return callee.constant if callee is not None and is_reusable else None
 
-    def answer(self, value: object) -> None:
+    def answer(self, value: Any) -> None:
         if self._is_forked:
             os._exit(0)
         try:
             if (trailer := self._channel.after_call()) or not self._agent.answer_if_plain(value):
-                self._agent.answer(self._dump(value, trailer), False)
+                returns = self._agent.returns
+                parts = (
+                    [self._dump(value)]
+                    if returns == 1
+                    else [self._dump_one(it) for it in _split(value, returns)]
+                )
+                self._agent.answer(parts, trailer)
         except BaseException as error:
             self.fail(error)
 
@@ -107,7 +125,7 @@ class _Server:
         missing = self._missing_package(error)
         body = _exceptions.dump(error, self._channel.after_call())
         if missing is None:
-            self._agent.answer(body, True)
+            self._agent.fail(body)
         else:
             self._agent.refuse(missing, body)
 
@@ -115,9 +133,13 @@ class _Server:
         self._is_forked = True
         self._channel.attention.set()
 
-    def _dump(self, value: object, trailer: bytes) -> bytes:
+    def _dump_one(self, value: object) -> list[Any]:
+        plain = _native.dump_plain(value)
+        return self._dump(value) if plain is None else [plain]
+
+    def _dump(self, value: object) -> list[Any]:
         try:
-            return b"".join((*self._dumper.pieces(value, "the call's value"), trailer))
+            return self._dumper.pieces(value, "the call's value")
         except BaseException as error:
             self._dumper = _payload.Dumper(ResultPickler, tokens.get)
             if isinstance(error, Exception):
@@ -130,29 +152,33 @@ class _Server:
         if self._calls_left == 0:
             self._agent.retire()
 
-    def _install(self, number: int) -> tuple[Callee | None, object]:
+    def _install(self, number: int) -> None:
         if self._import_error is not None:
             raise self._import_error.with_traceback(None)
         manifest = self._manifests.get(number)
         if manifest is None:
             if len(self._manifests) >= _MAX_MANIFESTS:
-                self._manifests, self._ready = {}, {}
+                self._manifests, self._installed, self._callees = {}, {}, {}
             manifest = self._manifests[number] = pickle.loads(self._channel.fetch(number))
         kept = self._replica.install(manifest)
         if self._replica.version != self._version:
-            self._ready, self._version = {}, self._replica.version
-        callee, payload = None, manifest.function
+            self._installed, self._callees, self._version = {}, {}, self._replica.version
+        self._installed[number] = kept
+
+    def _load_callee(self, number: int) -> Callee:
+        payload = self._manifests[number].function
+        assert payload is not None
         if self._large_callee is not None and self._large_callee[0] == payload:
             callee = self._large_callee[1]
-        elif payload is not None:
+        else:
             callee = Callee(unpack(payload, self._channel.fetch))
             if isinstance(payload, int):
                 # Only one is kept, since it may hold much memory.
                 previous, self._large_callee = self._large_callee, (payload, callee)
                 if previous is not None and previous[1].is_large:
-                    self._ready = {}
-        ready = self._ready[number] = (callee, kept)
-        return ready
+                    self._callees = {}
+        self._callees[number] = callee
+        return callee
 
     def _missing_package(self, error: BaseException) -> str | None:
         """The message for the user, if the error is about a module that the caller has."""
@@ -183,3 +209,11 @@ class _Server:
 
             traceback.print_exc()
             sys.exit(f"the initializer raised {error!r:.500}")
+
+
+def _split(value: Any, count: int) -> list[Any]:
+    values = list(itertools.islice(value, count + 1))
+    if len(values) != count:
+        found = "more" if len(values) > count else len(values)
+        raise ValueError(f"the call has returns={count}, and has returned {found} values")
+    return values

@@ -4,24 +4,29 @@
 //! runs Python code, which a Ctrl-C could cut short, so it becomes a [`PythonEvent`] for the pool's own Python thread.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use kaon_client::calls::{self, ByIndex, Listener, PoolEvent, Sequence};
-use kaon_client::{Stream, limits};
+use kaon_client::{CallError, Stream, Submitter, Value};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use pyo3::types::{PyByteArray, PyBytes, PyDict, PyTuple};
-use rustc_hash::FxHashMap;
+use pyo3::types::{PyByteArray, PyBytes, PyDict, PyTuple, PyWeakrefReference};
+use rustc_hash::FxHashSet;
 
+use crate::answer::{DescribedAnswer, EventKind, describe_answer, describe_error, refusal};
 use crate::connection::ClusterKeywords;
 use crate::future::FutureBase;
+use crate::inbox::EventInbox;
 use crate::job::JobKeywords;
-use crate::map::MapProgress;
+use crate::map::{AFTER_MARK, MapProgress};
+use crate::values::{PythonSubmitter, PythonValue, Target};
 use crate::watch::ReferenceWatch;
-use crate::{CallError, ClusterError, SLICE, interruptibly, locked, plain, to_exception};
+use crate::{ClusterError, SLICE, interruptibly, locked, plain, to_exception};
+
+pub const SHUT_MESSAGE: &str = "cannot schedule new futures after shutdown";
 
 #[pyclass(frozen, module = "kaon._native", name = "Blob")]
 pub struct SharedBlob(kaon_client::Blob);
@@ -34,90 +39,6 @@ impl SharedBlob {
     }
 }
 
-#[derive(Default)]
-struct EventInbox {
-    /// What has come, and whether the pool's thread should look.
-    events: Mutex<(Vec<PoolEvent>, bool)>,
-    woken: Condvar,
-    /// Output that the pool's thread has not taken.
-    output_bytes: AtomicUsize,
-    /// The maps that may yet get answers, by their sequences' numbers.
-    maps: Mutex<FxHashMap<u64, Arc<Mutex<MapProgress>>>>,
-    is_shut: AtomicBool,
-}
-
-impl EventInbox {
-    /// Returns whether the pool's thread should hear of it.
-    fn on_items(&self, answers: calls::ItemAnswers) -> bool {
-        let (mut maps, sequence) = (locked(&self.maps), answers.sequence);
-        let Some(mut progress) = maps.get(&sequence).map(|progress| locked(progress)) else { return false };
-        progress.on_answers(answers);
-        let (is_finished, is_over) = (progress.unfinished == 0, progress.is_over());
-        drop(progress);
-        if is_over {
-            maps.remove(&sequence);
-        }
-        is_over || (is_finished && self.is_shut.load(Ordering::SeqCst))
-    }
-
-    fn wake(&self) {
-        if !std::mem::replace(&mut locked(&self.events).1, true) {
-            self.woken.notify_one();
-        }
-    }
-}
-
-impl Listener for EventInbox {
-    fn on_events(&self, events: &mut Vec<PoolEvent>, is_awaited: bool) {
-        let (mut must_wake, mut kept) = (false, locked(&self.events));
-        for event in events.drain(..) {
-            match &event {
-                PoolEvent::Output(chunk) => {
-                    _ = self.output_bytes.fetch_add(chunk.window_bytes() as usize, Ordering::Relaxed)
-                }
-                PoolEvent::Closed(why) => {
-                    for (_, progress) in locked(&self.maps).drain() {
-                        locked(&progress).on_closed(why.clone());
-                    }
-                }
-                _ => {}
-            }
-            if let PoolEvent::Items(answers) = event {
-                must_wake |= self.on_items(answers);
-            } else {
-                must_wake |= !is_awaited;
-                kept.0.push(event);
-            }
-        }
-        drop(kept);
-        if must_wake {
-            self.wake();
-        }
-    }
-
-    fn is_behind(&self) -> bool {
-        self.output_bytes.load(Ordering::Relaxed) > limits::JOB_WINDOW_BYTES as usize
-    }
-}
-
-/// What the pool's Python thread has to deal with.
-#[pyclass(frozen, eq, hash, module = "kaon._native", rename_all = "SCREAMING_SNAKE_CASE")]
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum EventKind {
-    Value,
-    Pickled,
-    Raised,
-    Withdrawn,
-    Unsent,
-    Mark,
-    TimedOut,
-    Broke,
-    Stdout,
-    Stderr,
-    Notice,
-    Closed,
-}
-
 /// A call's future, and what must live as long as the call may run.
 type Pending = (Py<FutureBase>, Py<PyAny>);
 /// Its kind, its call if it has one, and its data.
@@ -127,7 +48,10 @@ type PythonEvent = (EventKind, Option<Pending>, Py<PyAny>);
 #[pyclass(frozen, module = "kaon._native", name = "Calls")]
 pub struct PythonPool {
     pub calls: calls::Calls,
+    submitter: Submitter,
     inbox: Arc<EventInbox>,
+    /// The futures whose values are in stores. Some may have gone.
+    stored: Mutex<Vec<Py<PyWeakrefReference>>>,
     pending: Mutex<ByIndex<Pending>>,
     events: Mutex<Vec<PythonEvent>>,
     waiters: AtomicUsize,
@@ -147,30 +71,49 @@ impl PythonPool {
             let client = cluster.connect()?;
             let is_embedded = client.is_embedded();
             let calls = calls::Calls::start(client, &job, inbox.clone()).map_err(to_exception)?;
-            let (pending, events, waiters, is_disowned) = Default::default();
-            Ok(Self { calls, inbox, pending, events, waiters, is_embedded, is_disowned })
+            let (stored, pending, events, waiters, is_disowned) = Default::default();
+            Ok(Self {
+                submitter: calls.submitter(),
+                calls,
+                inbox,
+                stored,
+                pending,
+                events,
+                waiters,
+                is_embedded,
+                is_disowned,
+            })
         })?
     }
 
-    fn share(&self, body: PyBackedBytes) -> PyResult<SharedBlob> {
-        self.calls.share(body).map(SharedBlob).map_err(refusal)
+    #[getter]
+    fn submitter(&self) -> PythonSubmitter {
+        PythonSubmitter(self.submitter.clone())
+    }
+
+    #[pyo3(signature = (body, parts = Vec::new()))]
+    fn share(&self, body: PyBackedBytes, parts: Vec<Bound<'_, PyAny>>) -> PyResult<SharedBlob> {
+        let parts = parts.iter().filter_map(|part| Some(part.cast::<SharedBlob>().ok()?.get().0.clone()));
+        self.calls.share_with(body, parts.collect()).map(SharedBlob).map_err(refusal)
     }
 
     fn share_as(&self, number: u64, body: PyBackedBytes) -> PyResult<SharedBlob> {
         self.calls.share_as(number, body).map(SharedBlob).map_err(refusal)
     }
 
-    fn submit_if_plain(
+    #[allow(clippy::too_many_arguments)]
+    fn submit_if_plain<'py>(
         &self,
-        future: Bound<'_, FutureBase>,
+        future: Bound<'py, FutureBase>,
         keep: Py<PyAny>,
         trailer: &[u8],
         watch: Option<&ReferenceWatch>,
-        positional: &Bound<'_, PyTuple>,
-        keywords: &Bound<'_, PyDict>,
+        positional: &Bound<'py, PyTuple>,
+        keywords: &Bound<'py, PyDict>,
+        target: Option<&Target>,
     ) -> PyResult<bool> {
-        let mut input = Vec::with_capacity(64);
-        if !plain::dump_arguments(positional, Some(keywords), &mut input)? {
+        let (mut input, mut futures) = (Vec::with_capacity(64), Vec::new());
+        if !plain::dump_arguments(positional, Some(keywords), &mut input, &mut futures)? {
             return Ok(false);
         }
         input.extend_from_slice(trailer);
@@ -178,11 +121,78 @@ impl PythonPool {
         if !watch.map_or(Ok(true), |watch| watch.holds(future.py()))? || self.is_shut() {
             return Ok(false);
         }
-        self.start(future, keep, input).map(|()| true)
+        self.check_owner()?;
+        if futures.is_empty() && target.is_none() {
+            match self.try_plain_call(&future, &keep, input)? {
+                Some(given_back) => input = given_back,
+                None => return Ok(true),
+            }
+        }
+        let is_usable =
+            |it: &Bound<'_, FutureBase>| it.get().pool.is(&future.get().pool) && it.get().is_sent();
+        if !futures.iter().all(is_usable) || !self.submitter.wait_for_room(Duration::ZERO) {
+            return Ok(false);
+        }
+        let arguments = futures.iter().map(|it| self.consume(it)).collect::<PyResult<Vec<_>>>()?;
+        future.get().has_arguments.store(!arguments.is_empty(), Ordering::Relaxed);
+        self.start(&[future], keep, input, &Vec::from_iter(&arguments), target).map(|()| true)
     }
 
-    fn submit(&self, future: Bound<'_, FutureBase>, keep: Py<PyAny>, input: PyBackedBytes) -> PyResult<()> {
-        self.start(future, keep, input)
+    fn submit(
+        &self,
+        futures: Vec<Bound<'_, FutureBase>>,
+        keep: Py<PyAny>,
+        mut input: Vec<u8>,
+        arguments: Vec<PyRef<'_, PythonValue>>,
+        held: Option<Bound<'_, PyAny>>,
+        target: Option<&Target>,
+    ) -> PyResult<()> {
+        self.check_open()?;
+        for future in &futures {
+            future.get().has_arguments.store(!arguments.is_empty(), Ordering::Relaxed);
+            locked(&future.get().links).held = held.clone().map(Bound::unbind);
+        }
+        if let ([future], [], None) = (&futures[..], &arguments[..], target) {
+            match self.try_plain_call(future, &keep, input)? {
+                Some(given_back) => input = given_back,
+                None => return Ok(()),
+            }
+        }
+        self.start(&futures, keep, input, &Vec::from_iter(arguments.iter().map(|it| &it.value)), target)
+    }
+
+    fn value_of(&self, future: &Bound<'_, FutureBase>, is_consumed: bool) -> PyResult<PythonValue> {
+        self.check_owner()?;
+        if is_consumed { self.consume(future) } else { self.track(future) }.map(PythonValue::from)
+    }
+
+    fn settle_put(
+        &self,
+        future: &Bound<'_, FutureBase>,
+        value: &PythonValue,
+        body: Option<Vec<u8>>,
+        held: Py<PyAny>,
+    ) {
+        let mut links = locked(&future.get().links);
+        (links.value, links.held) = (Some(value.value.clone()), Some(held));
+        links.answer = body.map(|body| Box::new(Ok(body)));
+        drop(links);
+        future.get().index.store(value.value.index(), Ordering::Relaxed);
+        future.get().is_unread.store(true, Ordering::Relaxed);
+        future.get().settle_if_unwatched(future.py().None().bind(future.py()));
+    }
+
+    fn stored_futures<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyAny>> {
+        let references = std::mem::take(&mut *locked(&self.stored));
+        references.iter().filter_map(|reference| reference.bind(py).upgrade()).collect()
+    }
+
+    fn has_nested_calls(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.calls.has_nested_calls())
+    }
+
+    fn look_for_events(&self, py: Python<'_>) -> PyResult<()> {
+        self.handle_events(py)
     }
 
     fn futures(&self, py: Python<'_>) -> Vec<Py<FutureBase>> {
@@ -231,18 +241,23 @@ impl PythonPool {
         }
     }
 
-    fn cancel(&self, py: Python<'_>, indexes: Option<Vec<u64>>) -> PyResult<Vec<Py<FutureBase>>> {
+    fn cancel(
+        &self,
+        py: Python<'_>,
+        futures: Option<Vec<Py<FutureBase>>>,
+        force: bool,
+    ) -> PyResult<Vec<Py<FutureBase>>> {
         self.check_owner()?;
-        let indexes = indexes.unwrap_or_else(|| locked(&self.pending).keys().copied().collect());
-        let canceled = py.detach(|| self.calls.cancel(&indexes));
-        let calls: Vec<_> = canceled.iter().filter_map(|index| locked(&self.pending).remove(index)).collect();
-        let events: Vec<PythonEvent> = calls
-            .iter()
-            .map(|(future, _)| (EventKind::Withdrawn, Some((future.clone_ref(py), py.None())), py.None()))
-            .collect();
-        locked(&self.events).extend(events);
+        let mut futures = futures.unwrap_or_else(|| self.futures(py));
+        let index_of = |future: &Py<FutureBase>| future.get().index.load(Ordering::Relaxed);
+        let indexes = Vec::from_iter(futures.iter().map(index_of));
+        let canceled = FxHashSet::from_iter(py.detach(|| self.calls.cancel(&indexes, force)));
+        futures.retain(|future| canceled.contains(&index_of(future)));
+        let answers =
+            futures.iter().map(|future| PoolEvent::Answer(index_of(future), Err(CallError::Canceled)));
+        self.inbox.on_events(&mut answers.collect(), false);
         self.inbox.wake();
-        Ok(calls.into_iter().map(|(future, _)| future).collect())
+        Ok(futures)
     }
 
     fn is_running(&self, py: Python<'_>, index: u64) -> PyResult<bool> {
@@ -276,13 +291,15 @@ impl PythonPool {
 
     fn disown(&self) {
         self.is_disowned.store(true, Ordering::Relaxed);
+        self.calls.disown();
     }
 }
 
 impl PythonPool {
-    pub fn new_map(&self) -> PyResult<(Sequence, Arc<Mutex<MapProgress>>)> {
+    pub fn new_map(&self, target: Option<&Target>) -> PyResult<(Sequence, Arc<Mutex<MapProgress>>)> {
         self.check_owner()?;
-        let (sequence, progress) = (self.calls.new_sequence(), Arc::<Mutex<MapProgress>>::default());
+        let options = target.map(|target| target.options.clone()).unwrap_or_default();
+        let (sequence, progress) = (self.calls.new_sequence(&options), Arc::<Mutex<MapProgress>>::default());
         locked(&self.inbox.maps).insert(sequence.number(), progress.clone());
         Ok((sequence, progress))
     }
@@ -295,11 +312,7 @@ impl PythonPool {
 
     pub fn check_open(&self) -> PyResult<()> {
         self.check_owner()?;
-        if self.is_shut() {
-            Err(PyRuntimeError::new_err("cannot schedule new futures after shutdown"))
-        } else {
-            Ok(())
-        }
+        if self.is_shut() { Err(PyRuntimeError::new_err(SHUT_MESSAGE)) } else { Ok(()) }
     }
 
     pub fn check_owner(&self) -> PyResult<()> {
@@ -311,17 +324,67 @@ impl PythonPool {
         }
     }
 
+    /// Gives the input back if it is large, or the pool is full.
+    #[inline]
+    fn try_plain_call(
+        &self,
+        future: &Bound<'_, FutureBase>,
+        keep: &Py<PyAny>,
+        input: Vec<u8>,
+    ) -> PyResult<Option<Vec<u8>>> {
+        let index = match self.calls.try_submit(input).map_err(refusal)? {
+            Ok(index) => index,
+            Err(input) => return Ok(Some(input)),
+        };
+        future.get().index.store(index, Ordering::Relaxed);
+        locked(&self.pending).insert(index, (future.clone().unbind(), keep.clone_ref(future.py())));
+        Ok(None)
+    }
+
+    /// No other thread can take the answer before the futures are pending, since this keeps the interpreter's lock.
     fn start(
         &self,
-        future: Bound<'_, FutureBase>,
+        futures: &[Bound<'_, FutureBase>],
         keep: Py<PyAny>,
-        input: impl AsRef<[u8]> + Send + 'static,
+        input: Vec<u8>,
+        arguments: &[&Value],
+        target: Option<&Target>,
     ) -> PyResult<()> {
-        self.check_owner()?;
-        let index = self.calls.submit(input).map_err(refusal)?;
-        future.get().index.store(index, Ordering::Relaxed);
-        locked(&self.pending).insert(index, (future.unbind(), keep));
+        let values = target.unwrap_or(&Target::default()).start_call(&self.submitter, input, arguments, None);
+        for (future, value) in futures.iter().zip(values.map_err(refusal)?) {
+            future.get().index.store(value.index(), Ordering::Relaxed);
+            locked(&self.pending)
+                .insert(value.index(), (future.clone().unbind(), keep.clone_ref(future.py())));
+            locked(&future.get().links).value = Some(value);
+        }
         Ok(())
+    }
+
+    /// The handle to a future's value, for a call that takes it.
+    fn consume(&self, future: &Bound<'_, FutureBase>) -> PyResult<Value> {
+        future.get().is_consumed.store(true, Ordering::Relaxed);
+        self.track(future)
+    }
+
+    fn track(&self, future: &Bound<'_, FutureBase>) -> PyResult<Value> {
+        let (py, future) = (future.py(), future.get());
+        if let Some(value) = &locked(&future.links).value {
+            return Ok(value.clone());
+        }
+        let (index, mut body) = (future.index.load(Ordering::Relaxed), Vec::new());
+        let is_kept = locked(&future.links).answer.is_some();
+        // A result that can't have changed stands in for its answer.
+        let is_dumped =
+            !is_kept && future.value(py).map_or(Ok(false), |it| plain::dump_value(it.bind(py), &mut body))?;
+        let mut links = locked(&future.links);
+        if let Some(value) = &links.value {
+            return Ok(value.clone());
+        }
+        let value = links.value.insert(self.calls.track(index)).clone();
+        if let Some(answer) = links.answer.take().map(|answer| *answer).or(is_dumped.then_some(Ok(body))) {
+            self.calls.on_tracked_answer(index, answer);
+        }
+        Ok(value)
     }
 
     fn wait_for(
@@ -383,14 +446,93 @@ impl PythonPool {
         Ok(())
     }
 
+    /// Returns what the pool's thread has to settle the future with, unless that is done.
+    #[inline]
+    fn on_plain_answer(
+        &self,
+        future: &Bound<'_, FutureBase>,
+        index: u64,
+        answer: Result<Vec<u8>, CallError>,
+    ) -> PyResult<Option<DescribedAnswer>> {
+        let (py, future) = (future.py(), future.get());
+        let (kind, data) = describe_answer(py, answer.as_deref())?;
+        let is_settled = kind == EventKind::Value && future.settle_if_unwatched(data.bind(py));
+        let mut links = locked(&future.links);
+        let _held = links.held.take();
+        if links.value.is_some() {
+            self.calls.on_tracked_answer(index, answer);
+        } else if !(is_settled && answer.as_ref().is_ok_and(|body| plain::is_immutable(body, data.bind(py))))
+        {
+            links.answer = Some(Box::new(answer));
+        }
+        drop(links);
+        Ok((!is_settled).then_some((kind, data)))
+    }
+
+    /// The same for a value. One that has to be fetched or unpickled is left until it is asked for.
+    fn on_value_ended(
+        &self,
+        bound: &Bound<'_, FutureBase>,
+        keep: &Py<PyAny>,
+        value: Result<Option<Vec<u8>>, CallError>,
+        note: Vec<u8>,
+    ) -> PyResult<Option<DescribedAnswer>> {
+        let (py, future) = (bound.py(), bound.get());
+        self.track(bound)?;
+        let _held = locked(&future.links).held.take();
+        let (kind, data) = match value {
+            Err(error) => describe_error(py, &error)?,
+            Ok(Some(body))
+                if note.is_empty() && (plain::is_plain(&body) || body.last() == Some(&AFTER_MARK)) =>
+            {
+                describe_answer(py, Ok(&body))?
+            }
+            Ok(body) => {
+                if body.is_none() {
+                    self.note_stored(bound)?;
+                }
+                let mut links = locked(&future.links);
+                (links.answer, links.held) = (body.map(|body| Box::new(Ok(body))), Some(keep.clone_ref(py)));
+                drop(links);
+                future.is_unread.store(true, Ordering::Relaxed);
+                if note.is_empty() && future.settle_if_unwatched(py.None().bind(py)) {
+                    return Ok(None);
+                }
+                (EventKind::Unread, PyByteArray::new(py, &note).into_py_any(py)?)
+            }
+        };
+        let is_settled = kind == EventKind::Value && future.settle_if_unwatched(data.bind(py));
+        Ok((!is_settled).then_some((kind, data)))
+    }
+
+    fn note_stored(&self, future: &Bound<'_, FutureBase>) -> PyResult<()> {
+        let (py, reference) = (future.py(), PyWeakrefReference::new(future)?.unbind());
+        let mut stored = locked(&self.stored);
+        if stored.len() == stored.capacity() {
+            stored.retain(|reference| reference.bind(py).upgrade().is_some());
+            let live = stored.len();
+            stored.reserve(live);
+        }
+        stored.push(reference);
+        Ok(())
+    }
+
     fn sort(&self, py: Python<'_>, event: PoolEvent) -> PyResult<Option<PythonEvent>> {
         let (kind, call, data) = match event {
             PoolEvent::Answer(index, answer) => {
                 let Some((future, keep)) = locked(&self.pending).remove(&index) else { return Ok(None) };
-                let (kind, data) = describe_answer(py, answer)?;
-                if kind == EventKind::Value && future.get().settle_if_unwatched(data.bind(py)) {
+                let Some((kind, data)) = self.on_plain_answer(future.bind(py), index, answer)? else {
                     return Ok(None);
-                }
+                };
+                (kind, Some((future, keep)), data)
+            }
+            PoolEvent::Ended { index, value, note } => {
+                let Some((future, keep)) = locked(&self.pending).remove(&index) else {
+                    return Ok(None);
+                };
+                let Some((kind, data)) = self.on_value_ended(future.bind(py), &keep, value, note)? else {
+                    return Ok(None);
+                };
                 (kind, Some((future, keep)), data)
             }
             PoolEvent::Output(chunk) => {
@@ -415,34 +557,5 @@ impl Drop for PythonPool {
         if !self.is_disowned.load(Ordering::Relaxed) {
             self.calls.close();
         }
-    }
-}
-
-/// Its kind and its data, for Python.
-pub fn describe_answer(
-    py: Python<'_>,
-    answer: Result<Vec<u8>, kaon_client::CallError>,
-) -> PyResult<(EventKind, Py<PyAny>)> {
-    Ok(match answer {
-        Ok(body) => match plain::load_value(py, &body) {
-            Ok(Some(value)) => (EventKind::Value, value.unbind()),
-            Ok(None) => (EventKind::Pickled, PyByteArray::new(py, &body).into_py_any(py)?),
-            Err(error) => {
-                (EventKind::Broke, format!("the call's value can't be read: {error}").into_py_any(py)?)
-            }
-        },
-        Err(kaon_client::CallError::Failed(body)) => {
-            (EventKind::Raised, PyByteArray::new(py, &body).into_py_any(py)?)
-        }
-        Err(kaon_client::CallError::TimedOut) => (EventKind::TimedOut, py.None()),
-        Err(kaon_client::CallError::Canceled) => (EventKind::Withdrawn, py.None()),
-        Err(error) => (EventKind::Broke, error.to_string().into_py_any(py)?),
-    })
-}
-
-pub fn refusal(error: kaon_client::CallError) -> PyErr {
-    match error {
-        kaon_client::CallError::Closed(_) => ClusterError::new_err(error.to_string()),
-        _ => CallError::new_err(error.to_string()),
     }
 }

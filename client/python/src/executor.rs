@@ -4,10 +4,11 @@
 //! A call with plain arguments and the same manifest as the last runs no Python code but its function. Everything else
 //! goes to the server in `kaon/_serve.py`.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kaon_client::executor::{self, ExecutorError, TakenItem};
+use kaon_client::executor::{self, ExecutorError, PoolFinder, TakenItem, ValuesAnswer};
+use kaon_client::limits;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -15,7 +16,9 @@ use pyo3::sync::MutexExt;
 use pyo3::types::{PyByteArray, PyDict};
 
 use crate::ClusterError;
+use crate::buffer::{self, BorrowedBuffer};
 use crate::plain::{self, Arguments};
+use crate::values::PythonSubmitter;
 use crate::writes::Writes;
 
 /// Set when a call has done something that the server must deal with before it answers, such as printing.
@@ -41,7 +44,12 @@ impl Attention {
 
 /// Its lock is never held while Python code runs, since that may fetch a blob.
 #[pyclass(frozen, module = "kaon._native", name = "Executor")]
-pub struct PythonExecutor(Mutex<ExecutorLoop>);
+pub struct PythonExecutor {
+    inner: Mutex<ExecutorLoop>,
+    pool: PoolFinder,
+    /// That of the running call, or of the last.
+    manifest: AtomicU64,
+}
 
 struct ExecutorLoop {
     agent: executor::Executor,
@@ -54,24 +62,51 @@ struct ExecutorLoop {
     running_item: Option<TakenItem>,
     /// For one input or value after another.
     buffer: Vec<u8>,
+    /// Of the running call.
+    manifest: u64,
+    returns: u32,
 }
 
-/// A call's manifest, and its arguments if they are plain, or else their body.
-type NextCall<'py> = (u64, Result<Arguments<'py>, Bound<'py, PyByteArray>>);
+enum NextArguments<'py> {
+    Plain(Arguments<'py>),
+    /// Their body, and those of the values that the call takes.
+    Encoded(Bound<'py, PyByteArray>, Vec<Bound<'py, PyAny>>),
+}
+
+/// A call's manifest, and its arguments.
+type NextCall<'py> = (u64, NextArguments<'py>);
 
 #[pymethods]
 impl PythonExecutor {
     #[new]
     fn new() -> PyResult<Self> {
         let agent = executor::Executor::connect().map_err(to_exception)?;
-        Ok(Self(Mutex::new(ExecutorLoop {
+        let pool = agent.pool_finder();
+        let inner = Mutex::new(ExecutorLoop {
             agent,
             writes: Writes::new(),
             has_written: false,
             next_item: None,
             running_item: None,
             buffer: Vec::new(),
-        })))
+            manifest: 0,
+            returns: 1,
+        });
+        Ok(Self { inner, pool, manifest: AtomicU64::new(0) })
+    }
+
+    #[getter]
+    fn manifest(&self) -> u64 {
+        self.manifest.load(Ordering::Relaxed)
+    }
+
+    #[getter]
+    fn returns(&self, py: Python<'_>) -> u32 {
+        self.lock(py).returns
+    }
+
+    fn submitter(&self, py: Python<'_>) -> PyResult<PythonSubmitter> {
+        py.detach(|| self.pool.submitter()).map(PythonSubmitter).map_err(to_exception)
     }
 
     fn serve(&self, server: &Bound<'_, PyAny>, attention: &Attention) -> PyResult<()> {
@@ -80,18 +115,21 @@ impl PythonExecutor {
         let mut installed: Option<(u64, Bound<'_, PyAny>)> = None;
         let mut next = self.lock(py).next_call(py)?;
         while let Some((manifest, arguments)) = next {
+            self.manifest.store(manifest, Ordering::Relaxed);
             let function =
                 installed.as_ref().filter(|(last, _)| *last == manifest).map(|(_, function)| function);
             let (function, Arguments { positional, keywords }) = match (function, arguments) {
-                (Some(function), Ok(arguments)) => (function, arguments),
+                (Some(function), NextArguments::Plain(arguments)) => (function, arguments),
                 (_, arguments) => {
-                    let arguments = match arguments {
-                        Ok(plain) => (plain.positional, plain.keywords.unwrap_or_else(|| PyDict::new(py)))
-                            .into_pyobject(py)?
-                            .into_any(),
-                        Err(body) => body.into_any(),
+                    let (arguments, values) = match arguments {
+                        NextArguments::Plain(Arguments { positional, keywords }) => {
+                            let keywords = keywords.unwrap_or_else(|| PyDict::new(py));
+                            ((positional, keywords).into_pyobject(py)?.into_any(), Vec::new())
+                        }
+                        NextArguments::Encoded(body, values) => (body.into_any(), values),
                     };
-                    let function = server.call_method1(intern!(py, "run_call"), (manifest, arguments))?;
+                    let function =
+                        server.call_method1(intern!(py, "run_call"), (manifest, arguments, values))?;
                     installed = (!function.is_none()).then_some((manifest, function));
                     next = self.lock(py).next_call(py)?;
                     continue;
@@ -132,9 +170,21 @@ impl PythonExecutor {
         self.lock(value.py()).answer_if_plain(value)
     }
 
-    fn answer(&self, py: Python<'_>, body: &[u8], is_error: bool) -> PyResult<()> {
+    fn answer(&self, py: Python<'_>, values: Vec<Vec<Bound<'_, PyAny>>>, note: &[u8]) -> PyResult<()> {
+        let buffers =
+            values.iter().map(|parts| BorrowedBuffer::of_each(parts)).collect::<PyResult<Vec<_>>>()?;
+        let parts = Vec::from_iter(
+            buffers.iter().map(|parts| Vec::from_iter(parts.iter().map(BorrowedBuffer::bytes))),
+        );
+        let values = Vec::from_iter(parts.iter().map(Vec::as_slice));
+        let ExecutorLoop { agent, manifest, .. } = &mut *self.lock(py);
+        py.detach(|| agent.answer_values(ValuesAnswer { values: &values, note, blob: Some(*manifest) }))
+            .map_err(to_exception)
+    }
+
+    fn fail(&self, py: Python<'_>, error: &[u8]) -> PyResult<()> {
         let agent = &mut self.lock(py).agent;
-        py.detach(|| agent.answer(if is_error { Err(body) } else { Ok(body) })).map_err(to_exception)
+        py.detach(|| agent.answer(Err(error))).map_err(to_exception)
     }
 
     fn refuse(&self, py: Python<'_>, reason: &str, error: &[u8]) -> PyResult<()> {
@@ -150,7 +200,7 @@ impl PythonExecutor {
     fn fetch<'py>(&self, py: Python<'py>, blob: u64) -> PyResult<Option<Bound<'py, PyByteArray>>> {
         let fetched = {
             let mut executor =
-                self.0.try_lock().map_err(|_| PyRuntimeError::new_err("no call is running"))?;
+                self.inner.try_lock().map_err(|_| PyRuntimeError::new_err("no call is running"))?;
             let agent = &mut executor.agent;
             py.detach(|| agent.fetch(blob))
         };
@@ -164,14 +214,19 @@ impl PythonExecutor {
 impl PythonExecutor {
     /// Waits for a thread that a call has left behind, and that is fetching.
     fn lock(&self, py: Python<'_>) -> MutexGuard<'_, ExecutorLoop> {
-        self.0.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
+        self.inner.lock_py_attached(py).unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl ExecutorLoop {
     fn answer_if_plain(&mut self, value: &Bound<'_, PyAny>) -> PyResult<bool> {
-        if !plain::dump_value(value, &mut self.buffer)? {
+        if self.returns > 1 || !plain::dump_value(value, &mut self.buffer)? {
             return Ok(false);
+        }
+        if self.buffer.len() > limits::INLINE_BYTES {
+            let answer = ValuesAnswer { values: &[&[&self.buffer]], note: &[], blob: Some(self.manifest) };
+            let agent = &mut self.agent;
+            return value.py().detach(|| agent.answer_values(answer)).map(|()| true).map_err(to_exception);
         }
         self.next_item = self.agent.answer_and_take_item(&mut self.buffer).map_err(to_exception)?;
         Ok(true)
@@ -179,21 +234,35 @@ impl ExecutorLoop {
 
     fn next_call<'py>(&mut self, py: Python<'py>) -> PyResult<Option<NextCall<'py>>> {
         self.running_item = self.next_item.take();
+        let mut values = Vec::new();
         if self.running_item.is_none() {
             if !py.detach(|| self.agent.next_call_into(&mut self.buffer)).map_err(to_exception)? {
                 return Ok(None);
             }
             self.writes.on_call();
+            values = self.agent.take_arguments();
+            self.returns = self.agent.returns();
         }
         let (body, manifest) = self
             .buffer
             .split_last_chunk()
             .ok_or_else(|| ClusterError::new_err("a call names no function"))?;
-        let call = (
-            u64::from_le_bytes(*manifest),
-            plain::load_arguments(py, body)?.ok_or_else(|| PyByteArray::new(py, body)),
-        );
-        if self.buffer.capacity() > 2 * kaon_client::limits::INLINE_BYTES {
+        self.manifest = u64::from_le_bytes(*manifest);
+        let arguments = if plain::is_plain(body) && values.iter().all(|value| plain::is_plain(value)) {
+            let values = values.iter().filter_map(|value| plain::load_value(py, value).transpose());
+            plain::load_arguments(py, body, &values.collect::<PyResult<Vec<_>>>()?)?.map(NextArguments::Plain)
+        } else {
+            None
+        };
+        let arguments = match arguments {
+            Some(plain) => plain,
+            None => {
+                let values = values.into_iter().map(|value| buffer::to_python(py, value));
+                NextArguments::Encoded(PyByteArray::new(py, body), values.collect::<PyResult<_>>()?)
+            }
+        };
+        let call = (self.manifest, arguments);
+        if self.buffer.capacity() > 2 * limits::INLINE_BYTES {
             self.buffer = Vec::new();
         }
         Ok(Some(call))

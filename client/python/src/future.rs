@@ -3,10 +3,12 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
 
+use kaon_client::{CallError, Value};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
+use crate::answer::{DescribedAnswer, describe_answer};
 use crate::locked;
 
 /// The states of `concurrent.futures.Future`.
@@ -14,31 +16,53 @@ const STATES: [&str; 5] = ["PENDING", "FINISHED", "RUNNING", "CANCELLED", "CANCE
 const PENDING: u8 = 0;
 const FINISHED: u8 = 1;
 
+/// The index of a future whose call was never made.
+const UNSENT: u64 = u64::MAX;
+
+/// What lets other calls take a future's value.
+#[derive(Default)]
+pub struct FutureLinks {
+    /// A plain call gets one only when it is needed.
+    pub value: Option<Value>,
+    /// The answer as it came, unless the result is the same whatever the program does with it. Once there is a `value`, it
+    /// is only kept until it has been read.
+    pub answer: Option<Box<Result<Vec<u8>, CallError>>>,
+    /// What must live until the call has ended, or until its value has been read.
+    pub held: Option<Py<PyAny>>,
+}
+
 #[pyclass(subclass, frozen, module = "kaon._native")]
 pub struct FutureBase {
     #[pyo3(get, name = "_pool")]
-    pool: Py<PyAny>,
+    pub pool: Py<PyAny>,
     pub index: AtomicU64,
     /// A place in [`STATES`].
     state: AtomicU8,
     /// Whether it has a lock, and perhaps callbacks or waiters.
     is_watched: AtomicBool,
+    /// Whether it has ended well, and its value has yet to be fetched or unpickled.
+    pub is_unread: AtomicBool,
+    /// Whether another call has taken it, and whether its own call takes others.
+    pub is_consumed: AtomicBool,
+    pub has_arguments: AtomicBool,
     value: Mutex<Option<Py<PyAny>>>,
+    pub links: Mutex<FutureLinks>,
 }
 
 #[pymethods]
 impl FutureBase {
     #[new]
     fn new(pool: Py<PyAny>) -> Self {
-        let (index, is_watched, value) = Default::default();
-        Self { pool, index, state: AtomicU8::new(PENDING), is_watched, value }
+        let (is_watched, is_unread, is_consumed, has_arguments, value, links) = Default::default();
+        let (index, state) = (AtomicU64::new(UNSENT), AtomicU8::new(PENDING));
+        Self { pool, index, state, is_watched, is_unread, is_consumed, has_arguments, value, links }
     }
 
     #[pyo3(signature = (timeout = None))]
     fn result(this: &Bound<'_, Self>, timeout: Option<Bound<'_, PyAny>>) -> PyResult<Py<PyAny>> {
         let py = this.py();
         match this.get().value(py) {
-            Some(value) if this.get().state.load(Relaxed) == FINISHED => Ok(value),
+            Some(value) if this.get().state.load(Relaxed) == FINISHED && !this.get().is_unread() => Ok(value),
             _ => this.call_method1(intern!(py, "_wait_for_result"), (timeout,)).map(Bound::unbind),
         }
     }
@@ -54,14 +78,51 @@ impl FutureBase {
         true
     }
 
+    #[getter(_is_unread)]
+    fn is_unread(&self) -> bool {
+        self.is_unread.load(Relaxed)
+    }
+
+    #[setter(_is_unread)]
+    fn set_unread(&self, is_unread: bool) {
+        self.is_unread.store(is_unread, Relaxed);
+    }
+
+    #[getter(_is_consumed)]
+    fn is_consumed(&self) -> bool {
+        self.is_consumed.load(Relaxed)
+    }
+
+    #[getter(_has_arguments)]
+    fn has_arguments(&self) -> bool {
+        self.has_arguments.load(Relaxed)
+    }
+
+    #[pyo3(name = "_small_answer")]
+    fn small_answer(&self, py: Python<'_>) -> PyResult<Option<DescribedAnswer>> {
+        let answer = locked(&self.links).answer.clone();
+        answer.map(|answer| describe_answer(py, answer.as_deref())).transpose()
+    }
+
+    /// Gives an unread future its result, unless another thread has.
+    #[pyo3(name = "_on_read")]
+    fn on_read(&self, value: Py<PyAny>) {
+        if self.is_unread() {
+            let mut links = locked(&self.links);
+            let _before = (links.answer.take(), links.held.take(), locked(&self.value).replace(value));
+            self.is_unread.store(false, Relaxed);
+            drop(links);
+        }
+    }
+
     #[pyo3(name = "_watch")]
     fn watch(&self) {
         self.is_watched.store(true, Relaxed);
     }
 
     #[getter(_index)]
-    fn index(&self) -> u64 {
-        self.index.load(Relaxed)
+    fn index(&self) -> Option<u64> {
+        self.is_sent().then(|| self.index.load(Relaxed))
     }
 
     #[getter(_state)]
@@ -80,7 +141,7 @@ impl FutureBase {
     }
 
     #[getter(_result)]
-    fn value(&self, py: Python<'_>) -> Option<Py<PyAny>> {
+    pub fn value(&self, py: Python<'_>) -> Option<Py<PyAny>> {
         locked(&self.value).as_ref().map(|value| value.clone_ref(py))
     }
 
@@ -92,15 +153,21 @@ impl FutureBase {
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         visit.call(&self.pool)?;
+        self.links.try_lock().map_or(Ok(()), |links| visit.call(&links.held))?;
         self.value.try_lock().map_or(Ok(()), |value| visit.call(&*value))
     }
 
     fn __clear__(&self) {
         let _before = locked(&self.value).take();
+        let _held = locked(&self.links).held.take();
     }
 }
 
 impl FutureBase {
+    pub fn is_sent(&self) -> bool {
+        self.index.load(Relaxed) != UNSENT
+    }
+
     pub fn is_pending(&self) -> bool {
         self.state.load(Relaxed) == PENDING
     }

@@ -2,16 +2,20 @@
 //!
 //! No thread of Rust's ever takes the interpreter's lock, so none can hold up its exit.
 
+mod answer;
+mod buffer;
 mod calls;
 mod connection;
 mod digest;
 mod executor;
 mod future;
+mod inbox;
 mod job;
 mod map;
 mod plain;
 mod readers;
 mod services;
+mod values;
 mod watch;
 mod writes;
 
@@ -34,13 +38,23 @@ const SLICE: Duration = Duration::from_millis(50);
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("PAYLOAD_BYTES", kaon_client::limits::PAYLOAD_BYTES)?;
+    module.add("INLINE_BYTES", kaon_client::limits::INLINE_BYTES)?;
+    module.add("SHUT_MESSAGE", calls::SHUT_MESSAGE)?;
+    module.add("MARK_BYTES", map::MARK_BYTES)?;
+    module.add("AFTER_MARK", map::AFTER_MARK)?;
     module.add("SLICE_SECONDS", SLICE.as_secs_f64())?;
     module.add_class::<calls::SharedBlob>()?;
     module.add_class::<calls::PythonPool>()?;
-    module.add_class::<calls::EventKind>()?;
+    module.add_class::<answer::EventKind>()?;
     module.add_class::<watch::ReferenceWatch>()?;
     module.add_function(wrap_pyfunction!(digest::digest, module)?)?;
     module.add_function(wrap_pyfunction!(memory_file, module)?)?;
+    module.add_function(wrap_pyfunction!(plain::dump_plain, module)?)?;
+    module.add_function(wrap_pyfunction!(plain::load_plain, module)?)?;
+    module.add_function(wrap_pyfunction!(plain::load_plain_arguments, module)?)?;
+    module.add_class::<values::PythonSubmitter>()?;
+    module.add_class::<values::PythonValue>()?;
+    module.add_class::<values::Target>()?;
     module.add_class::<connection::Connection>()?;
     module.add_class::<executor::Attention>()?;
     module.add_class::<executor::PythonExecutor>()?;

@@ -10,14 +10,16 @@ use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{PyByteArray, PyIterator, PyList, PyTuple};
 
-use crate::calls::{EventKind, PythonPool, describe_answer, refusal};
+use crate::answer::{EventKind, describe_answer, refusal};
+use crate::calls::PythonPool;
+use crate::values::Target;
 use crate::{locked, plain};
 
 /// How many items are handed over at once, if the iterator can't block.
 const BATCH_ITEMS: u64 = 1024;
-/// The end of an answer that waits for output, as `kaon/_frames.py` has it.
-const MARK_BYTES: usize = 17;
-const AFTER_MARK: u8 = 0xfd;
+/// The end of an answer that waits for output: its length, and its last byte. `kaon/_frames.py` has its content.
+pub const MARK_BYTES: usize = 17;
+pub const AFTER_MARK: u8 = 0xfd;
 
 enum StoredAnswers {
     /// An `Item` for each, from this offset on.
@@ -25,8 +27,8 @@ enum StoredAnswers {
     /// The same, where the last one waits for output that any of them may have written.
     AfterOutput(Vec<u8>),
     One(Result<Vec<u8>, kaon_client::CallError>),
-    /// Its arguments couldn't be pickled.
-    Unsent,
+    /// It went as a call of its own, or its arguments couldn't be pickled. Python's half has its future.
+    Apart,
 }
 
 /// What a map shares with the threads that bring its answers.
@@ -76,8 +78,8 @@ pub struct MapItems {
 #[pymethods]
 impl MapItems {
     #[new]
-    fn new(calls: Py<PythonPool>) -> PyResult<Self> {
-        let (sequence, progress) = calls.get().new_map()?;
+    fn new(calls: Py<PythonPool>, target: Option<&Target>) -> PyResult<Self> {
+        let (sequence, progress) = calls.get().new_map(target)?;
         Ok(Self { calls, sequence, progress })
     }
 
@@ -89,9 +91,11 @@ impl MapItems {
     ) -> PyResult<Option<Bound<'py, PyTuple>>> {
         let (py, mut body, mut items, mut count) = (arguments.py(), Vec::new(), Vec::new(), 0);
         let add_all = || {
+            let mut futures = Vec::new();
             for positional in arguments {
                 let positional = positional?.cast_into::<PyTuple>()?;
-                if !plain::dump_arguments(&positional, None, &mut body)?
+                if !plain::dump_arguments(&positional, None, &mut body, &mut futures)?
+                    || !futures.is_empty()
                     || body.len() + trailer.len() > limits::INLINE_BYTES
                 {
                     return Ok(Some(positional));
@@ -125,10 +129,10 @@ impl MapItems {
         self.submit(py, 1, &item)
     }
 
-    fn add_unsent(&self) {
+    fn add_apart(&self) {
         let mut progress = locked(&self.progress);
         let position = progress.added;
-        progress.answers.insert(position, StoredAnswers::Unsent);
+        progress.answers.insert(position, StoredAnswers::Apart);
         progress.added += 1;
     }
 
@@ -169,7 +173,7 @@ impl MapItems {
         let mut progress = locked(&self.progress);
         let (first, closed) = (progress.taken, progress.closed.clone());
         let stored = progress.answers.remove(&first);
-        progress.taken += u64::from(stored.is_some());
+        progress.taken += u64::from(matches!(stored, Some(StoredAnswers::One(_) | StoredAnswers::Apart)));
         drop(progress);
         let event = match stored {
             Some(StoredAnswers::Packed(bytes, offset)) => {
@@ -177,13 +181,11 @@ impl MapItems {
             }
             Some(StoredAnswers::AfterOutput(bytes)) => {
                 let mark = PyByteArray::new(py, &bytes[bytes.len() - MARK_BYTES..]);
-                let mut progress = locked(&self.progress);
-                progress.taken = first;
-                progress.answers.insert(first, StoredAnswers::Packed(bytes, 0));
+                locked(&self.progress).answers.insert(first, StoredAnswers::Packed(bytes, 0));
                 (EventKind::Mark, mark.into_any().unbind())
             }
-            Some(StoredAnswers::One(answer)) => describe_answer(py, answer)?,
-            Some(StoredAnswers::Unsent) => (EventKind::Unsent, py.None()),
+            Some(StoredAnswers::One(answer)) => describe_answer(py, answer.as_deref())?,
+            Some(StoredAnswers::Apart) => (EventKind::Apart, py.None()),
             None => match closed {
                 Some(why) => (EventKind::Closed, why.into_py_any(py)?),
                 None => return Ok(None),

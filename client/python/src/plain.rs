@@ -8,6 +8,9 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
+use crate::buffer::BorrowedBuffer;
+use crate::future::FutureBase;
+
 const MARSHALED: u8 = b'M';
 /// One scalar for a value, or one for each argument.
 const SCALARS: u8 = b'S';
@@ -20,6 +23,10 @@ const INTEGER: u8 = 3;
 const FLOAT: u8 = 4;
 const TEXT: u8 = 5;
 const BYTES: u8 = 6;
+/// The call's next argument among its pool's values.
+const FUTURE: u8 = 7;
+/// A `u32` count of such arguments follows.
+const LIST_OF_FUTURES: u8 = 8;
 
 /// Larger values are pickled. This also ends the walk of a value that holds itself.
 const MOST_WEIGHT: usize = 1 << 20;
@@ -42,21 +49,36 @@ pub fn dump_value(value: &Bound<'_, PyAny>, body: &mut Vec<u8>) -> PyResult<bool
     Ok(true)
 }
 
-/// The same for a call's arguments.
-pub fn dump_arguments(
-    positional: &Bound<'_, PyTuple>,
-    keywords: Option<&Bound<'_, PyDict>>,
+/// The same for a call's arguments. Futures among scalars, and lists of futures, are added to `futures`.
+pub fn dump_arguments<'py>(
+    positional: &Bound<'py, PyTuple>,
+    keywords: Option<&Bound<'py, PyDict>>,
     body: &mut Vec<u8>,
+    futures: &mut Vec<Bound<'py, FutureBase>>,
 ) -> PyResult<bool> {
     body.clear();
     let keywords = keywords.filter(|keywords| !keywords.is_empty());
-    if keywords.is_none()
-        && positional.iter_borrowed().all(|argument| write_scalar(&argument, body).is_some())
-    {
+    let mut write = |argument: Borrowed<'_, 'py, PyAny>| {
+        write_scalar(&argument, body).or_else(|| write_futures(&argument, body, futures)).is_some()
+    };
+    if keywords.is_none() && positional.iter_borrowed().all(&mut write) {
         body.push(SCALARS);
         return Ok(true);
     }
+    futures.clear();
     marshal((positional, keywords).into_pyobject(positional.py())?.as_any(), body)
+}
+
+/// Whether [`load_value`] or [`load_arguments`] reads this body.
+pub fn is_plain(body: &[u8]) -> bool {
+    matches!(body.last(), Some(&(SCALARS | MARSHALED)))
+}
+
+/// Whether a plain value can't be changed in place.
+pub fn is_immutable(body: &[u8], value: &Bound<'_, PyAny>) -> bool {
+    body.last() == Some(&SCALARS)
+        || value.is_exact_instance_of::<PyString>()
+        || value.is_exact_instance_of::<PyBytes>()
 }
 
 /// The value of a body that is plain.
@@ -71,22 +93,89 @@ pub fn load_value<'py>(py: Python<'py>, body: &[u8]) -> PyResult<Option<Bound<'p
     }
 }
 
-/// The arguments in a body that is plain.
-pub fn load_arguments<'py>(py: Python<'py>, body: &[u8]) -> PyResult<Option<Arguments<'py>>> {
-    let Some((&SCALARS, mut scalars)) = body.split_last() else {
+/// The arguments in a body that is plain. `values` are those of its futures.
+pub fn load_arguments<'py>(
+    py: Python<'py>,
+    body: &[u8],
+    values: &[Bound<'py, PyAny>],
+) -> PyResult<Option<Arguments<'py>>> {
+    let Some((&SCALARS, mut rest)) = body.split_last() else {
         let Some(pair) = load_value(py, body)? else { return Ok(None) };
         let (positional, keywords) = pair.extract()?;
         return Ok(Some(Arguments { positional, keywords }));
     };
-    let first = read_scalar(py, &mut scalars);
+    let mut values = values;
+    let mut read = |rest: &mut &[u8]| read_scalar(py, rest).or_else(|| read_futures(py, rest, &mut values));
+    let first = read(&mut rest);
     let positional = match first {
-        Some(only) if scalars.is_empty() => PyTuple::new(py, [only])?,
-        _ => PyTuple::new(
-            py,
-            Vec::from_iter(first.into_iter().chain(std::iter::from_fn(|| read_scalar(py, &mut scalars)))),
-        )?,
+        Some(only) if rest.is_empty() => PyTuple::new(py, [only])?,
+        _ => {
+            PyTuple::new(py, Vec::from_iter(first.into_iter().chain(std::iter::from_fn(|| read(&mut rest)))))?
+        }
     };
-    if scalars.is_empty() { Ok(Some(Arguments { positional, keywords: None })) } else { Err(malformed()) }
+    if rest.is_empty() { Ok(Some(Arguments { positional, keywords: None })) } else { Err(malformed()) }
+}
+
+fn write_futures<'py>(
+    value: &Bound<'py, PyAny>,
+    body: &mut Vec<u8>,
+    futures: &mut Vec<Bound<'py, FutureBase>>,
+) -> Option<()> {
+    let before = futures.len();
+    let Ok(list) = value.cast_exact::<PyList>() else {
+        futures.push(value.cast::<FutureBase>().ok()?.clone());
+        body.push(FUTURE);
+        return Some(());
+    };
+    for item in list {
+        futures.push(item.cast_into::<FutureBase>().ok()?);
+    }
+    let count = u32::try_from(futures.len() - before).ok().filter(|&count| count > 0)?;
+    body.push(LIST_OF_FUTURES);
+    body.extend_from_slice(&count.to_le_bytes());
+    Some(())
+}
+
+/// Takes one argument from `body`, and its values from `values`.
+fn read_futures<'py>(
+    py: Python<'py>,
+    body: &mut &[u8],
+    values: &mut &[Bound<'py, PyAny>],
+) -> Option<Bound<'py, PyAny>> {
+    let (argument, rest) = match body.split_first()? {
+        (&FUTURE, rest) => (values.split_off_first()?.clone(), rest),
+        (&LIST_OF_FUTURES, rest) => {
+            let (&count, rest) = rest.split_first_chunk()?;
+            (PyList::new(py, values.split_off(..u32::from_le_bytes(count) as usize)?).ok()?.into_any(), rest)
+        }
+        _ => return None,
+    };
+    *body = rest;
+    Some(argument)
+}
+
+/// The body of a value, if it is plain.
+#[pyfunction]
+pub fn dump_plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<Bound<'py, PyBytes>>> {
+    let mut body = Vec::new();
+    Ok(dump_value(value, &mut body)?.then(|| PyBytes::new(value.py(), &body)))
+}
+
+/// The value of a plain body.
+#[pyfunction]
+pub fn load_plain<'py>(body: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    load_value(body.py(), BorrowedBuffer::new(body)?.bytes())?.ok_or_else(malformed)
+}
+
+/// The positional arguments in a plain body that has futures.
+#[pyfunction]
+pub fn load_plain_arguments<'py>(
+    body: &Bound<'py, PyAny>,
+    values: Vec<Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyTuple>> {
+    Ok(load_arguments(body.py(), BorrowedBuffer::new(body)?.bytes(), &values)?
+        .ok_or_else(malformed)?
+        .positional)
 }
 
 fn malformed() -> PyErr {

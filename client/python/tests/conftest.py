@@ -1,5 +1,6 @@
 """The tests run against the installed package, and the `kaon` command that came with it."""
 
+import contextlib
 import json
 import os
 import signal
@@ -110,8 +111,13 @@ class Cluster:
         wait_until((state / "access.toml").exists)
         lines = (state / "access.toml").read_text().splitlines(keepends=True)
         self.access.write_text("".join(line for line in lines if not line.startswith("local_uid")))
-        agent = [KAON, "agent", *common, "--access", state / "agent.toml", "--cpus", "1", "--name"]
-        self.agents = [subprocess.Popen([*agent, name]) for name in "ab"]
+        self._agent = [KAON, "agent", *common, "--access", state / "agent.toml", "--cpus", "1", "--name"]
+        self.agents = [subprocess.Popen([*self._agent, name]) for name in "ab"]
+
+    def add_agent(self, name, *flags):
+        self.agents.append(subprocess.Popen([*self._agent, name, *flags]))
+        wait_until(lambda: self.agents_up() == len(self.agents))
+        return self.agents[-1]
 
     def agents_up(self):
         listed = subprocess.check_output([KAON, "agents", "--json", "--access", self.access])
@@ -132,3 +138,14 @@ def cluster(tmp_path):
 
 def is_alive(pid):
     return os.path.exists(f"/proc/{pid}")
+
+
+def stored_bytes(agent_pid):
+    """The memory of an agent's store of values, with its spare files."""
+    sizes = {}
+    for path in Path(f"/proc/{agent_pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "kaon-value" in os.readlink(path):
+                found = path.stat()
+                sizes[found.st_ino] = found.st_size
+    return sum(sizes.values())

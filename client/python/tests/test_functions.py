@@ -69,8 +69,9 @@ def test_no_captured_value_is_ever_stale(run_script):
 
 
 def test_a_function_that_has_not_changed_is_not_pickled_again(single, monkeypatch):
-    pickled, dump = [], single._origin.dump
-    monkeypatch.setattr(single._origin, "dump", lambda *parts: pickled.append(parts) or dump(*parts))
+    origin = single._route.origin
+    pickled, dump = [], origin.dump_parts
+    monkeypatch.setattr(origin, "dump_parts", lambda *parts: pickled.append(parts) or dump(*parts))
     offset = [1, "fixed"]
     values = [single.submit(lambda x: x + offset[0], n).result() for n in range(50)]
     assert values == list(range(1, 51)) and len(pickled) <= 3

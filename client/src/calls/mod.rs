@@ -1,44 +1,53 @@
 //! Calls to executors, from any number of threads.
 //!
-//! A call is staged, and then waits in the `backlog` until the dispatcher has room. The `driver` runs the dispatcher and
-//! turns what comes back into events, on whichever thread `turns` picks.
+//! A call is `staged`, and then waits in the `driver` until its arguments are there and an executor has room. The driver
+//! also turns what comes back into events, on whichever thread `turns` picks. `values` has the handles to values and actors.
 
-mod backlog;
 mod blobs;
 mod driver;
-mod error;
 mod pool;
 mod sequence;
+mod staged;
 mod turns;
+pub(crate) mod values;
 
 use std::sync::{Arc, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use kaon_dispatch::ByIndex;
 pub use kaon_schema::Item;
 use kaon_schema::{Chunk, Envelope, limits};
+pub use kaon_values::CallError;
 
 pub use self::blobs::Blob;
 use self::blobs::Blobs;
 use self::driver::PoolDriver;
-pub use self::error::CallError;
-pub(crate) use self::error::too_large;
 pub use self::pool::{Call, Pool};
 pub use self::sequence::{ItemAnswers, ItemContent, Sequence};
 use self::sequence::{ItemRun, RunInputs};
+use self::staged::StagedRequest;
 use self::turns::{SharedPool, TurnState};
+pub use self::values::{Actor, BadOption, CallOptions, Submitter, Value};
+use self::values::{OwnPort, PoolPort};
 use crate::{Client, Error, Job, Traffic, locked};
 
-/// How long agents have to give back calls that are to be canceled. It covers those behind a slow one in a batch.
-const CANCEL_TIME: Duration = Duration::from_millis(40);
 /// How long idle executors have to end, and to print their last.
 const CLOSE_TIME: Duration = Duration::from_secs(2);
 
 /// Something that happened in a pool, for its [`Listener`].
 #[non_exhaustive]
 pub enum PoolEvent {
-    /// The call of this index has ended.
+    /// The plain call of this index has ended, and its value has come.
     Answer(u64, Result<Vec<u8>, CallError>),
+    /// A [`Value`] has ended. So has a plain call whose value stays in a store, which the listener must [track](Calls::track).
+    Ended {
+        /// The value's index.
+        index: u64,
+        /// Its bytes, unless it is in a store.
+        value: Result<Option<Vec<u8>>, CallError>,
+        /// What its executor sent with it.
+        note: Vec<u8>,
+    },
     /// These items of a [`Sequence`] have ended.
     Items(ItemAnswers),
     /// An executor printed this. The chunk's index is the executor's number in its lease.
@@ -70,21 +79,29 @@ pub struct Round(u64);
 pub struct Calls {
     shared: Arc<SharedPool>,
     blobs: Blobs,
+    port: Arc<OwnPort>,
 }
 
 impl Calls {
     /// As [`Client::into_pool`].
     pub fn start(mut client: Client, job: &Job, listener: Arc<dyn Listener>) -> Result<Self, Error> {
         client.send_files(job)?;
-        let blobs = Blobs::default();
-        let shared = Arc::new(SharedPool::new(PoolDriver::new(client, job, blobs.clone())?, listener));
+        let (blobs, store_secret) = (Blobs::default(), kaon_runtime::tls::new_token());
+        let driver = PoolDriver::new(client, job, blobs.clone(), store_secret.clone())?;
+        let shared = Arc::new(SharedPool::new(driver, listener));
         let same = shared.clone();
         let thread = std::thread::Builder::new().name("kaon-calls".into());
         thread.spawn(move || same.take_spare_turns()).map_err(Error::Exhausted)?;
-        Ok(Self { shared, blobs })
+        let port = Arc::new(OwnPort::new(shared.clone(), blobs.clone(), store_secret));
+        Ok(Self { shared, blobs, port })
     }
 
-    /// Makes a call, and gives its index. It never waits.
+    /// For values, calls that take them, and actors.
+    pub fn submitter(&self) -> Submitter {
+        Submitter::new(PoolPort::Own(self.port.clone()))
+    }
+
+    /// Makes a plain call, whose value comes back however large it is. Gives its index. It never waits.
     pub fn submit(&self, input: impl AsRef<[u8]> + Send + 'static) -> Result<u64, CallError> {
         if input.as_ref().len() <= limits::INLINE_BYTES {
             return self.stage_call(Envelope::seal_here(input.as_ref()), None);
@@ -93,24 +110,56 @@ impl Calls {
         self.stage_call(Envelope::seal_apart(blob.number()), Some(blob))
     }
 
+    /// Makes a plain call whose value stays in its agent's store if it is large. The input has at most
+    /// [`limits::INLINE_BYTES`]. Gives its index, or gives the input back while the pool [is full](Submitter::wait_for_room).
+    #[inline]
+    pub fn try_submit(&self, input: Vec<u8>) -> Result<Result<u64, Vec<u8>>, CallError> {
+        let state = self.shared.open_state()?;
+        if input.len() > limits::INLINE_BYTES || values::is_full(&state.load) {
+            return Ok(Err(input));
+        }
+        Ok(Ok(self.stage_in(state, Envelope::seal_may_stay(input), None)))
+    }
+
+    /// A handle to the value of a plain call, so that other calls can take it. Ask for at most one. If the call's
+    /// [`PoolEvent::Answer`] comes, before this or afterwards, pass that on to [`Self::on_tracked_answer`].
+    pub fn track(&self, index: u64) -> Value {
+        self.port.stage(StagedRequest::Track(index));
+        Value::new(PoolPort::Own(self.port.clone()), index)
+    }
+
+    /// See [`Self::track`].
+    pub fn on_tracked_answer(&self, index: u64, answer: Result<Vec<u8>, CallError>) {
+        self.port.stage(StagedRequest::Answered(index, answer));
+    }
+
     fn stage_call(&self, envelope: Vec<u8>, large_input: Option<Blob>) -> Result<u64, CallError> {
-        let mut state = self.open_state()?;
+        Ok(self.stage_in(self.shared.open_state()?, envelope, large_input))
+    }
+
+    #[inline]
+    fn stage_in(
+        &self,
+        mut state: MutexGuard<'_, TurnState>,
+        envelope: Vec<u8>,
+        large_input: Option<Blob>,
+    ) -> u64 {
         let index = state.next_index;
         state.next_index += 1;
-        state.staged.calls.push(envelope);
+        state.staged.calls.push((index, envelope));
         state.staged.count += 1;
         if let Some(blob) = large_input {
             state.staged.large_inputs.push((index, blob));
         }
         self.shared.on_staged(state);
-        Ok(index)
+        index
     }
 
     /// Starts a sequence. Only executors that are built on this crate can take its items.
-    pub fn new_sequence(&self) -> Sequence {
+    pub fn new_sequence(&self, options: &CallOptions) -> Sequence {
         let mut state = locked(&self.shared.state);
         state.next_sequence += 1;
-        Sequence::new(state.next_sequence)
+        Sequence::new(state.next_sequence, options.target())
     }
 
     /// Adds `count` items to a sequence, from the position `first` on. `items` has an [`Item`] for each, of at most
@@ -125,24 +174,29 @@ impl Calls {
         if count == 0 {
             return Ok(());
         }
-        let mut state = self.open_state()?;
+        let mut state = self.shared.open_state()?;
         let next_call = state.next_index;
-        match state.staged.runs.last_mut() {
+        match state.staged.requests.last_mut() {
             Some((
                 before,
-                ItemRun { sequence: last, first: start, count: had, inputs: RunInputs::Packed(bytes, _) },
+                StagedRequest::Items(ItemRun {
+                    sequence: last,
+                    first: start,
+                    count: had,
+                    inputs: RunInputs::Packed(bytes, _),
+                }),
             )) if (*before, last.number, *start + *had) == (next_call, sequence.number, first) => {
                 bytes.extend_from_slice(items);
                 *had += count;
             }
             _ => {
-                let run = ItemRun {
+                let inputs = RunInputs::Packed(items.to_vec(), 0);
+                state.push(StagedRequest::Items(ItemRun {
                     sequence: sequence.clone(),
                     first,
                     count,
-                    inputs: RunInputs::Packed(items.to_vec(), 0),
-                };
-                state.staged.runs.push((next_call, run));
+                    inputs,
+                }));
             }
         }
         state.staged.count += count;
@@ -158,12 +212,13 @@ impl Calls {
         input: impl AsRef<[u8]> + Send + 'static,
     ) -> Result<(), CallError> {
         let inputs = RunInputs::Large(Arc::new(self.share(input)?));
-        let mut state = self.open_state()?;
-        let next_call = state.next_index;
-        state
-            .staged
-            .runs
-            .push((next_call, ItemRun { sequence: sequence.clone(), first: position, count: 1, inputs }));
+        let mut state = self.shared.open_state()?;
+        state.push(StagedRequest::Items(ItemRun {
+            sequence: sequence.clone(),
+            first: position,
+            count: 1,
+            inputs,
+        }));
         state.staged.count += 1;
         self.shared.on_staged(state);
         Ok(())
@@ -171,13 +226,22 @@ impl Calls {
 
     /// Offers bytes to the executors.
     pub fn share(&self, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Blob, CallError> {
-        self.blobs.add(bytes)
+        self.share_with(bytes, Vec::new())
+    }
+
+    /// Offers bytes that name other blobs. Those last as long as this one does.
+    pub fn share_with(
+        &self,
+        bytes: impl AsRef<[u8]> + Send + 'static,
+        parts: Vec<Blob>,
+    ) -> Result<Blob, CallError> {
+        self.blobs.add(None, bytes, parts)
     }
 
     /// Offers bytes under a number that an executor chose, as the reply to something that it asked. Its highest bit
     /// is set, which keeps it apart from the numbers that [`share`](Self::share) gives.
     pub fn share_as(&self, number: u64, bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Blob, CallError> {
-        self.blobs.add_as(Some(number | 1 << 63), bytes)
+        self.blobs.add(Some(number | 1 << 63), bytes, Vec::new())
     }
 
     /// Take it before looking for an answer, and then give it to [`wait`](Self::wait).
@@ -200,49 +264,42 @@ impl Calls {
         self.shared.hurry();
     }
 
-    /// Cancels those of the calls that have not started, and says which. They get no answer. It waits a moment for
-    /// those that are queued at an agent.
-    pub fn cancel(&self, calls: &[u64]) -> Vec<u64> {
-        self.with_driver(|driver| {
-            self.shared.unstage(driver);
-            driver.cancel(calls.iter().copied().collect());
-            self.shared.send_now(driver);
-        });
-        self.wait_until(CANCEL_TIME, |driver| !calls.iter().any(|index| driver.wanted_back.contains(index)));
-        let give_up = |driver: &mut PoolDriver| {
-            for index in calls {
-                driver.wanted_back.remove(index);
-            }
-            calls.iter().copied().filter(|index| driver.withdrawn.remove(index)).collect()
-        };
-        self.with_driver(give_up).unwrap_or_default()
+    /// Cancels those of the calls that have not started, and says which. A plain one then gets no answer. It waits a moment
+    /// for those that are queued at an agent. With `force`, it also kills those that run.
+    pub fn cancel(&self, calls: &[u64], force: bool) -> Vec<u64> {
+        self.port.cancel(calls, force)
     }
 
     /// Ends a sequence's items with [`CallError::Canceled`], apart from those in chunks that have started.
     pub fn cancel_sequence(&self, sequence: &Sequence) {
         sequence.cancel();
-        self.with_driver(|driver| {
-            self.shared.unstage(driver);
-            driver.cancel_items();
-            self.shared.send_now(driver);
-        });
+        self.shared.act(PoolDriver::cancel_items);
         self.hurry();
     }
 
     /// Whether a call has an executor, as far as that can be told without asking.
     pub fn is_running(&self, index: u64) -> bool {
-        self.with_driver(|driver| driver.holder.dispatcher.is_running(index)).unwrap_or(false)
+        self.shared.look(|driver| driver.is_running(index)).unwrap_or(false)
+    }
+
+    /// Whether any call that a call has made is unfinished.
+    pub fn has_nested_calls(&self) -> bool {
+        self.shared.look(|driver| driver.unfinished_nested() > 0).unwrap_or(false)
     }
 
     /// The messages so far. They are forgotten once it is closed.
     pub fn traffic(&self) -> Traffic {
-        self.with_driver(|driver| driver.holder.traffic).unwrap_or_default()
+        self.shared.look(|driver| driver.core.holder.traffic).unwrap_or_default()
+    }
+
+    /// For a forked child, which has the sockets and none of the threads: handles that it drops do nothing.
+    pub fn disown(&self) {
+        self.port.disown();
     }
 
     /// Ends the pool. Executors are killed if any call is unfinished, and otherwise have a moment to end.
     pub fn close(&self) {
-        let is_idle = self.with_driver(|driver| {
-            self.shared.unstage(driver);
+        let is_idle = self.shared.act(|driver, _| {
             let is_idle = driver.unfinished() == 0;
             if is_idle {
                 driver.give_back_leases();
@@ -250,30 +307,9 @@ impl Calls {
             is_idle
         });
         if is_idle == Some(true) {
-            self.wait_until(CLOSE_TIME, |driver| !driver.holder.has_leases());
+            self.shared.wait_until(CLOSE_TIME, |driver| !driver.core.holder.has_leases());
         }
         self.shared.close("the pool was closed before the call ended".into());
-    }
-
-    #[inline]
-    fn open_state(&self) -> Result<MutexGuard<'_, TurnState>, CallError> {
-        let state = locked(&self.shared.state);
-        match &state.closed {
-            Some(why) => Err(CallError::Closed(why.clone())),
-            None => Ok(state),
-        }
-    }
-
-    fn with_driver<T>(&self, action: impl FnOnce(&mut PoolDriver) -> T) -> Option<T> {
-        locked(&self.shared.driver).as_mut().map(action)
-    }
-
-    fn wait_until(&self, time: Duration, holds: impl Fn(&mut PoolDriver) -> bool) {
-        let deadline = Instant::now() + time;
-        while let (seen, Some(false)) = (self.round(), self.with_driver(&holds))
-            && let Some(left) = deadline.checked_duration_since(Instant::now())
-        {
-            self.wait(seen, left);
-        }
+        self.port.stores.clear();
     }
 }

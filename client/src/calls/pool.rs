@@ -1,6 +1,7 @@
 //! A pool of executors, and calls to them as futures.
 
 use std::collections::hash_map::Entry;
+use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Waker};
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::Stream;
 
-use crate::calls::{ByIndex, Calls, Listener, PoolEvent};
+use crate::calls::{ByIndex, Calls, Listener, PoolEvent, Submitter};
 use crate::{Blob, CallError, Client, Error, Job, Traffic, locked};
 
 type CallAnswer = Result<Vec<u8>, CallError>;
@@ -85,11 +86,14 @@ fn print(stream: Stream, mut bytes: &[u8]) {
 
 struct PoolHandle {
     calls: Calls,
+    submitter: Submitter,
     answers: Arc<AnswerListener>,
 }
 
 /// Executors on a cluster, which this process calls directly. They start as calls need them, and stay warm.
 /// What they print goes to this process's stdout and stderr.
+///
+/// It dereferences to a [`Submitter`], which has values, calls that depend on them, and actors.
 ///
 /// Any thread may use it. Dropping it ends the executors, and the calls that have no answer yet.
 pub struct Pool(Arc<PoolHandle>);
@@ -97,7 +101,8 @@ pub struct Pool(Arc<PoolHandle>);
 impl Pool {
     pub(crate) fn start(client: Client, job: &Job) -> Result<Self, Error> {
         let answers = Arc::<AnswerListener>::default();
-        Ok(Self(Arc::new(PoolHandle { calls: Calls::start(client, job, answers.clone())?, answers })))
+        let calls = Calls::start(client, job, answers.clone())?;
+        Ok(Self(Arc::new(PoolHandle { submitter: calls.submitter(), calls, answers })))
     }
 
     /// Starts a call, without waiting.
@@ -114,6 +119,14 @@ impl Pool {
     /// The messages that it has exchanged.
     pub fn traffic(&self) -> Traffic {
         self.0.calls.traffic()
+    }
+}
+
+impl Deref for Pool {
+    type Target = Submitter;
+
+    fn deref(&self) -> &Submitter {
+        &self.0.submitter
     }
 }
 
@@ -150,7 +163,7 @@ impl Call {
     /// Cancels it if it has not started, and returns whether it did. That can take an exchange with its agent.
     pub fn cancel(&mut self) -> bool {
         if let CallState::Pending(index) = self.state
-            && !self.pool.calls.cancel(&[index]).is_empty()
+            && !self.pool.calls.cancel(&[index], false).is_empty()
         {
             locked(&self.pool.answers.0).by_index.remove(&index);
             self.state = CallState::Failed(CallError::Canceled);

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use kaon_schema::{Item, limits};
+use kaon_values::wire::CallTarget;
 
 use super::{Blob, CallError};
 use crate::locked;
@@ -31,6 +32,7 @@ struct SequenceStats {
 #[derive(Clone)]
 pub struct Sequence {
     pub(super) number: u64,
+    pub(super) target: CallTarget,
     stats: Arc<Mutex<SequenceStats>>,
 }
 
@@ -67,8 +69,8 @@ pub(super) enum RunInputs {
 }
 
 impl Sequence {
-    pub(super) fn new(number: u64) -> Self {
-        Self { number, stats: Arc::default() }
+    pub(super) fn new(number: u64, target: CallTarget) -> Self {
+        Self { number, target, stats: Arc::default() }
     }
 
     /// What its [`ItemAnswers`] have.

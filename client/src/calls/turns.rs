@@ -12,8 +12,9 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::{PollCost, SpinWait};
 
-use super::driver::{PoolDriver, StagedWork};
-use super::{Listener, PoolEvent, Round};
+use super::driver::{PoolDriver, PoolLoad};
+use super::staged::{StagedRequest, StagedWork};
+use super::{CallError, Listener, PoolEvent, Round};
 use crate::direct::{ReadySockets, SocketPoller};
 use crate::locked;
 
@@ -24,25 +25,27 @@ const FLUSH_COUNT: u64 = 256;
 
 type DriverSlot<'a> = MutexGuard<'a, Option<PoolDriver>>;
 
+/// The thread that has taken on sleeping on the sockets.
+#[derive(Clone, Copy)]
+struct Sleeper {
+    /// Whether it waits for an answer, which another thread's turn may bring.
+    is_waiting: bool,
+    /// Whether it must be woken to notice anything new.
+    is_asleep: bool,
+}
+
 /// What threads share outside their turns. Whoever locks both this and the driver locks the driver first.
 pub(super) struct TurnState {
     pub staged: StagedWork,
     pub next_index: u64,
     pub next_sequence: u64,
-    has_idle_slot: bool,
-    has_rings: bool,
-    /// Calls that the driver has, beyond its slots.
-    surplus: u64,
+    /// As of the last turn.
+    pub load: PoolLoad,
     /// When the driver next needs a turn.
     due: Instant,
     sockets_read_at: Instant,
     pub round: Round,
-    /// Whether a thread has taken on sleeping on the sockets.
-    has_sleeper: bool,
-    /// Whether that thread waits for an answer, which another thread's turn may bring.
-    is_sleeper_waiting: bool,
-    /// Whether that thread must be woken to notice anything new.
-    is_asleep: bool,
+    sleeper: Option<Sleeper>,
     /// Threads that wait for a turn to end.
     followers: u32,
     is_driven_by_callers: bool,
@@ -52,15 +55,29 @@ pub(super) struct TurnState {
 }
 
 impl TurnState {
+    pub fn push(&mut self, request: StagedRequest) {
+        self.staged.is_urgent |= !request.may_wait();
+        self.staged.requests.push((self.next_index, request));
+    }
+
     fn wake_poller(&self) {
         if let Some(poller) = &self.poller {
             poller.wake();
         }
     }
 
+    fn is_asleep(&self) -> bool {
+        self.sleeper.is_some_and(|sleeper| sleeper.is_asleep)
+    }
+
+    /// Returns whether the sleeper was asleep, and so has to be woken.
+    fn rouse(&mut self) -> bool {
+        self.sleeper.as_mut().is_some_and(|sleeper| std::mem::take(&mut sleeper.is_asleep))
+    }
+
     /// Whether the staged calls are worth waking the sleeper for. Behind a long queue, they can wait for the next answer.
     fn has_urgent_calls(&self) -> bool {
-        self.staged.count > self.surplus / 4
+        self.staged.is_urgent || self.staged.count > self.load.surplus / 4
     }
 }
 
@@ -82,19 +99,15 @@ impl SharedPool {
             staged: StagedWork::default(),
             next_index: 0,
             next_sequence: 0,
-            has_idle_slot: false,
-            has_rings: false,
-            surplus: 0,
+            load: PoolLoad::default(),
             due: Instant::now(),
             sockets_read_at: Instant::now(),
             round: Round::default(),
-            has_sleeper: false,
-            is_sleeper_waiting: false,
-            is_asleep: false,
+            sleeper: None,
             followers: 0,
             is_driven_by_callers: false,
             closed: None,
-            poller: Some(Arc::new(driver.holder.poller().clone())),
+            poller: Some(Arc::new(driver.core.holder.poller().clone())),
         };
         Self {
             driver: Mutex::new(Some(driver)),
@@ -107,25 +120,68 @@ impl SharedPool {
         }
     }
 
+    #[inline]
+    pub fn open_state(&self) -> Result<MutexGuard<'_, TurnState>, CallError> {
+        let state = locked(&self.state);
+        match &state.closed {
+            Some(why) => Err(CallError::Closed(why.clone())),
+            None => Ok(state),
+        }
+    }
+
+    /// Gives none once the pool is over.
+    pub fn look<T>(&self, read: impl FnOnce(&mut PoolDriver) -> T) -> Option<T> {
+        locked(&self.driver).as_mut().map(read)
+    }
+
+    /// As [`Self::act_and_send`], once the driver is free.
+    pub fn act<T>(&self, action: impl FnOnce(&mut PoolDriver, Instant) -> T) -> Option<T> {
+        // A thread that polls then leaves off.
+        self.has_staged.store(true, Ordering::Relaxed);
+        self.look(|driver| self.act_and_send(driver, action))
+    }
+
+    /// Drives the pool until `holds` does, the time is up, or the pool is over.
+    pub fn wait_until(&self, time: Duration, holds: impl Fn(&mut PoolDriver) -> bool) {
+        let deadline = Instant::now() + time;
+        loop {
+            let seen = locked(&self.state).round;
+            match deadline.checked_duration_since(Instant::now()) {
+                Some(left) if self.look(&holds) == Some(false) => self.wait(seen, left),
+                _ => return,
+            }
+        }
+    }
+
     /// Sees to it that what was just staged is sent. It never waits.
     #[inline]
     pub fn on_staged(&self, mut state: MutexGuard<'_, TurnState>) {
-        state.is_driven_by_callers |= state.has_rings;
-        let is_full = state.has_rings && state.staged.count >= FLUSH_COUNT;
-        if (std::mem::take(&mut state.has_idle_slot) || is_full)
+        state.is_driven_by_callers |= state.load.has_rings;
+        let is_full = state.load.has_rings && state.staged.count >= FLUSH_COUNT;
+        let has_idle_slot = match state.staged.is_urgent {
+            true => std::mem::take(&mut state.load.has_other_idle_slot),
+            false => std::mem::take(&mut state.load.has_idle_slot),
+        };
+        if (has_idle_slot || is_full)
             && let Ok(mut slot) = self.driver.try_lock()
         {
             drop(state);
             // Taking answers at every call would leave a slot idle at every call.
             if is_full {
-                self.take_turn(slot, None, false);
+                self.take_turn(slot, None, false, Instant::now());
             } else if let Some(driver) = slot.as_mut() {
-                self.send_now(driver);
+                self.act_and_send(driver, |_, _| {});
             }
             return;
         }
+        self.leave_staged(state);
+    }
+
+    /// Sees to it that another thread's turn takes what was just staged. Unlike a turn, this calls no listener.
+    #[inline]
+    pub fn leave_staged(&self, state: MutexGuard<'_, TurnState>) {
         self.has_staged.store(true, Ordering::Relaxed);
-        if state.is_asleep && state.has_urgent_calls() {
+        if state.is_asleep() && state.has_urgent_calls() {
             self.wake_sleeper(state);
         }
     }
@@ -138,7 +194,7 @@ impl SharedPool {
             return;
         }
         if state.closed.is_none() && !time.is_zero() {
-            let (has_sleeper, sockets_read_at) = (state.has_sleeper, state.sockets_read_at);
+            let (has_sleeper, sockets_read_at) = (state.sleeper.is_some(), state.sockets_read_at);
             drop(state);
             if self.poll(time, has_sleeper, sockets_read_at) {
                 return;
@@ -147,7 +203,7 @@ impl SharedPool {
         }
         if state.round != seen {
             drop(state);
-        } else if state.has_sleeper || state.closed.is_some() {
+        } else if state.sleeper.is_some() || state.closed.is_some() {
             drop(self.follow(state, time));
         } else {
             self.sleep_and_take_turn(state, time, true);
@@ -159,7 +215,7 @@ impl SharedPool {
     fn poll(&self, time: Duration, has_sleeper: bool, sockets_read_at: Instant) -> bool {
         let Ok(mut slot) = self.driver.try_lock() else { return false };
         let Some(driver) = slot.as_mut() else { return false };
-        driver.holder.local.disarm();
+        driver.core.holder.disarm();
         let mut ready = None;
         let has_work =
             |driver: &PoolDriver| driver.has_answers_in_rings() || self.has_staged.load(Ordering::Relaxed);
@@ -170,7 +226,8 @@ impl SharedPool {
                 has_come = spin_wait.spin(time, PollCost::Memory, || has_work(driver));
             } else if !has_sleeper {
                 let has_message = || {
-                    has_work(driver) || !ready.insert(driver.holder.poller().wait(Duration::ZERO)).is_empty()
+                    has_work(driver)
+                        || !ready.insert(driver.core.holder.poller().wait(Duration::ZERO)).is_empty()
                 };
                 has_come = spin_wait.spin(time, PollCost::SystemCall, has_message);
             }
@@ -181,9 +238,9 @@ impl SharedPool {
         }
         let now = Instant::now();
         if ready.is_none() && !has_sleeper && now >= sockets_read_at + TICK / 2 {
-            ready = Some(driver.holder.poller().wait(Duration::ZERO));
+            ready = Some(driver.core.holder.poller().wait(Duration::ZERO));
         }
-        self.take_turn_at(slot, ready, true, now);
+        self.take_turn(slot, ready, true, now);
         true
     }
 
@@ -195,15 +252,17 @@ impl SharedPool {
             if state.closed.is_some() {
                 return;
             }
-            if state.has_sleeper && last_round.replace(state.round) == Some(state.round) {
+            if state.sleeper.is_some() && last_round.replace(state.round) == Some(state.round) {
                 // A long wait needs no ticking.
                 drop(self.follow(state, Duration::MAX));
-            } else if std::mem::take(&mut state.is_driven_by_callers) || state.has_sleeper {
+            } else if std::mem::take(&mut state.is_driven_by_callers) || state.sleeper.is_some() {
                 let (state, _) = self
                     .background
                     .wait_timeout(state, TICK)
                     .unwrap_or_else(|poisoned| poisoned.into_inner());
-                if state.is_driven_by_callers && !state.has_sleeper && state.sockets_read_at.elapsed() >= TICK
+                if state.is_driven_by_callers
+                    && state.sleeper.is_none()
+                    && state.sockets_read_at.elapsed() >= TICK
                 {
                     self.sleep_and_take_turn(state, Duration::ZERO, false);
                 }
@@ -219,40 +278,32 @@ impl SharedPool {
         mut time: Duration,
         is_awaited: bool,
     ) {
-        state.has_sleeper = true;
-        state.is_sleeper_waiting = is_awaited;
+        state.sleeper = Some(Sleeper { is_waiting: is_awaited, is_asleep: false });
         let (seen, poller) = (state.round, state.poller.clone());
         drop(state);
         if !time.is_zero() {
             let mut slot = locked(&self.driver);
             let now = Instant::now();
-            let rings_due = slot.as_mut().and_then(|driver| driver.holder.local.arm(now));
+            let rings_due = slot.as_mut().and_then(|driver| driver.core.holder.arm(now));
             let mut state = locked(&self.state);
             state.due = rings_due.map_or(state.due, |due| due.min(state.due));
             let is_wanted =
                 state.has_urgent_calls() || state.closed.is_some() || (is_awaited && state.round != seen);
             time =
                 if is_wanted { Duration::ZERO } else { time.min(state.due.saturating_duration_since(now)) };
-            state.is_asleep = !time.is_zero();
+            state.sleeper = Some(Sleeper { is_waiting: is_awaited, is_asleep: !time.is_zero() });
         }
         let ready = poller.map(|poller| poller.wait(time));
         let mut slot = locked(&self.driver);
         if let Some(driver) = slot.as_mut() {
-            driver.holder.local.disarm();
+            driver.core.holder.disarm();
         }
-        let mut state = locked(&self.state);
-        state.has_sleeper = false;
-        state.is_asleep = false;
-        drop(state);
-        self.take_turn(slot, ready, is_awaited);
-    }
-
-    fn take_turn(&self, slot: DriverSlot<'_>, ready: Option<ReadySockets>, is_awaited: bool) {
-        self.take_turn_at(slot, ready, is_awaited, Instant::now());
+        locked(&self.state).sleeper = None;
+        self.take_turn(slot, ready, is_awaited, Instant::now());
     }
 
     /// Without `ready`, the turn is for the rings alone.
-    fn take_turn_at(
+    fn take_turn(
         &self,
         mut slot: DriverSlot<'_>,
         ready: Option<ReadySockets>,
@@ -261,11 +312,11 @@ impl SharedPool {
     ) {
         let has_read_sockets = ready.is_some();
         if let Some(driver) = slot.as_mut() {
-            self.unstage(driver);
+            self.unstage(driver, now);
             match driver.turn(&ready.unwrap_or_default(), self.listener.is_behind(), now) {
                 Ok(due) => {
-                    if !driver.events.is_empty() {
-                        self.listener.on_events(&mut driver.events, is_awaited);
+                    if !driver.core.events.is_empty() {
+                        self.listener.on_events(&mut driver.core.events, is_awaited);
                     }
                     let mut state = self.publish(driver, Some(due), now);
                     if has_read_sockets {
@@ -279,12 +330,20 @@ impl SharedPool {
         self.end_round(&mut locked(&self.state));
     }
 
-    /// Sends without reading. Whatever else comes of it is left for the next turn.
-    pub fn send_now(&self, driver: &mut PoolDriver) {
+    /// Runs `action` after all that is staged, and then sends without reading. Whatever else comes of it is left for the
+    /// next turn.
+    #[inline]
+    fn act_and_send<T>(
+        &self,
+        driver: &mut PoolDriver,
+        action: impl FnOnce(&mut PoolDriver, Instant) -> T,
+    ) -> T {
         let now = Instant::now();
-        self.unstage(driver);
+        self.unstage(driver, now);
+        let outcome = action(driver, now);
         let due = driver.send(now);
         drop(self.publish(driver, Some(due), now));
+        outcome
     }
 
     /// Tells the other threads how the driver stands. One that sleeps must be woken by answers, and when it is due.
@@ -295,30 +354,27 @@ impl SharedPool {
         now: Instant,
     ) -> MutexGuard<'_, TurnState> {
         let mut state = locked(&self.state);
-        let dispatcher = &driver.holder.dispatcher;
-        state.has_idle_slot = dispatcher.has_idle_slot();
-        state.surplus = driver.unfinished().saturating_sub(dispatcher.slots());
-        state.has_rings = !driver.holder.local.is_empty();
-        if !state.is_asleep {
+        state.load = driver.load();
+        if !state.is_asleep() {
             state.due = due.unwrap_or(state.due);
             return state;
         }
-        let soonest = driver.holder.local.arm(now).into_iter().chain(due).min();
+        let soonest = driver.core.holder.arm(now).into_iter().chain(due).min();
         if let Some(due) = soonest.filter(|due| *due < state.due) {
             state.due = due;
-            state.is_asleep = false;
+            state.rouse();
             state.wake_poller();
         }
         state
     }
 
-    pub fn unstage(&self, driver: &mut PoolDriver) {
+    fn unstage(&self, driver: &mut PoolDriver, now: Instant) {
         let mut state = locked(&self.state);
         self.has_staged.store(false, Ordering::Relaxed);
-        if state.staged.count > 0 {
+        if !state.staged.is_empty() {
             std::mem::swap(&mut state.staged, &mut driver.staged);
             drop(state);
-            driver.add_staged();
+            driver.add_staged(now);
         }
     }
 
@@ -334,7 +390,7 @@ impl SharedPool {
     /// Has the background thread take over at once.
     pub fn hurry(&self) {
         let mut state = locked(&self.state);
-        if std::mem::take(&mut state.is_driven_by_callers) && !state.has_sleeper {
+        if std::mem::take(&mut state.is_driven_by_callers) && state.sleeper.is_none() {
             self.background.notify_one();
         }
     }
@@ -344,7 +400,7 @@ impl SharedPool {
         let mut state = locked(&self.state);
         state.closed.get_or_insert(why.clone());
         // What the sleeper has read is still delivered.
-        while state.has_sleeper {
+        while state.sleeper.is_some() {
             state.wake_poller();
             state = self.follow(state, TICK);
         }
@@ -353,7 +409,7 @@ impl SharedPool {
     }
 
     fn wake_sleeper(&self, mut state: MutexGuard<'_, TurnState>) {
-        if std::mem::take(&mut state.is_asleep) {
+        if state.rouse() {
             let poller = state.poller.clone();
             drop(state);
             if let Some(poller) = poller {
@@ -372,7 +428,7 @@ impl SharedPool {
 
     fn end_round(&self, state: &mut TurnState) {
         state.round.0 += 1;
-        if state.is_sleeper_waiting && std::mem::take(&mut state.is_asleep) {
+        if state.sleeper.is_some_and(|sleeper| sleeper.is_waiting) && state.rouse() {
             state.wake_poller();
         }
         if state.followers > 0 {
@@ -388,8 +444,8 @@ impl SharedPool {
         state.wake_poller();
         state.poller = None;
         drop(state);
-        driver.events.push(PoolEvent::Closed(why));
-        self.listener.on_events(&mut driver.events, false);
+        driver.core.events.push(PoolEvent::Closed(why));
+        self.listener.on_events(&mut driver.core.events, false);
         self.end_round(&mut locked(&self.state));
     }
 }

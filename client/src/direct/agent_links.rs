@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{DialError, Link, LinkError, Mailbox};
-use kaon_schema::message::{AgentToHolder, Granted, Heartbeat, HolderToAgent, Installed, Present, Rings};
+use kaon_schema::message::{AgentToHolder, Endpoint, Granted, HolderToAgent, Installed, Present, Rings};
 use kaon_schema::{AgentId, LeaseId};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::ClaimKey;
+use super::agent_session::AgentSession;
 use super::poller::{DialResult, MAILBOX, MASTER, ReadySockets, SocketPoller, WAKE_SOCKETS};
 use crate::connection::Connector;
 
@@ -21,11 +23,12 @@ const AVOIDANCE_TIME: Duration = Duration::from_secs(5);
 const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 
 pub(super) enum LinkEvent {
-    Message(AgentId, AgentToHolder),
+    /// About a lease of this claim.
+    Message(ClaimKey, AgentId, AgentToHolder),
     /// With the rings' memory, and the executor's wake socket.
-    Rings(AgentId, Rings, [OwnedFd; 2]),
+    Rings(ClaimKey, AgentId, Rings, [OwnedFd; 2]),
     /// The connection has ended, and these leases with it.
-    Gone(AgentId, Vec<LeaseId>),
+    Gone(AgentId, Vec<(LeaseId, ClaimKey)>),
     /// An agent can't be dialed. This is the notice for the user.
     Unreachable(String),
     /// The set of agents on which the client wants no leases has changed.
@@ -33,21 +36,20 @@ pub(super) enum LinkEvent {
 }
 
 enum LinkState {
-    /// Dialing with the secret of this lease. The other leases' secrets are presented once it has connected.
-    Dialing(LeaseId, Vec<Installed>),
-    Connected {
-        link: Box<Link>,
-        awaits_room: bool,
-    },
+    /// Dialing with the first secret. The other leases' secrets are presented once it has connected.
+    Dialing(Endpoint, Vec<Installed>),
+    Connected(AgentSession),
 }
 
 pub(super) struct AgentLinks {
     poller: SocketPoller,
     mailbox: Mailbox<DialResult>,
     requires_tls: bool,
+    /// Empty for a client that has no values.
+    store_secret: String,
     agents: FxHashMap<AgentId, LinkState>,
     names: FxHashMap<AgentId, String>,
-    leases: BTreeMap<LeaseId, AgentId>,
+    leases: BTreeMap<LeaseId, (AgentId, ClaimKey)>,
     avoided: BTreeMap<AgentId, Instant>,
     to_flush: Vec<AgentId>,
     pub events: VecDeque<LinkEvent>,
@@ -56,7 +58,7 @@ pub(super) struct AgentLinks {
 }
 
 impl AgentLinks {
-    pub fn new(master: &Link, requires_tls: bool) -> io::Result<Self> {
+    pub fn new(master: &Link, requires_tls: bool, store_secret: String) -> io::Result<Self> {
         let epoll = Arc::new(epoll::create(CreateFlags::CLOEXEC)?);
         let (waker, mailbox) = Mailbox::new()?;
         epoll::add(&*epoll, master, EventData::new_u64(MASTER), EventFlags::IN)?;
@@ -66,6 +68,7 @@ impl AgentLinks {
             poller: SocketPoller { epoll, waker, _mailbox: Arc::new(mailbox.as_fd().try_clone_to_owned()?) },
             mailbox,
             requires_tls,
+            store_secret,
             agents: FxHashMap::default(),
             names: FxHashMap::default(),
             leases: BTreeMap::new(),
@@ -89,27 +92,58 @@ impl AgentLinks {
     }
 
     pub fn has_leases(&self) -> bool {
-        self.leases.values().any(|agent| matches!(self.agents.get(agent), Some(LinkState::Connected { .. })))
+        self.leases.values().any(|&(agent, _)| self.session(agent).is_some())
+    }
+
+    pub fn has_lease_of(&self, claim: ClaimKey) -> bool {
+        self.leases.values().any(|&(_, it)| it == claim)
+    }
+
+    pub fn count(&self) -> usize {
+        self.agents.len()
+    }
+
+    pub fn endpoint(&self, agent: AgentId) -> Option<&Endpoint> {
+        self.session(agent).map(|session| &session.endpoint)
+    }
+
+    /// An agent on this host, whose store this client can write to.
+    pub fn local_store(&self) -> Option<AgentId> {
+        self.agents
+            .keys()
+            .copied()
+            .filter(|&agent| self.session(agent).is_some_and(AgentSession::has_local_store))
+            .min()
+    }
+
+    fn session(&self, agent: AgentId) -> Option<&AgentSession> {
+        match self.agents.get(&agent)? {
+            LinkState::Connected(session) => Some(session),
+            LinkState::Dialing(..) => None,
+        }
+    }
+
+    fn link(&self, agent: AgentId) -> Option<&Link> {
+        self.session(agent)?.link.as_deref()
     }
 
     pub fn on_granted(
         &mut self,
+        claim: ClaimKey,
         Granted { agent, name, mut endpoint, installed, .. }: Granted,
         now: Instant,
     ) {
         let lease = installed.lease;
-        self.leases.insert(lease, agent);
+        self.leases.insert(lease, (agent, claim));
         self.names.insert(agent, name);
         match self.agents.get_mut(&agent) {
             Some(LinkState::Dialing(_, others)) => others.push(installed),
-            Some(LinkState::Connected { .. }) => {
-                self.send(agent, Present { secret: installed.secret }.into())
-            }
+            Some(LinkState::Connected(_)) => self.send(agent, Present { secret: installed.secret }.into()),
             None => {
                 if self.requires_tls {
                     endpoint.socket.clear();
                 }
-                self.agents.insert(agent, LinkState::Dialing(lease, Vec::new()));
+                self.agents.insert(agent, LinkState::Dialing(endpoint.clone(), vec![installed.clone()]));
                 let mut mailbox = self.poller.waker.clone();
                 let dial = move || {
                     mailbox.send_blocking(DialResult::Agent(
@@ -125,22 +159,18 @@ impl AgentLinks {
         }
     }
 
-    pub fn send(&mut self, agent: AgentId, mut message: HolderToAgent) {
-        if let Some(LinkState::Connected { link, .. }) = self.agents.get_mut(&agent) {
-            if let HolderToAgent::Assign(assign) = &mut message {
-                assign.takes_rings = assign.template.executor && link.accept_descriptors();
-            }
-            link.send(message);
+    pub fn send(&mut self, agent: AgentId, message: HolderToAgent) {
+        if let Some(LinkState::Connected(session)) = self.agents.get_mut(&agent) {
+            session.send(message);
             if self.to_flush.last() != Some(&agent) {
                 self.to_flush.push(agent);
             }
         }
     }
 
-    /// Tells every agent that this client is alive.
-    pub fn send_heartbeats(&mut self) {
+    pub fn send_to_all(&mut self, message: &HolderToAgent) {
         for agent in Vec::from_iter(self.agents.keys().copied()) {
-            self.send(agent, Heartbeat {}.into());
+            self.send(agent, message.clone());
         }
     }
 
@@ -164,7 +194,7 @@ impl AgentLinks {
     }
 
     pub fn send_by_lease(&mut self, lease: LeaseId, message: HolderToAgent) {
-        if let Some(&agent) = self.leases.get(&lease) {
+        if let Some(&(agent, _)) = self.leases.get(&lease) {
             self.send(agent, message);
         }
     }
@@ -182,27 +212,40 @@ impl AgentLinks {
 
     /// Drops the agents whose hosts have left this client unanswered for `limit`. They have ended its tasks by then.
     pub fn drop_unreachable(&mut self, limit: Duration) {
-        let is_gone = |entry: &LinkState| matches!(entry, LinkState::Connected { link, .. } if link.is_peer_gone(limit));
-        let gone = self.agents.iter().filter(|(_, entry)| is_gone(entry)).map(|(&agent, _)| agent);
+        let gone = self
+            .agents
+            .keys()
+            .copied()
+            .filter(|&agent| self.link(agent).is_some_and(|it| it.is_peer_gone(limit)));
         for agent in Vec::from_iter(gone) {
             self.drop_agent(agent);
         }
     }
 
     fn is_readable(&self, agent: AgentId) -> bool {
-        let Some(LinkState::Connected { link, .. }) = self.agents.get(&agent) else { return false };
-        poll(&mut [PollFd::new(&**link, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        let Some(link) = self.link(agent) else { return false };
+        poll(&mut [PollFd::new(link, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
     }
 
     pub fn drop_agent(&mut self, agent: AgentId) {
         if let Some(entry) = self.agents.remove(&agent) {
-            // A forked child may hold the socket too, which would keep it open, and in the poller.
-            if let LinkState::Connected { link, .. } = entry {
-                let _ = epoll::delete(&*self.poller.epoll, &*link);
-                link.hang_up();
+            if let LinkState::Connected(mut session) = entry {
+                session.say_goodbye();
+                self.hang_up(session.link);
             }
-            let leases = self.leases.extract_if(.., |_, holder| *holder == agent).map(|(lease, _)| lease);
+            let leases = self
+                .leases
+                .extract_if(.., |_, (on, _)| *on == agent)
+                .map(|(lease, (_, claim))| (lease, claim));
             self.events.push_back(LinkEvent::Gone(agent, leases.collect()));
+        }
+    }
+
+    /// A forked child may hold the socket too, which would keep it open, and in the poller.
+    fn hang_up(&self, link: Option<Box<Link>>) {
+        if let Some(link) = link {
+            let _ = epoll::delete(&*self.poller.epoll, &*link);
+            link.hang_up();
         }
     }
 
@@ -235,7 +278,9 @@ impl AgentLinks {
     /// What goes to the master is so little that its socket always has room, or will by the next heartbeat.
     pub fn flush(&mut self, master: &mut Link) {
         for agent in self.to_flush.drain(..) {
-            let Some(LinkState::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else {
+            let Some(LinkState::Connected(AgentSession { link: Some(link), awaits_room, .. })) =
+                self.agents.get_mut(&agent)
+            else {
                 continue;
             };
             let is_full = link.flush();
@@ -250,6 +295,7 @@ impl AgentLinks {
     fn on_dial_result(&mut self, result: DialResult, now: Instant) {
         match result {
             DialResult::Agent(agent, lease, dialed) => self.on_dialed(agent, lease, dialed, now),
+            DialResult::Resumed(agent, secret, link) => self.on_resumed(agent, &secret, link),
             DialResult::Master(link) => {
                 let watched =
                     epoll::add(&*self.poller.epoll, &link, EventData::new_u64(MASTER), EventFlags::IN);
@@ -259,15 +305,12 @@ impl AgentLinks {
     }
 
     fn on_dialed(&mut self, agent: AgentId, lease: LeaseId, dialed: Result<Link, DialError>, now: Instant) {
-        let Some(LinkState::Dialing(_, others)) = self
-            .agents
-            .get_mut(&agent)
-            .filter(|entry| matches!(entry, LinkState::Dialing(it, _) if *it == lease))
-        else {
+        let Some(LinkState::Dialing(endpoint, secrets)) = self.agents.get(&agent) else { return };
+        let Some((first, others)) = secrets.split_first().filter(|(first, _)| first.lease == lease) else {
             return;
         };
         let mut link = match dialed {
-            Ok(link) => Box::new(link),
+            Ok(link) => link,
             // The lease was over before it was taken up.
             Err(DialError { cause: LinkError::Refused(refused), .. }) if refused.is_unauthorized => {
                 return self.drop_agent(agent);
@@ -277,15 +320,42 @@ impl AgentLinks {
                 return self.avoid(agent, format!("{error}; check its --listen and --advertise"), now);
             }
         };
-        for other in others.drain(..) {
-            link.send(Present { secret: other.secret });
+        for other in others {
+            link.send(Present { secret: other.secret.clone() });
         }
-        if let Err(error) =
-            epoll::add(&*self.poller.epoll, &*link, EventData::new_u64(agent.0), EventFlags::IN)
-        {
+        if let Err(error) = self.watch(agent, &link) {
             return self.avoid(agent, error, now);
         }
-        self.agents.insert(agent, LinkState::Connected { link, awaits_room: true });
+        let session = AgentSession::new(link, endpoint.clone(), first.shard, self.store_secret.clone());
+        self.agents.insert(agent, LinkState::Connected(session));
+        self.read_agent(agent);
+    }
+
+    fn watch(&self, agent: AgentId, link: &Link) -> io::Result<()> {
+        Ok(epoll::add(&*self.poller.epoll, link, EventData::new_u64(agent.0), EventFlags::IN)?)
+    }
+
+    /// Dials again on a thread, if the agent's session can be resumed.
+    fn on_link_lost(&mut self, agent: AgentId, cause: &LinkError) {
+        let Some(LinkState::Connected(session)) = self.agents.get_mut(&agent) else { return };
+        let Some((secret, dial)) = session.suspend(cause) else { return self.drop_agent(agent) };
+        let (lost, mut mailbox) = (session.link.take(), self.poller.waker.clone());
+        self.hang_up(lost);
+        let redial = move || mailbox.send_blocking(DialResult::Resumed(agent, secret, dial()));
+        if std::thread::Builder::new().name("kaon-dial".into()).spawn(redial).is_err() {
+            self.drop_agent(agent);
+        }
+    }
+
+    fn on_resumed(&mut self, agent: AgentId, secret: &str, link: Option<Link>) {
+        if !self.session(agent).is_some_and(|session| session.is_suspended_with(secret)) {
+            return;
+        }
+        let link = link.filter(|link| self.watch(agent, link).is_ok());
+        match (self.agents.get_mut(&agent), link) {
+            (Some(LinkState::Connected(session)), Some(link)) => session.resume(link),
+            _ => return self.drop_agent(agent),
+        }
         self.read_agent(agent);
     }
 
@@ -298,24 +368,28 @@ impl AgentLinks {
     }
 
     fn read_agent(&mut self, agent: AgentId) {
-        let Some(LinkState::Connected { link, awaits_room }) = self.agents.get_mut(&agent) else { return };
-        if *awaits_room {
-            self.to_flush.push(agent);
-        }
+        let Some(LinkState::Connected(session)) = self.agents.get_mut(&agent) else { return };
+        self.to_flush.push(agent);
         let mut read = || -> Result<(), LinkError> {
-            link.fill()?;
-            while let Some(message) = link.pop()? {
-                let Ok(message) = AgentToHolder::try_from(message) else { continue };
-                if let AgentToHolder::LeaseEnd(end) = &message {
-                    self.leases.remove(&end.lease);
+            session.link.as_mut().map_or(Ok(()), |link| link.fill())?;
+            while let Some(message) = session.pop()? {
+                let lease = message.lease();
+                let mut descriptor = || {
+                    let taken = session.link.as_mut().and_then(|link| link.take_descriptor());
+                    taken.ok_or(LinkError::Unexpected("Rings"))
+                };
+                let claim = self.leases.get(&lease).map(|&(_, claim)| claim);
+                if matches!(message, AgentToHolder::LeaseEnd(_)) {
+                    self.leases.remove(&lease);
                 }
-                self.events.push_back(match message {
+                let event = match message {
                     AgentToHolder::Rings(rings) => {
-                        let mut descriptor = || link.take_descriptor().ok_or(LinkError::Unexpected("Rings"));
-                        LinkEvent::Rings(agent, rings, [descriptor()?, descriptor()?])
+                        let descriptors = [descriptor()?, descriptor()?];
+                        claim.map(|claim| LinkEvent::Rings(claim, agent, rings, descriptors))
                     }
-                    message => LinkEvent::Message(agent, message),
-                });
+                    message => claim.map(|claim| LinkEvent::Message(claim, agent, message)),
+                };
+                self.events.extend(event);
             }
             Ok(())
         };
@@ -324,7 +398,7 @@ impl AgentLinks {
             Err(LinkError::Io(error)) if error.raw_os_error() == Some(libc::EMFILE) => {
                 self.avoid(agent, format!("{error}; raise `ulimit -n`"), Instant::now())
             }
-            Err(_) => self.drop_agent(agent),
+            Err(error) => self.on_link_lost(agent, &error),
         }
     }
 }

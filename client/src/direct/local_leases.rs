@@ -57,7 +57,7 @@ pub(super) struct LeaseOutputs<'a> {
     pub dispatcher: &'a mut Dispatcher,
     pub actions: &'a mut Vec<DispatchAction>,
     /// The calls that succeeded, which bypass the dispatcher's results.
-    pub successes: &'a mut Vec<RingAnswer>,
+    pub successes: &'a mut Vec<(AgentId, RingAnswer)>,
 }
 
 #[derive(Default)]
@@ -139,10 +139,12 @@ impl LocalLeases {
         &mut self,
         message: HolderToAgent,
         dispatcher: &Dispatcher,
+        now: Instant,
     ) -> Option<HolderToAgent> {
         let id = match &message {
             HolderToAgent::Tasks(calls) => calls.lease,
             HolderToAgent::TakeBack(request) => request.lease,
+            HolderToAgent::KillCall(call) => call.lease,
             _ => return Some(message),
         };
         let Some(lease) = self.0.get_mut(&id) else { return Some(message) };
@@ -150,6 +152,7 @@ impl LocalLeases {
         match message {
             HolderToAgent::Tasks(calls) => lease.queue.on_calls(calls.tasks),
             HolderToAgent::TakeBack(request) => lease.queue.take_back(request.count),
+            HolderToAgent::KillCall(call) => lease.queue.kill_call(call.index, now),
             _ => {}
         }
         None
@@ -219,7 +222,7 @@ impl LocalLease {
                 answers.iter().map(|answer| (answer.index, answer.run_ns / 1000)),
                 out.actions,
             );
-            out.successes.append(answers);
+            out.successes.extend(answers.drain(..).map(|answer| (self.agent, answer)));
         }
         let mut has_returned = false;
         for effect in self.queue.effects.drain(..) {

@@ -2,11 +2,14 @@
 //!
 //! The master only passes the client's demand to the allocator, and passes leases back, each with a secret that its agent
 //! made. Nothing in the cluster waits for such a client. Recalls go to the agent. A client that falls silent loses its
-//! leases, and its tasks end with its connection to their agent.
+//! leases, and its tasks end with its session with their agent.
 //!
+//! A run has one claim. A pool has one for each kind of executor and for each actor, which all share its connections.
 //! [`DirectHolder`] takes and gives the messages that a master would, so a run doesn't care which of the two schedules it.
 
 mod agent_links;
+mod agent_session;
+mod claim;
 mod local_leases;
 mod poller;
 
@@ -14,21 +17,24 @@ use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use kaon_calls::RingAnswer;
-use kaon_dispatch::{AllocatorRequest, DispatchAction, Dispatcher};
+use kaon_calls::CallQueue;
+use kaon_dispatch::{AllocatorRequest, DispatchAction, Dispatcher, JobEvent};
 use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{
-    AgentToHolder, ClaimOpened, CloseClaim, Demand, Heartbeat, JobOutput, MasterToClient, Notice, OpenClaim,
-    Release, Submit, Supply, Unfit,
+    ClaimOpened, CloseClaim, Demand, Endpoint, Heartbeat, HolderToAgent, Lend, MasterToClient, Notice,
+    OpenClaim, Release, Submit,
 };
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message, limits};
 
 use self::agent_links::{AgentLinks, LinkEvent};
-use self::local_leases::{LeaseOutputs, LocalLeases};
+use self::claim::ClaimKind;
+pub(crate) use self::claim::{ClaimKey, HeldClaim, HolderEvent};
 pub(crate) use self::poller::{ReadySockets, SocketPoller};
-use crate::Error;
 use crate::connection::Connector;
+use crate::{Denial, Error};
 
+/// The claim that a holder is opened with.
+pub(crate) const FIRST_CLAIM: ClaimKey = ClaimKey(0);
 /// How long a client that has no lease waits for a master that has gone.
 const MASTER_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often a client that withholds credit tells its agents that it is alive.
@@ -45,12 +51,16 @@ pub struct Traffic {
     pub with_master: u64,
 }
 
-/// Holds a claim and its leases in the client, and drives a dispatcher for them.
+/// Holds claims and their leases in the client, and drives a dispatcher for each.
 pub(crate) struct DirectHolder {
-    pub dispatcher: Dispatcher,
+    /// In the order of their keys.
+    claims: Vec<HeldClaim>,
+    next_key: ClaimKey,
+    /// The claims that the master has yet to answer, in order.
+    opening: VecDeque<ClaimKey>,
     job: JobId,
-    /// Absent while the master is away, and until it has answered again.
-    claim: Option<ClaimId>,
+    /// Has all its leases on one agent go to one shard, to which it has one connection.
+    affinity: u32,
     connector: Connector,
     /// Since when the master has been away, and why.
     outage: Option<(Instant, String)>,
@@ -58,58 +68,105 @@ pub(crate) struct DirectHolder {
     /// When agents that have not reached a new master are given up.
     reconnect_deadline: Option<Instant>,
     agents: AgentLinks,
-    pub local: LocalLeases,
-    /// For a pool: the calls that succeeded in those leases. They come ahead of what is in `inbox`.
-    pub successes: Vec<RingAnswer>,
-    supply: Option<Supply>,
-    /// The dispatcher's last demand.
-    wanted_slots: u32,
-    unwanted_agents: Vec<AgentId>,
     heartbeat: Duration,
     next_beat: Instant,
-    is_closing: bool,
-    pub actions: Vec<DispatchAction>,
-    /// For the run or the pool: the messages that a master would send it, and executors' requests for blobs.
-    pub inbox: VecDeque<Message>,
+    pub events: VecDeque<HolderEvent>,
     pub traffic: Traffic,
 }
 
+/// What its run or its pool asks.
 impl DirectHolder {
-    pub fn open(master: &mut Link, submit: Submit, connector: Connector) -> Result<Self, Error> {
-        master.send(OpenClaim::of(&submit.template, &submit.policy));
+    /// `store_secret` is empty for a client that has no values.
+    pub fn open(
+        master: &mut Link,
+        submit: Submit,
+        connector: Connector,
+        store_secret: String,
+    ) -> Result<Self, Error> {
+        check_confinement(&connector, &submit)?;
+        // It is never 0, which would leave the choice of an agent's shard to the master.
+        let affinity = u32::from_le_bytes(kaon_runtime::tls::random()).max(1);
+        master.send(OpenClaim { affinity, ..OpenClaim::of(&submit.template, &submit.policy) });
         let opened = loop {
             // Anything else is about a run that was dropped.
             if let Message::ClaimOpened(opened) = master.receive(None)? {
                 break opened;
             }
         };
-        let (job, claim, now) = (opened.job, Some(opened.claim), Instant::now());
+        let (job, now) = (opened.job, Instant::now());
         let dispatcher = Dispatcher::new(job, submit, 0, now).expect("the job was checked");
-        let agents = AgentLinks::new(master, connector.requires_tls()).map_err(Error::Exhausted)?;
+        let mut first = HeldClaim::new(FIRST_CLAIM, dispatcher, ClaimKind::Tasks);
+        first.id = Some(opened.claim);
+        let agents =
+            AgentLinks::new(master, connector.requires_tls(), store_secret).map_err(Error::Exhausted)?;
         let heartbeat = heartbeat(&opened);
         let mut holder = Self {
-            dispatcher,
+            claims: vec![first],
+            next_key: ClaimKey(1),
+            opening: VecDeque::new(),
             job,
-            claim,
+            affinity,
             connector,
             outage: None,
             next_paused_beat: now,
             reconnect_deadline: None,
             agents,
-            local: LocalLeases::default(),
-            successes: Vec::new(),
-            supply: None,
-            wanted_slots: 0,
-            unwanted_agents: Vec::new(),
             heartbeat,
             next_beat: now + heartbeat,
-            is_closing: false,
-            actions: Vec::new(),
-            inbox: VecDeque::new(),
+            events: VecDeque::new(),
             traffic: Traffic::default(),
         };
         holder.take_from_master(master, now)?;
         Ok(holder)
+    }
+
+    /// Opens another claim, for a job that has been checked.
+    pub fn add_claim(
+        &mut self,
+        submit: Submit,
+        is_actor: bool,
+        master: &mut Link,
+        now: Instant,
+    ) -> Result<ClaimKey, Error> {
+        check_confinement(&self.connector, &submit)?;
+        let key = self.next_key;
+        self.next_key.0 += 1;
+        let dispatcher = Dispatcher::new(self.job, submit, 0, now).expect("the job was checked");
+        let claim =
+            HeldClaim::new(key, dispatcher, if is_actor { ClaimKind::NewActor } else { ClaimKind::Tasks });
+        if self.outage.is_none() {
+            master.send(claim.terms(self.affinity));
+            self.opening.push_back(key);
+        }
+        self.claims.push(claim);
+        Ok(key)
+    }
+
+    /// Gives back a claim's leases. What runs in them goes on, and its answers still come.
+    pub fn close_claim(&mut self, key: ClaimKey, master: &mut Link) {
+        let Some(place) = self.place_of(key) else { return };
+        self.claims[place].is_stopped = true;
+        if !std::mem::replace(&mut self.claims[place].is_closed, true) {
+            self.tell_master(place, master, |claim| CloseClaim { claim });
+        }
+    }
+
+    /// Gives back every lease. What runs in them goes on until this is dropped.
+    pub fn close(&mut self, master: &mut Link) {
+        for key in Vec::from_iter(self.claims.iter().map(|claim| claim.key)) {
+            self.close_claim(key, master);
+        }
+        master.flush();
+    }
+
+    /// Lets the client's other work use the cpus of this many slots of a lease.
+    pub fn lend(&mut self, key: ClaimKey, lease: LeaseId, slots: u32, master: &mut Link) {
+        let Some(place) = self.place_of(key) else { return };
+        let lent = &mut self.claims[place].lent;
+        let before = if slots == 0 { lent.remove(&lease) } else { lent.insert(lease, slots) };
+        if before.unwrap_or(0) != slots {
+            self.tell_master(place, master, |claim| Lend { slots, claim, lease });
+        }
     }
 
     pub fn job(&self) -> JobId {
@@ -121,24 +178,121 @@ impl DirectHolder {
         self.agents.poller()
     }
 
-    /// Takes a message that the run or the pool would send to a master, or one for an executor.
-    pub fn send(&mut self, message: Message, now: Instant) {
+    #[inline]
+    pub fn claims(&self) -> &[HeldClaim] {
+        &self.claims
+    }
+
+    #[inline]
+    pub fn claim(&self, key: ClaimKey) -> Option<&HeldClaim> {
+        self.place_of(key).map(|place| &self.claims[place])
+    }
+
+    /// The claim gets a step in this turn.
+    #[inline]
+    pub fn claim_mut(&mut self, key: ClaimKey) -> Option<&mut HeldClaim> {
+        self.place_of(key).map(|place| self.changed(place))
+    }
+
+    /// The first claim that has successes from its rings.
+    #[inline]
+    pub fn claim_with_successes(&mut self) -> Option<&mut HeldClaim> {
+        self.claims.iter_mut().find(|claim| !claim.successes.is_empty())
+    }
+
+    /// The queues of the leases on this host.
+    #[inline]
+    pub fn queues(&self) -> impl Iterator<Item = &CallQueue> {
+        self.claims.iter().flat_map(|claim| claim.local.queues())
+    }
+
+    /// Call before sleeping. Says when to look at the rings even if nothing wakes this process.
+    pub fn arm(&mut self, now: Instant) -> Option<Instant> {
+        self.claims.iter_mut().filter_map(|claim| claim.local.arm(now)).min()
+    }
+
+    #[inline]
+    pub fn disarm(&mut self) {
+        for claim in &mut self.claims {
+            claim.local.disarm();
+        }
+    }
+
+    /// Whether it has leases that a master will recall.
+    pub fn has_leases(&self) -> bool {
+        self.outage.is_none() && self.agents.has_leases()
+    }
+
+    /// How many agents it has dialed.
+    pub fn agent_count(&self) -> usize {
+        self.agents.count()
+    }
+
+    pub fn endpoint(&self, agent: AgentId) -> Option<&Endpoint> {
+        self.agents.endpoint(agent)
+    }
+
+    /// An agent on this host, whose store this client can write to.
+    pub fn local_store(&self) -> Option<AgentId> {
+        self.agents.local_store()
+    }
+
+    /// For a run: the next message that a master would send it.
+    pub fn next_message(&mut self) -> Option<Message> {
+        loop {
+            match self.events.pop_front()? {
+                HolderEvent::Message(_, message) => return Some(message),
+                HolderEvent::Finished(_, agent, reports) => {
+                    return Some(self.to_message(JobEvent::Finished(agent, reports)));
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Takes a message that a run or a pool would send to a master.
+    pub fn send(&mut self, key: ClaimKey, message: Message, now: Instant) {
+        let Some(HeldClaim { dispatcher, actions, .. }) = self.claim_mut(key) else { return };
         match message {
             Message::Inputs(inputs) => {
-                self.dispatcher.on_inputs(inputs, now).expect("the input sender keeps to the window")
+                dispatcher.on_inputs(inputs, now).expect("the input sender keeps to the window")
             }
-            Message::Credit(credit) => self.dispatcher.on_credit(&credit),
-            Message::StreamData(data) => self
-                .dispatcher
-                .on_stream_data(data, &mut self.actions)
-                .expect("its sender keeps to the window"),
-            Message::Cancel(_) => self.dispatcher.cancel(&mut self.actions),
-            Message::Piece(piece) => self.agents.send_by_lease(piece.lease, piece.into()),
-            Message::PieceTaken(taken) => self.agents.send_by_lease(taken.lease, taken.into()),
+            Message::Credit(credit) => dispatcher.on_credit(&credit),
+            Message::StreamData(data) => {
+                dispatcher.on_stream_data(data, actions).expect("its sender keeps to the window")
+            }
+            Message::Cancel(_) => dispatcher.cancel(actions),
             other => unreachable!("a holder takes no {}", other.name()),
         }
     }
 
+    /// For one of the lease's executors.
+    pub fn send_by_lease(&mut self, lease: LeaseId, message: impl Into<HolderToAgent>) {
+        self.agents.send_by_lease(lease, message.into());
+    }
+
+    /// To one agent, or to all.
+    pub fn send_to_agent(&mut self, agent: Option<AgentId>, message: impl Into<HolderToAgent>) {
+        match agent {
+            Some(agent) => self.agents.send(agent, message.into()),
+            None => self.agents.send_to_all(&message.into()),
+        }
+    }
+
+    #[inline]
+    fn place_of(&self, key: ClaimKey) -> Option<usize> {
+        self.claims.binary_search_by_key(&key, |claim| claim.key).ok()
+    }
+
+    #[inline]
+    fn changed(&mut self, place: usize) -> &mut HeldClaim {
+        self.claims[place].is_changed = true;
+        &mut self.claims[place]
+    }
+}
+
+/// Each turn.
+impl DirectHolder {
     /// Reads what a wait has found, and the answers that are in rings.
     pub fn on_ready(
         &mut self,
@@ -152,14 +306,17 @@ impl DirectHolder {
         {
             self.on_master_lost(cause, master, now)?;
         }
-        self.local.on_ready(ready);
-        let (local, mut outputs) = self.local_and_outputs();
-        local.collect(&mut outputs, now);
+        for claim in &mut self.claims {
+            claim.local.on_ready(ready);
+            if claim.dispatcher.held() > 0 {
+                claim.is_changed = true;
+                let (local, mut outputs) = claim.local_and_outputs();
+                local.collect(&mut outputs, now);
+            }
+        }
         self.agents.read(ready, now);
         if let Some(link) = self.agents.new_master.take() {
-            *master = link;
-            self.outage = None;
-            master.send(self.dispatcher.claim());
+            self.on_new_master(link, master, now);
         }
         self.take_from_agents(master, now);
         match &mut self.outage {
@@ -172,11 +329,112 @@ impl DirectHolder {
         Ok(())
     }
 
-    fn local_and_outputs(&mut self) -> (&mut LocalLeases, LeaseOutputs<'_>) {
-        let Self { local, dispatcher, actions, successes, .. } = self;
-        (local, LeaseOutputs { dispatcher, actions, successes })
+    /// Sends what there is to send, and returns when the next step is due.
+    pub fn step(&mut self, master: &mut Link, now: Instant) -> Instant {
+        if self.reconnect_deadline.take_if(|due| *due <= now).is_some() && self.outage.is_none() {
+            for agent in Vec::from_iter(self.claims.iter().flat_map(|claim| claim.dispatcher.absent_agents()))
+            {
+                self.agents.drop_agent(agent);
+            }
+        }
+        if self.next_beat <= now {
+            self.next_beat = now + self.heartbeat;
+            self.agents.drop_unreachable(self.heartbeat * limits::MISSED_HEARTBEATS);
+            self.claims
+                .retain(|it| it.key == FIRST_CLAIM || !it.is_closed || self.agents.has_lease_of(it.key));
+            if self.outage.is_none() {
+                master.send(Heartbeat {});
+            }
+        }
+        let mut due = self.agents.retry(now).map_or(self.next_beat, |due| due.min(self.next_beat));
+        self.take_from_agents(master, now);
+        let mut is_paused = false;
+        for place in 0..self.claims.len() {
+            if !self.claims[place].is_resting(now) {
+                self.step_claim(place, master, now);
+            }
+            due = self.claims[place].due.map_or(due, |it| it.min(due));
+            is_paused |= self.claims[place].dispatcher.is_paused();
+        }
+        if is_paused && self.next_paused_beat <= now {
+            self.next_paused_beat = now + PAUSED_HEARTBEAT;
+            self.agents.send_to_all(&Heartbeat {}.into());
+        }
+        self.agents.flush(master);
+        if is_paused { due.min(self.next_paused_beat) } else { due }
     }
 
+    fn step_claim(&mut self, place: usize, master: &mut Link, now: Instant) {
+        let claim = &mut self.claims[place];
+        let contended = claim.supply.as_ref().is_some_and(|supply| supply.contended);
+        let due =
+            if claim.is_stopped { None } else { claim.dispatcher.step(now, contended, &mut claim.actions) };
+        self.carry_out_all(place, master, now);
+        let (local, mut outputs) = self.claims[place].local_and_outputs();
+        let rings_due = local.feed(&mut outputs, now);
+        self.carry_out_all(place, master, now);
+        self.claims[place].due = due.into_iter().chain(rings_due).min();
+        self.claims[place].is_changed = false;
+    }
+
+    fn carry_out_all(&mut self, place: usize, master: &mut Link, now: Instant) {
+        let mut actions = std::mem::take(&mut self.claims[place].actions);
+        for action in actions.drain(..) {
+            self.carry_out(place, action, master, now);
+        }
+        self.claims[place].actions = actions;
+    }
+
+    fn carry_out(&mut self, place: usize, action: DispatchAction, master: &mut Link, now: Instant) {
+        let claim = &mut self.claims[place];
+        let key = claim.key;
+        match action {
+            DispatchAction::Send(agent, mut message) => {
+                if let HolderToAgent::Assign(assign) = &mut message {
+                    assign.is_actor = claim.kind != ClaimKind::Tasks;
+                }
+                if let Some(message) = claim.local.intercept(message, &claim.dispatcher, now) {
+                    self.traffic.to_agents += 1;
+                    self.agents.send(agent, message);
+                }
+            }
+            DispatchAction::Ask(AllocatorRequest::Demand { slots, avoid }) => {
+                claim.wanted_slots = slots;
+                claim.unwanted_agents = avoid;
+                self.send_demand(place, master);
+            }
+            DispatchAction::Ask(AllocatorRequest::Release { lease, keep }) => {
+                self.tell_master(place, master, |claim| Release { claim, lease, keep })
+            }
+            // A client may hang, so the master doesn't wait to hear that it has filled a lease.
+            DispatchAction::Ask(AllocatorRequest::Filled(_)) | DispatchAction::Requeued(..) => {}
+            DispatchAction::Tell(JobEvent::Finished(agent, reports)) => {
+                self.events.push_back(HolderEvent::Finished(key, agent, reports))
+            }
+            DispatchAction::Tell(event) => {
+                self.events.push_back(HolderEvent::Message(key, self.to_message(event)))
+            }
+        }
+    }
+
+    fn to_message(&self, event: JobEvent) -> Message {
+        event.into_message(self.job, |agent| self.agents.name(agent)).into()
+    }
+
+    fn notify(&mut self, message: String) {
+        self.events.push_back(HolderEvent::Message(FIRST_CLAIM, Notice { job: self.job, message }.into()));
+    }
+
+    /// The claim's last results come first.
+    fn end_claim(&mut self, place: usize, why: String, master: &mut Link, now: Instant) {
+        self.carry_out_all(place, master, now);
+        self.claims[place].is_stopped = true;
+        self.events.push_back(HolderEvent::ClaimEnded(self.claims[place].key, why));
+    }
+}
+
+/// The master.
+impl DirectHolder {
     /// The leases go on. A new master recalls them, and grants others.
     fn on_master_lost(&mut self, cause: LinkError, master: &Link, now: Instant) -> Result<(), LinkError> {
         let why = cause.to_string();
@@ -187,120 +445,113 @@ impl DirectHolder {
             Error::Link(cause) => return Err(cause),
             _ => unreachable!("it was just made"),
         }
-        let message = format!("lost the master: {why}; work goes on where it has leases");
-        self.inbox.push_back(Notice { job: self.job, message }.into());
-        self.claim = None;
+        self.notify(format!("lost the master: {why}; work goes on where it has leases"));
         self.outage = Some((now, why));
-        self.dispatcher.is_cut_off = true;
+        self.opening.clear();
+        for claim in &mut self.claims {
+            claim.id = None;
+            claim.dispatcher.is_cut_off = true;
+        }
         Ok(())
     }
 
-    fn tell_master<M: Into<Message>>(&mut self, master: &mut Link, message: impl FnOnce(ClaimId) -> M) {
-        if let Some(claim) = self.claim {
-            self.traffic.with_master += 1;
-            master.send(message(claim));
+    fn on_new_master(&mut self, link: Link, master: &mut Link, now: Instant) {
+        *master = link;
+        self.outage = None;
+        self.next_beat = now;
+        for claim in self.claims.iter().filter(|claim| claim.wants_leases()) {
+            master.send(claim.terms(self.affinity));
+            self.opening.push_back(claim.key);
         }
-    }
-
-    /// Sends what there is to send, and returns when the next step is due.
-    pub fn step(&mut self, master: &mut Link, now: Instant) -> Instant {
-        let contended = self.supply.as_ref().is_some_and(|supply| supply.contended);
-        if self.reconnect_deadline.take_if(|due| *due <= now).is_some() && self.claim.is_some() {
-            for agent in self.dispatcher.absent_agents() {
-                self.agents.drop_agent(agent);
-            }
-        }
-        if self.next_beat <= now {
-            self.agents.drop_unreachable(self.heartbeat * limits::MISSED_HEARTBEATS);
-        }
-        let retry_due = self.agents.retry(now);
-        self.take_from_agents(master, now);
-        let due =
-            if self.is_closing { None } else { self.dispatcher.step(now, contended, &mut self.actions) };
-        self.carry_out_all(master);
-        let (local, mut outputs) = self.local_and_outputs();
-        let rings_due = local.feed(&mut outputs, now);
-        self.carry_out_all(master);
-        if self.next_beat <= now {
-            self.next_beat = now + self.heartbeat;
-            if self.claim.is_some() {
-                master.send(Heartbeat {});
-            }
-        }
-        let is_paused = self.dispatcher.is_paused();
-        if is_paused && self.next_paused_beat <= now {
-            self.next_paused_beat = now + PAUSED_HEARTBEAT;
-            self.agents.send_heartbeats();
-        }
-        let paused_beat = is_paused.then_some(self.next_paused_beat);
-        self.agents.flush(master);
-        [due, rings_due, retry_due, paused_beat].into_iter().flatten().fold(self.next_beat, Instant::min)
-    }
-
-    /// Gives back every lease. What runs in them goes on until this is dropped.
-    pub fn close(&mut self, master: &mut Link) {
-        if !std::mem::replace(&mut self.is_closing, true) {
-            self.tell_master(master, |claim| CloseClaim { claim });
-            master.flush();
-        }
-    }
-
-    /// Whether it has leases that a master will recall.
-    pub fn has_leases(&self) -> bool {
-        self.claim.is_some() && self.agents.has_leases()
     }
 
     fn take_from_master(&mut self, master: &mut Link, now: Instant) -> Result<(), LinkError> {
         while let Some(message) = master.pop()? {
             self.traffic.with_master += 1;
             let Ok(message) = MasterToClient::try_from(message) else { continue };
+            let place_of = |id: ClaimId| self.claims.iter().position(|claim| claim.id == Some(id));
             match message {
-                MasterToClient::Supply(supply) if Some(supply.claim) == self.claim => self.on_supply(supply),
-                MasterToClient::Granted(granted) if Some(granted.claim) == self.claim && !self.is_closing => {
-                    self.agents.on_granted(granted, now)
+                MasterToClient::Supply(supply) => {
+                    let (Some(place), job) = (place_of(supply.claim), self.job) else { continue };
+                    if let Some(unfit) = self.changed(place).on_supply(supply, job) {
+                        self.events.push_back(HolderEvent::Message(self.claims[place].key, unfit.into()));
+                    }
                 }
-                MasterToClient::ClaimOpened(opened) if self.claim.is_none() && !self.is_closing => {
-                    self.heartbeat = heartbeat(&opened);
-                    self.claim = Some(opened.claim);
-                    self.next_beat = now;
-                    self.wanted_slots = 0;
-                    self.unwanted_agents.clear();
-                    self.reconnect_deadline = Some(now + self.heartbeat * (limits::MISSED_HEARTBEATS + 1));
-                    self.dispatcher.on_new_claim();
+                MasterToClient::Granted(granted) => {
+                    if let Some(place) =
+                        place_of(granted.claim).filter(|&place| self.claims[place].wants_leases())
+                    {
+                        self.agents.on_granted(self.claims[place].key, granted, now)
+                    }
+                }
+                MasterToClient::ClaimOpened(opened) => self.on_claim_opened(&opened, master, now),
+                MasterToClient::Denied(denied) => {
+                    if let Some(place) = self.opening.pop_front().and_then(|key| self.place_of(key)) {
+                        self.end_claim(place, format!("the master refuses: {}", denied.message), master, now);
+                    }
                 }
                 MasterToClient::AgentLost(lost) => self.agents.drop_named(&lost.name),
-                MasterToClient::Notice(notice) => {
-                    self.inbox.push_back(Notice { job: self.job, ..notice }.into())
-                }
+                MasterToClient::Notice(notice) => self.notify(notice.message),
                 _ => {}
             }
         }
         Ok(())
     }
 
-    fn on_supply(&mut self, supply: Supply) {
-        self.dispatcher.on_supply(supply.fitting as usize);
-        let job = self.job();
-        let unfit =
-            |it: &Supply| Some(Unfit { job, nearest: it.nearest.clone(), reason: it.reason.clone()? });
-        let told = self.supply.as_ref().and_then(unfit).map(|it| it.cause_key());
-        if let Some(unfit) = unfit(&supply)
-            && Some(unfit.cause_key()) != told
-        {
-            self.inbox.push_back(unfit.into());
+    fn on_claim_opened(&mut self, opened: &ClaimOpened, master: &mut Link, now: Instant) {
+        let Some(key) = self.opening.pop_front() else { return };
+        self.heartbeat = heartbeat(opened);
+        self.next_beat = self.next_beat.min(now + self.heartbeat);
+        self.reconnect_deadline = Some(now + self.heartbeat * (limits::MISSED_HEARTBEATS + 1));
+        let Some(claim) = self.claim_mut(key).filter(|claim| !claim.is_closed) else {
+            return master.send(CloseClaim { claim: opened.claim });
+        };
+        claim.on_opened(opened.claim);
+        for (&lease, &slots) in &claim.lent {
+            master.send(Lend { slots, claim: opened.claim, lease });
         }
-        self.supply = Some(supply);
     }
 
+    fn tell_master<M: Into<Message>>(
+        &mut self,
+        place: usize,
+        master: &mut Link,
+        message: impl FnOnce(ClaimId) -> M,
+    ) {
+        if let Some(claim) = self.claims[place].id {
+            self.traffic.with_master += 1;
+            master.send(message(claim));
+        }
+    }
+
+    fn send_demand(&mut self, place: usize, master: &mut Link) {
+        let claim = &self.claims[place];
+        let avoid =
+            claim.unwanted_agents.iter().copied().chain(self.agents.avoided()).map(|agent| agent.0).collect();
+        let slots = claim.wanted_slots;
+        self.tell_master(place, master, |claim| Demand { claim, slots, avoid });
+    }
+}
+
+/// The agents.
+impl DirectHolder {
     fn take_from_agents(&mut self, master: &mut Link, now: Instant) {
         while let Some(event) = self.agents.events.pop_front() {
             match event {
-                LinkEvent::Message(agent, message) => self.on_agent_message(agent, message, now),
-                LinkEvent::Rings(agent, rings, descriptors) => {
-                    let poller = self.poller().clone();
-                    if let Err(error) =
-                        self.local.on_rings(agent, &rings, descriptors, poller, &mut self.dispatcher, now)
+                LinkEvent::Message(key, agent, message) => {
+                    let Some(place) = self.place_of(key) else { continue };
+                    self.traffic.from_agents += 1;
+                    self.claims[place].is_changed = true;
+                    let claim = &mut self.claims[place];
+                    if let Some(why) = claim.on_agent_message(agent, message, self.job, &mut self.events, now)
                     {
+                        self.end_claim(place, why, master, now);
+                    }
+                }
+                LinkEvent::Rings(key, agent, rings, descriptors) => {
+                    let poller = self.poller().clone();
+                    let Some(HeldClaim { local, dispatcher, .. }) = self.claim_mut(key) else { continue };
+                    if let Err(error) = local.on_rings(agent, &rings, descriptors, poller, dispatcher, now) {
                         self.agents.avoid(
                             agent,
                             format!("its executors' rings can't be mapped: {error}"),
@@ -308,98 +559,49 @@ impl DirectHolder {
                         );
                     }
                 }
-                LinkEvent::Gone(agent, leases) => {
-                    let (local, mut outputs) = self.local_and_outputs();
-                    local.close(|_, on| on == agent, &mut outputs, now);
-                    self.dispatcher.on_agent_lost(agent, now, &mut self.actions);
-                    for lease in leases {
-                        self.release(lease, 0, master);
+                LinkEvent::Gone(agent, leases) => self.on_agent_gone(agent, &leases, master, now),
+                LinkEvent::Unreachable(message) => self.notify(message),
+                LinkEvent::AvoidanceChanged => {
+                    for place in 0..self.claims.len() {
+                        self.send_demand(place, master);
                     }
                 }
-                LinkEvent::Unreachable(message) => {
-                    self.inbox.push_back(Notice { job: self.job(), message }.into())
-                }
-                LinkEvent::AvoidanceChanged => self.send_demand(master),
             }
         }
     }
 
-    fn on_agent_message(&mut self, agent: AgentId, message: AgentToHolder, now: Instant) {
-        self.traffic.from_agents += 1;
-        match message {
-            AgentToHolder::Leased(leased) => self.dispatcher.on_leased(agent, &leased),
-            AgentToHolder::Reports(reports) => {
-                self.dispatcher.on_reports(agent, reports, now, &mut self.actions)
-            }
-            AgentToHolder::LeaseEnd(end) => {
-                let (local, mut outputs) = self.local_and_outputs();
-                local.close(|lease, _| lease == end.lease, &mut outputs, now);
-                self.dispatcher.on_lease_emptied(agent, end.lease, now);
-            }
-            AgentToHolder::ExecutorEnd(end) => {
-                let (local, mut outputs) = self.local_and_outputs();
-                local.on_executor_end(end, &mut outputs, now);
-            }
-            // These calls were counted as returned when the lease's queue moved here.
-            AgentToHolder::Returned(returned) if self.local.has(returned.lease) => {}
-            AgentToHolder::Returned(returned) => self.dispatcher.on_returned(agent, &returned, now),
-            AgentToHolder::Output(output) if self.dispatcher.on_output(agent, &output) => {
-                self.inbox.push_back(JobOutput { job: self.job(), chunk: output.chunk }.into());
-            }
-            AgentToHolder::StreamCredit(credit) if self.dispatcher.on_stream_credit(agent, &credit) => {
-                self.inbox.push_back(credit.into())
-            }
-            AgentToHolder::Fetch(_) | AgentToHolder::Piece(_) | AgentToHolder::Partial(_) => {
-                self.inbox.push_back(message.into())
-            }
-            // These are from an attempt that has ended.
-            AgentToHolder::Output(_) | AgentToHolder::StreamCredit(_) => {}
-            AgentToHolder::Rings(_) => unreachable!("it comes as an event of its own"),
+    fn on_agent_gone(
+        &mut self,
+        agent: AgentId,
+        leases: &[(LeaseId, ClaimKey)],
+        master: &mut Link,
+        now: Instant,
+    ) {
+        for place in 0..self.claims.len() {
+            let claim = self.changed(place);
+            let (local, mut outputs) = claim.local_and_outputs();
+            local.close(|_, on| on == agent, &mut outputs, now);
+            claim.dispatcher.on_agent_lost(agent, now, &mut claim.actions);
+            self.carry_out_all(place, master, now);
         }
-    }
-
-    fn carry_out_all(&mut self, master: &mut Link) {
-        let mut actions = std::mem::take(&mut self.actions);
-        for action in actions.drain(..) {
-            self.carry_out(action, master);
-        }
-        self.actions = actions;
-    }
-
-    fn carry_out(&mut self, action: DispatchAction, master: &mut Link) {
-        match action {
-            DispatchAction::Send(agent, message) => {
-                if let Some(message) = self.local.intercept(message, &self.dispatcher) {
-                    self.traffic.to_agents += 1;
-                    self.agents.send(agent, message);
-                }
-            }
-            DispatchAction::Ask(AllocatorRequest::Demand { slots, avoid }) => {
-                self.wanted_slots = slots;
-                self.unwanted_agents = avoid;
-                self.send_demand(master);
-            }
-            DispatchAction::Ask(AllocatorRequest::Release { lease, keep }) => {
-                self.release(lease, keep, master)
-            }
-            // A client may hang, so the master doesn't wait to hear that it has filled a lease.
-            DispatchAction::Ask(AllocatorRequest::Filled(_)) | DispatchAction::Requeued(..) => {}
-            DispatchAction::Tell(event) => {
-                self.inbox.push_back(event.into_message(self.job(), |agent| self.agents.name(agent)).into())
+        for &(lease, key) in leases {
+            let Some(place) = self.place_of(key) else { continue };
+            self.claims[place].lent.remove(&lease);
+            self.tell_master(place, master, |claim| Release { claim, lease, keep: 0 });
+            self.events.push_back(HolderEvent::LeaseEnded(lease));
+            if self.claims[place].kind == ClaimKind::Actor(lease) {
+                let why = format!("its agent, {}, was lost", self.agents.name(agent));
+                self.end_claim(place, why, master, now);
             }
         }
+        self.events.push_back(HolderEvent::AgentGone(agent));
     }
+}
 
-    fn send_demand(&mut self, master: &mut Link) {
-        let avoid =
-            self.unwanted_agents.iter().copied().chain(self.agents.avoided()).map(|agent| agent.0).collect();
-        let slots = self.wanted_slots;
-        self.tell_master(master, |claim| Demand { claim, slots, avoid });
-    }
-
-    fn release(&mut self, lease: LeaseId, keep: u32, master: &mut Link) {
-        self.tell_master(master, |claim| Release { claim, lease, keep });
-    }
+/// An agent would refuse such a job too, and that would look like the agent's failure.
+fn check_confinement(connector: &Connector, submit: &Submit) -> Result<(), Error> {
+    let checked = connector.parent.as_ref().map_or(Ok(()), |parent| parent.check_template(&submit.template));
+    checked.map_err(|refusal| Error::Denied { kind: Denial::Forbidden, message: refusal.to_string() })
 }
 
 fn heartbeat(opened: &ClaimOpened) -> Duration {

@@ -19,6 +19,8 @@ pub(super) const WAKE_SOCKETS: Range<u64> = u64::MAX - (1 << 32)..MAILBOX;
 pub(super) enum DialResult {
     /// The outcome of a dial, and the lease whose secret it showed.
     Agent(AgentId, LeaseId, Result<Link, DialError>),
+    /// The outcome of dialing again, with the secret of this session.
+    Resumed(AgentId, String, Option<Link>),
     Master(Link),
 }
 

@@ -1,5 +1,6 @@
 //! An executor's socket to its agent: the greeting, pauses, and the pieces of whatever is too large for a ring.
 
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use kaon_runtime::shm::SharedMemory;
@@ -17,6 +18,43 @@ pub(super) struct GivenRings {
     /// Where it and its client wake each other. Without it, the agent writes the calls.
     pub client: Option<OwnedFd>,
     pub is_timed: bool,
+    /// Empty if the client has no values.
+    pub store_secret: String,
+}
+
+/// How this executor reaches its agent.
+#[derive(Clone)]
+pub(super) struct AgentAddress {
+    pub endpoint: Endpoint,
+    shard: u32,
+    pub lease: LeaseId,
+    pub number: u64,
+    token: String,
+}
+
+impl AgentAddress {
+    pub fn from_environment() -> Result<Self, ExecutorError> {
+        let input = std::env::var("KAON_INPUT").unwrap_or_default();
+        let parse = || {
+            let [socket, uid, shard, lease, number, token] = *input.split(' ').take(6).collect::<Vec<_>>()
+            else {
+                return None;
+            };
+            Some(Self {
+                endpoint: Endpoint { socket: socket.into(), uid: uid.parse().ok()?, ..Endpoint::default() },
+                shard: shard.parse().ok()?,
+                lease: LeaseId(lease.parse().ok()?),
+                number: number.parse().ok()?,
+                token: token.into(),
+            })
+        };
+        parse().ok_or(ExecutorError::NoAgent)
+    }
+
+    /// The first connection is the executor's own, and the second is for the calls that its calls make.
+    pub fn dial(&self) -> Result<Link, ExecutorError> {
+        Ok(kaon_runtime::dial(&self.endpoint, self.shard, &self.token).map_err(Box::new)?)
+    }
 }
 
 pub(super) struct AgentLink {
@@ -28,20 +66,10 @@ pub(super) struct AgentLink {
 }
 
 impl AgentLink {
-    pub fn dial() -> Result<Self, ExecutorError> {
-        let input = std::env::var("KAON_INPUT").unwrap_or_default();
-        let parse = || {
-            let [socket, uid, shard, lease, number, token] = *input.split(' ').take(6).collect::<Vec<_>>()
-            else {
-                return None;
-            };
-            let endpoint = Endpoint { socket: socket.into(), uid: uid.parse().ok()?, ..Endpoint::default() };
-            Some((endpoint, shard.parse().ok()?, LeaseId(lease.parse().ok()?), number.parse().ok()?, token))
-        };
-        let (endpoint, shard, lease, number, token) = parse().ok_or(ExecutorError::NoAgent)?;
-        let mut link = kaon_runtime::dial(&endpoint, shard, token).map_err(Box::new)?;
+    pub fn dial(address: &AgentAddress) -> Result<Self, ExecutorError> {
+        let mut link = address.dial()?;
         link.accept_descriptors();
-        Ok(Self { link, lease, number, must_pause: false })
+        Ok(Self { link, lease: address.lease, number: address.number, must_pause: false })
     }
 
     pub fn send(&mut self, message: impl Into<ExecutorToAgent>) {
@@ -64,7 +92,7 @@ impl AgentLink {
         let mut descriptor = || self.link.take_descriptor().ok_or(ExecutorError::NoRings);
         let memory = SharedMemory::map(descriptor()?).map_err(ExecutorError::Exhausted)?;
         let client = if rings.client_has_rings { Some(descriptor()?) } else { None };
-        Ok(GivenRings { memory, client, is_timed: rings.is_timed })
+        Ok(GivenRings { memory, client, is_timed: rings.is_timed, store_secret: rings.store_secret })
     }
 
     /// Says that no call runs, and waits until it may go on. The agent may close the socket instead.
@@ -90,9 +118,23 @@ impl AgentLink {
     }
 
     pub fn fetch(&mut self, blob: u64) -> Result<Vec<u8>, ExecutorError> {
+        let mut whole = Vec::new();
+        self.fetch_pieces(blob, |total, piece| {
+            whole.try_reserve_exact(total.saturating_sub(whole.len()))?;
+            whole.extend_from_slice(piece);
+            Ok(())
+        })?;
+        Ok(whole)
+    }
+
+    /// Gives `take` the blob's size with each of its pieces.
+    pub fn fetch_pieces(
+        &mut self,
+        blob: u64,
+        mut take: impl FnMut(usize, &[u8]) -> io::Result<()>,
+    ) -> Result<(), ExecutorError> {
         let (lease, executor) = (self.lease, self.number);
-        let (mut whole, mut asked, mut awaited) = (Vec::new(), limits::PIECE_BYTES, 1);
-        let mut failure = None;
+        let (mut asked, mut awaited, mut failure) = (limits::PIECE_BYTES, 1, None);
         self.link.send(Fetch { lease, executor, blob, offset: 0 });
         while awaited > 0 {
             let piece = match self.receive()? {
@@ -100,24 +142,21 @@ impl AgentLink {
                 other => return Err(unexpected(other).into()),
             };
             awaited -= 1;
-            let total = piece.total.map(|total| (total as usize).min(limits::PAYLOAD_BYTES));
-            let room = total.ok_or(ExecutorError::NoBlob(blob)).and_then(|total| {
-                let reserved = whole.try_reserve_exact(total.saturating_sub(whole.len()));
-                reserved.map_err(|error| ExecutorError::Exhausted(error.into()))
-            });
-            failure = failure.or(room.err());
+            // After a failure, the pieces that were asked for still have to be read.
             if failure.is_some() {
                 continue;
             }
-            whole.extend_from_slice(&piece.bytes);
-            while awaited < limits::PIECE_WINDOW && Some(asked) < total {
+            let total = piece.total.map(|total| (total as usize).min(limits::PAYLOAD_BYTES));
+            let taken = total.map(|total| take(total, &piece.bytes).map_err(ExecutorError::Exhausted));
+            failure = taken.unwrap_or(Err(ExecutorError::NoBlob(blob))).err();
+            while failure.is_none() && awaited < limits::PIECE_WINDOW && Some(asked) < total {
                 self.link.send(Fetch { lease, executor, blob, offset: asked as u64 });
                 asked += limits::PIECE_BYTES;
                 awaited += 1;
             }
         }
         self.take_notices()?;
-        failure.map_or(Ok(whole), Err)
+        failure.map_or(Ok(()), Err)
     }
 
     /// Returns once the client has the whole value.

@@ -9,15 +9,18 @@ mod agent_link;
 mod chunk;
 mod rings;
 mod session;
+mod values;
 
 use std::fmt::Display;
-use std::sync::{Arc, Condvar, Mutex};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::time::Duration;
 
 use kaon_runtime::{DialError, LinkError};
 
+use self::agent_link::AgentAddress;
 use self::session::ExecutorSession;
-use crate::locked;
+use crate::calls::values::{NestedPort, PoolPort};
+use crate::{Submitter, ValueBytes, locked};
 
 /// A call with several items is meant to take 2 ms. One that has taken this long gives up those that have not started.
 pub(crate) const OVERDUE: Duration = Duration::from_millis(25);
@@ -62,17 +65,58 @@ pub struct TakenItem {
     pub is_last: bool,
 }
 
+/// The answer of a call that may return several values, or large ones that stay in the agent's store.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ValuesAnswer<'a> {
+    /// As many as the call [returns](Executor::returns). Each is its parts, joined.
+    pub values: &'a [&'a [&'a [u8]]],
+    /// For the pool's [listener](crate::calls::Listener). It is appended to a lone value that goes back at once.
+    pub note: &'a [u8],
+    /// The number of a [`Blob`](crate::Blob) that the call would need if it ran again.
+    pub blob: Option<u64>,
+}
+
+/// Gives the pool that an executor is in, from any of its threads.
+#[derive(Clone)]
+pub struct PoolFinder {
+    address: Arc<Mutex<AgentAddress>>,
+    port: Arc<OnceLock<Arc<NestedPort>>>,
+}
+
+impl PoolFinder {
+    /// As [`Executor::submitter`].
+    pub fn submitter(&self) -> Result<Submitter, ExecutorError> {
+        // The lock lets only one thread dial.
+        let address = locked(&self.address);
+        let port = match self.port.get() {
+            Some(port) => port,
+            None => {
+                let opened = NestedPort::open(
+                    address.dial()?,
+                    address.lease,
+                    address.number,
+                    address.endpoint.clone(),
+                )?;
+                self.port.get_or_init(|| opened)
+            }
+        };
+        Ok(Submitter::new(PoolPort::Nested(port.clone())))
+    }
+}
+
 /// An executor's connection to its agent, for a program that needs more than [`serve`].
-pub struct Executor(Arc<(Mutex<ExecutorSession>, Condvar)>);
+pub struct Executor(Arc<(Mutex<ExecutorSession>, Condvar)>, PoolFinder);
 
 impl Executor {
     /// Connects to the agent that started this process. It works once.
     pub fn connect() -> Result<Self, ExecutorError> {
-        let shared = Arc::new((Mutex::new(ExecutorSession::open()?), Condvar::new()));
+        let (address, port) = (AgentAddress::from_environment()?, Arc::default());
+        let shared =
+            Arc::new((Mutex::new(ExecutorSession::open(&address, Arc::clone(&port))?), Condvar::new()));
         let watched = shared.clone();
         let thread = std::thread::Builder::new().name("kaon-watchdog".into());
         thread.spawn(move || watch(&watched.0, &watched.1)).map_err(ExecutorError::Exhausted)?;
-        Ok(Self(shared))
+        Ok(Self(shared, PoolFinder { address: Arc::new(Mutex::new(address)), port }))
     }
 
     /// Waits for the next call, and gives its input. There is none once the executor should end. What a program
@@ -97,6 +141,35 @@ impl Executor {
             Err(ExecutorError::Link(LinkError::Closed)) => Ok(false),
             other => other.map(|()| true),
         }
+    }
+
+    /// The values that the running call was given as arguments, in order. They are this call's own to change.
+    pub fn take_arguments(&mut self) -> Vec<ValueBytes> {
+        std::mem::take(&mut locked(&self.0.0).arguments)
+    }
+
+    /// How many values the running call has to return.
+    pub fn returns(&self) -> u32 {
+        locked(&self.0.0).returns()
+    }
+
+    /// The pool that this executor is in, for a call to make calls. While a call waits for a value, its cpus and its place
+    /// among the pool's executors go to other calls.
+    pub fn submitter(&self) -> Result<Submitter, ExecutorError> {
+        self.1.submitter()
+    }
+
+    /// For threads that need the [submitter](Self::submitter) and don't have this.
+    pub fn pool_finder(&self) -> PoolFinder {
+        self.1.clone()
+    }
+
+    /// Answers the call with values.
+    ///
+    /// # Panics
+    /// If there is no call to answer.
+    pub fn answer_values(&mut self, answer: ValuesAnswer<'_>) -> Result<(), ExecutorError> {
+        locked(&self.0.0).answer_values(answer)
     }
 
     /// Answers the call with a value, or with an error. Either may be any bytes.

@@ -26,7 +26,7 @@ pub(super) struct CallSource {
 }
 
 impl CallSource {
-    pub fn new(GivenRings { memory, client, is_timed }: GivenRings) -> Self {
+    pub fn new(GivenRings { memory, client, is_timed, .. }: GivenRings) -> Self {
         let (end, now_ns) = (CalleeEnd::new(memory), monotonic_ns());
         Self {
             end,
@@ -40,7 +40,12 @@ impl CallSource {
     }
 
     /// Waits for a call, and starts it. Returns its index, and puts its envelope in `input`.
-    pub fn next(&mut self, agent: &mut AgentLink, input: &mut Vec<u8>) -> Result<u64, LinkError> {
+    pub fn next(
+        &mut self,
+        agent: &mut AgentLink,
+        input: &mut Vec<u8>,
+        mut before_sleep: impl FnMut(),
+    ) -> Result<u64, LinkError> {
         // The program may have done anything since its last answer, and that counts against no timeout.
         let mut must_read_clock = self.is_timed;
         loop {
@@ -59,6 +64,7 @@ impl CallSource {
                 self.set_running(0);
                 return Ok(index);
             } else if !self.spin_wait.spin(Duration::MAX, PollCost::Memory, || self.end.can_claim()) {
+                before_sleep();
                 self.sleep(agent)?;
             }
             must_read_clock = true;

@@ -8,8 +8,8 @@ use kaon_schema::message::{Lend, Submit};
 use kaon_schema::{JobId, Message};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::direct::DirectHolder;
-use crate::{Client, Denial, Error};
+use crate::direct::{DirectHolder, FIRST_CLAIM};
+use crate::{Client, Error};
 
 pub(crate) struct RunScheduler<'a> {
     master: &'a mut Link,
@@ -24,13 +24,7 @@ impl<'a> RunScheduler<'a> {
         let is_lending = client.is_nested().then_some(false);
         let (connector, master) = (&client.connector, &mut client.link);
         if is_direct {
-            // An agent would refuse it too, and that would look like the agent's failure.
-            if let Some(Err(refusal)) =
-                connector.parent.as_ref().map(|it| it.check_template(&submit.template))
-            {
-                return Err(Error::Denied { kind: Denial::Forbidden, message: refusal.to_string() });
-            }
-            let holder = DirectHolder::open(master, submit, connector.clone())?;
+            let holder = DirectHolder::open(master, submit, connector.clone(), String::new())?;
             return Ok((holder.job(), Self { master, holder: Some(Box::new(holder)), is_lending }));
         }
         master.send(submit);
@@ -44,7 +38,7 @@ impl<'a> RunScheduler<'a> {
 
     pub fn send(&mut self, message: impl Into<Message>) {
         match &mut self.holder {
-            Some(holder) => holder.send(message.into(), Instant::now()),
+            Some(holder) => holder.send(FIRST_CLAIM, message.into(), Instant::now()),
             None => self.master.send(message),
         }
     }
@@ -67,7 +61,7 @@ impl<'a> RunScheduler<'a> {
 
     pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
         match &mut self.holder {
-            Some(holder) => Ok(holder.inbox.pop_front()),
+            Some(holder) => Ok(holder.next_message()),
             None => self.master.pop(),
         }
     }
@@ -86,7 +80,7 @@ impl<'a> RunScheduler<'a> {
         };
         let now = Instant::now();
         let due = holder.step(self.master, now);
-        if !holder.inbox.is_empty() {
+        if !holder.events.is_empty() {
             return Ok(false);
         }
         let left = deadline.map_or(due, |deadline| deadline.min(due)).saturating_duration_since(now);

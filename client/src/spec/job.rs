@@ -158,7 +158,8 @@ impl Job {
         Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon, detach: None })
     }
 
-    /// The same for a pool: the command is an executor, and the tasks are the calls to come.
+    /// The same for a pool: the command is an executor, and the tasks are the calls to come. [`TaskSpec::for_executors`]
+    /// completes it.
     pub(crate) fn to_submit_for_calls(&self, is_embedded: bool) -> Result<Submit, BadJob> {
         if matches!(self.tasks, Tasks::Inputs(_)) {
             return Err(BadJob::PoolWithInputs);
@@ -173,8 +174,19 @@ impl Job {
         let template = Arc::make_mut(&mut submit.template);
         template.executor = true;
         self.inheritance().add_to(template, is_embedded);
+        Ok(submit)
+    }
+}
+
+impl TaskSpec {
+    /// A pool's job, with this spec's needs, conditions, timeout and retries.
+    pub(crate) fn for_executors(&self, pool: &Submit) -> Result<Submit, BadJob> {
+        let mut submit = Submit { policy: self.policy(), ..pool.clone() };
+        let template = Arc::make_mut(&mut submit.template);
+        template.on = self.on.clone();
+        template.timeout_us = self.timeout.map(super::values::micros);
         environment::limit_threads(template, submit.policy.needs.milli_cpus);
-        submit.template.check()?;
+        template.check_for_job(&submit.policy)?;
         Ok(submit)
     }
 }

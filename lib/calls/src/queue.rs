@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::shm::SharedMemory;
 use kaon_schema::message::{Reports, Returned, Task, Tasks};
-use kaon_schema::{ClaimId, LeaseId, Report, limits};
+use kaon_schema::{ClaimId, LeaseId, Outcome, Report, limits};
 use rustc_hash::FxHashSet;
 
 use crate::answer::RingAnswer;
@@ -40,7 +40,7 @@ pub enum QueueEffect {
     SendBatch(u64, Tasks),
     /// Wake the executor of this number, which has rings.
     Wake(u64),
-    /// End the executor of this number, whose rings are corrupt.
+    /// End the executor of this number, whose rings are corrupt or whose call is canceled.
     Kill(u64),
 }
 
@@ -108,6 +108,22 @@ impl CallQueue {
         }
     }
 
+    /// Ends a call as canceled. If it runs, its executor is killed, and the report comes with that executor's end.
+    pub fn kill_call(&mut self, index: u64, now: Instant) {
+        if let Some(ring) = self.rings.iter_mut().find(|ring| ring.has_call(index)) {
+            ring.take_back(&mut self.waiting);
+        }
+        self.collect(now);
+        if let Some(ring) = self.rings.iter_mut().find(|ring| ring.has_call(index)) {
+            ring.is_killed = true;
+            self.effects.push(QueueEffect::Kill(ring.number));
+        } else if let Some(place) = self.waiting.iter().position(|call| call.index == index)
+            && let Some(Task { attempt, .. }) = self.waiting.remove(place)
+        {
+            self.report(vec![Report { index, attempt, outcome: Outcome::Canceled, ..Report::default() }]);
+        }
+    }
+
     /// Gives back every call that has not started, as far as that is known.
     pub fn give_back_all(&mut self) {
         for ring in &mut self.rings {
@@ -157,7 +173,10 @@ impl CallQueue {
 
     /// Removes an executor, and gives `report` to the call that it was running. If it never got as far as being added, and
     /// couldn't start, the call that has waited longest gets the report.
-    pub fn on_executor_end(&mut self, number: u64, report: Report, now: Instant) {
+    pub fn on_executor_end(&mut self, number: u64, mut report: Report, now: Instant) {
+        if self.rings.iter().any(|ring| ring.number == number && ring.is_killed) {
+            report.outcome = Outcome::Canceled;
+        }
         let is_batch = self.batches.contains_key(&number);
         let blamed = match self.remove_executor(number, now) {
             Some(started) if is_batch && started.len() > 1 => return self.return_suspects(&started),

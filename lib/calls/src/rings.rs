@@ -34,19 +34,31 @@ pub(crate) struct RingExecutor {
     end: CallerEnd<RingCall>,
     /// When it last answered, or got a call while it had none.
     pub progress_at: Instant,
+    /// Whether it is being killed to cancel its call. It gets no other.
+    pub is_killed: bool,
 }
 
 impl RingExecutor {
     pub fn new(number: u64, memory: SharedMemory, now: Instant) -> Self {
-        Self { number, health: RingHealth::Fresh, end: CallerEnd::new(memory), progress_at: now }
+        Self {
+            number,
+            health: RingHealth::Fresh,
+            end: CallerEnd::new(memory),
+            progress_at: now,
+            is_killed: false,
+        }
     }
 
     pub fn owed(&self) -> usize {
         self.end.owed()
     }
 
+    pub fn has_call(&self, index: u64) -> bool {
+        self.end.owed_calls().any(|call| call.0.index == index)
+    }
+
     pub fn is_idle(&self) -> bool {
-        self.owed() == 0 && self.health != RingHealth::Corrupt
+        self.owed() == 0 && !self.is_killed && self.health != RingHealth::Corrupt
     }
 
     pub fn has_answers(&self) -> bool {
@@ -56,6 +68,7 @@ impl RingExecutor {
     /// Moves calls into the ring until it has `depth` of them.
     pub fn fill(&mut self, waiting: &mut VecDeque<Task>, depth: usize, now: Instant) {
         let depth = match self.health {
+            _ if self.is_killed => 0,
             RingHealth::Fresh | RingHealth::Stalled => depth.min(1),
             RingHealth::Working => depth,
             RingHealth::Corrupt => 0,

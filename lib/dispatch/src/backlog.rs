@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 
 use crate::health::AgentFailure;
 use crate::history::{CRASH_BUDGET, History};
+use crate::preferred::PreferredCalls;
 
 /// How long a retry waits for another agent before it takes any.
 pub(crate) const AVOIDANCE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -112,6 +113,7 @@ pub(crate) struct Backlog {
     next_input: u64,
     /// Tasks that the driver has added one by one: a detached job's from the store, or a pool's calls.
     picked: VecDeque<TrackedTask>,
+    pub preferred: PreferredCalls,
     pub submitted_at: Instant,
     /// How many tasks are here that have never been sent.
     fresh: u64,
@@ -136,6 +138,7 @@ impl Backlog {
             inputs: VecDeque::new(),
             next_input: 0,
             picked: VecDeque::new(),
+            preferred: PreferredCalls::default(),
             submitted_at: now,
             issued: 0,
             horizon: horizon.unwrap_or(u64::MAX),
@@ -166,6 +169,7 @@ impl Backlog {
 
     /// Drops those of `calls` that are here and have never started, and moves them to `withdrawn`.
     pub fn withdraw(&mut self, calls: &mut FxHashSet<u64>, withdrawn: &mut FxHashSet<u64>) {
+        self.preferred.retain(|task| !(calls.remove(&task.index) && withdrawn.insert(task.index)));
         let before = self.picked.len();
         self.picked.retain(|task| !(calls.remove(&task.index) && withdrawn.insert(task.index)));
         self.fresh -= (before - self.picked.len()) as u64;
@@ -202,12 +206,12 @@ impl Backlog {
     }
 
     pub fn waiting(&self) -> u64 {
-        self.retry_count + self.fresh
+        self.retry_count + self.fresh + self.preferred.count()
     }
 
     /// How many tasks could be sent now, given the right agents.
     pub fn runnable(&self) -> u64 {
-        self.retry_count + self.fresh_in_horizon()
+        self.retry_count + self.fresh_in_horizon() + self.preferred.count()
     }
 
     pub fn has_last_attempt(&self) -> bool {
@@ -215,6 +219,15 @@ impl Backlog {
     }
 
     pub fn take(&mut self, opening: FreeSlot, now: Instant) -> Option<TrackedTask> {
+        if opening.takes_fresh && self.preferred.count() > 0 {
+            // In a queue, it would be taken back for the first idle slot elsewhere.
+            if opening.queued && self.preferred.has_for(opening.agent) {
+                return None;
+            }
+            if let Some(task) = self.preferred.take(opening.agent) {
+                return Some(task);
+            }
+        }
         let suits = |placement: &Placement| {
             !placement.avoid.contains(&opening.agent)
                 && (opening.takes_last_attempt || placement.crash_risk != CrashRisk::LastAttempt)
@@ -271,7 +284,9 @@ impl Backlog {
     /// The agents that no runnable task would go to, given those that take no fresh ones.
     pub fn unusable_agents(&self, no_fresh: impl Iterator<Item = AgentId>) -> Vec<AgentId> {
         let mut agents: Vec<AgentId> = match self.retry_groups.keys().next() {
-            Some(placement) if self.fresh_in_horizon() == 0 => placement.avoid.clone(),
+            Some(placement) if self.fresh_in_horizon() + self.preferred.count() == 0 => {
+                placement.avoid.clone()
+            }
             _ => no_fresh.collect(),
         };
         agents.retain(|agent| self.retry_groups.keys().all(|placement| placement.avoid.contains(agent)));
@@ -310,6 +325,7 @@ impl Backlog {
         self.ranges = VecDeque::new();
         self.inputs = VecDeque::new();
         self.picked = VecDeque::new();
+        self.preferred = PreferredCalls::default();
         self.fresh = 0;
         self.retry_count = 0;
         self.open = false;

@@ -7,7 +7,7 @@ use std::collections::hash_map::Entry;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    self, Assign, Credit, Inputs, Kill, Leased, OpenClaim, Output, Reports, Returned, StreamCredit,
+    self, Assign, Credit, Inputs, Kill, KillCall, Leased, OpenClaim, Output, Reports, Returned, StreamCredit,
     StreamData, Submit, TakeBack, Tasks, Window,
 };
 use kaon_schema::{AgentId, ClaimId, Constraint, JobId, LeaseId, Outcome, Resources, limits};
@@ -15,10 +15,10 @@ use rustc_hash::FxHashSet;
 
 use crate::backlog::TrackedTask;
 use crate::demand::DemandTracker;
-use crate::job::{DispatchError, JobProgress, StoredTasks};
+use crate::job::{CallLimits, DispatchError, JobProgress, StoredTasks};
 use crate::leases::{HeldLease, HeldLeases, LeaseCondition};
 use crate::streaks::StreakContext;
-use crate::{AllocatorRequest, DispatchAction, History, JobEvent};
+use crate::{AllocatorRequest, CallPreference, DispatchAction, History, JobEvent};
 
 /// How long idle slots are kept while nobody else wants any.
 const LINGER: Duration = Duration::from_millis(100);
@@ -159,6 +159,37 @@ impl Dispatcher {
         self.job.backlog.push_picked(TrackedTask::new(index, input, history, now), now);
     }
 
+    /// Adds a call that goes first, or that prefers an agent.
+    pub fn on_preferred_call(
+        &mut self,
+        index: u64,
+        input: Vec<u8>,
+        preference: CallPreference,
+        now: Instant,
+    ) {
+        self.job.backlog.preferred.push(TrackedTask::new(index, input, History::FRESH, now), preference, now);
+    }
+
+    /// How many more of those it would take now.
+    pub fn room_for_preferred_calls(&self) -> u64 {
+        u64::from(limits::PREFETCH_TASKS).saturating_sub(self.job.backlog.preferred.count())
+    }
+
+    /// Sets a pool's limits.
+    #[inline]
+    pub fn set_limits(&mut self, limits: CallLimits) {
+        self.job.limits = limits;
+    }
+
+    /// Has a call's lease end it, if it is out. Returns whether it is.
+    pub fn kill_call(&self, index: u64, out: &mut Vec<DispatchAction>) -> bool {
+        let found = self.leases.iter().find(|(_, lease)| lease.tasks.contains_key(&index));
+        if let Some((id, lease)) = found {
+            out.push(DispatchAction::Send(lease.agent, KillCall { lease: id, index }.into()));
+        }
+        found.is_some()
+    }
+
     /// Records which tasks are still in a detached job's store, or in a pool's own queue. The job doesn't end until they have come.
     pub fn expect(&mut self, expected: StoredTasks) {
         self.job.expected = expected;
@@ -276,6 +307,11 @@ impl Dispatcher {
     /// How many slots it holds.
     pub fn slots(&self) -> u64 {
         self.leases.slots
+    }
+
+    /// How many of its slots have no task.
+    pub fn idle_slots(&self) -> u64 {
+        self.leases.slots + self.leases.in_recalled_slots - self.leases.running
     }
 
     /// Whether a new task could start at once.
@@ -483,7 +519,12 @@ impl Dispatcher {
                 out.push(DispatchAction::Send(lease.agent, Window { lease: id, bytes }.into()));
                 true
             });
+            self.shorten_queues(out);
+            let room = self.job.limits.most_out.map(|most| most.saturating_sub(self.leases.tasks_out));
+            let held_back = budget - room.map_or(budget, |room| room.min(budget.into()) as u32);
+            budget -= held_back;
             self.fill(&mut budget, now, out);
+            budget += held_back;
             // That may have used up what a paused agent was allowed.
             streaks_due = self.review_streaks(now, out);
         } else if contended && !std::mem::replace(&mut self.has_emptied_queues, true) {
@@ -526,6 +567,19 @@ impl Dispatcher {
         self.job.health.review_streaks(context, now, out)
     }
 
+    /// Takes back the queues that are longer than the pool's limit.
+    fn shorten_queues(&mut self, out: &mut Vec<DispatchAction>) {
+        let Some(each) = self.job.limits.most_queued else { return };
+        self.leases.change_while(LeaseCondition::Queued, |id, lease| {
+            let count = lease.queued().saturating_sub(each.saturating_mul(lease.slots));
+            if count > 0 {
+                out.push(DispatchAction::Send(lease.agent, TakeBack { lease: id, count }.into()));
+                lease.taking_back = true;
+            }
+            true
+        });
+    }
+
     /// Free slots come first, then queues, then taking back from queues for slots that are still free.
     fn fill(&mut self, budget: &mut u32, now: Instant, out: &mut Vec<DispatchAction>) {
         let job = &mut self.job;
@@ -566,14 +620,13 @@ impl Dispatcher {
         // A paused job can start nothing, so it wants no recalled slot back.
         let usable = if self.job.is_paused() { usable.min(self.leases.slots) } else { usable };
         let beside = adopted + self.job.expected.unaccounted;
-        let most = self
-            .job
-            .policy
-            .max_running
-            .map_or(u32::MAX.into(), |most| u64::from(most).saturating_sub(beside));
-        let wanted = if self.job.health.fitting == 0 { 0 } else { usable.min(most) as u32 };
+        let CallLimits { extra_slots, least_slots, keeps_idle_slots, .. } = self.job.limits;
+        let most = self.job.policy.max_running.map(|most| most.saturating_add(extra_slots));
+        let most = most.map_or(u32::MAX.into(), |most| u64::from(most).saturating_sub(beside));
+        let wanted = if self.job.health.fitting == 0 { 0 } else { usable.min(most) as u32 }.max(least_slots);
         let held = (self.leases.slots + self.leases.in_recalled_slots).saturating_sub(adopted);
-        let surplus = if self.is_cut_off { 0 } else { held.saturating_sub(wanted.into()) };
+        let keeps_all = self.is_cut_off || (keeps_idle_slots && !contended);
+        let surplus = if keeps_all { 0 } else { held.saturating_sub(wanted.into()) };
         self.idle_since = (surplus > 0 && self.leases.count(LeaseCondition::Idle) > 0)
             .then(|| self.idle_since.unwrap_or(now));
         let linger = match (self.job.template.executor, contended) {
@@ -638,6 +691,7 @@ fn send(
                 template: job.template.clone(),
                 durable: job.is_detached,
                 takes_rings: false,
+                is_actor: false,
             };
             out.push(DispatchAction::Send(lease.agent, assign.into()));
         }

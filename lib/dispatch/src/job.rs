@@ -48,6 +48,21 @@ pub struct StoredTasks {
     pub awaits_agents: bool,
 }
 
+/// How a pool's driver changes what its dispatcher would do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CallLimits {
+    /// The most calls that are queued for each slot. Calls that come later can't pass those.
+    pub most_queued: Option<u32>,
+    /// The most calls that are out at once.
+    pub most_out: Option<u64>,
+    /// Slots that it may have beyond the job's limit on running tasks, since their calls wait for other calls.
+    pub extra_slots: u32,
+    /// Slots that it wants even with no call.
+    pub least_slots: u32,
+    /// Whether idle slots stay for as long as no other claim waits.
+    pub keeps_idle_slots: bool,
+}
+
 pub(crate) struct JobProgress {
     pub id: JobId,
     pub template: Arc<Template>,
@@ -71,6 +86,7 @@ pub(crate) struct JobProgress {
     pub round_us: u64,
     /// What a detached job's driver has yet to add, and to adopt.
     pub expected: StoredTasks,
+    pub limits: CallLimits,
     /// Of a detached job: the tasks that have come back since the last review.
     requeued: Vec<(u64, History)>,
     ever_started: bool,
@@ -111,6 +127,7 @@ impl JobProgress {
             age_us: 0,
             round_us: 0,
             expected: StoredTasks::default(),
+            limits: CallLimits::default(),
             requeued: Vec::new(),
             ever_started: false,
             has_reported_wait: false,
@@ -193,7 +210,8 @@ impl JobProgress {
             && self.policy.delay_us == 0
             && self.slot_numbers.is_none()
             && !self.health.is_unproven(lease.agent);
-        if queues { self.prefetch.depth(lease.slots) } else { 0 }
+        let most = self.limits.most_queued.map_or(u32::MAX, |each| each.saturating_mul(lease.slots));
+        if queues { self.prefetch.depth(lease.slots).min(most) } else { 0 }
     }
 
     /// The next task for a lease. One that its client has refused fails when its turn comes, which keeps them in order.
@@ -297,6 +315,7 @@ impl JobProgress {
                 out.push(DispatchAction::Tell(JobEvent::StdinNotReplayable));
             }
         } else if self.rest.is_none()
+            && !(self.template.executor && report.outcome == Outcome::Canceled)
             && self.plan_another_try(
                 &mut task,
                 report,
@@ -414,7 +433,13 @@ impl JobProgress {
             )));
             self.has_reported_wait = true;
         }
-        self.backlog.avoidance_deadlines().map(|(_, due)| due).filter(|&due| due > now).min()
+        let preferred_due = self.backlog.preferred.expire(now);
+        self.backlog
+            .avoidance_deadlines()
+            .map(|(_, due)| due)
+            .filter(|&due| due > now)
+            .chain(preferred_due)
+            .min()
     }
 
     pub fn end(&self) -> JobEnd {

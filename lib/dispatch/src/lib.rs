@@ -9,6 +9,7 @@
 //! | `dispatcher` | What to send into each lease, what to take back, and which slots to release |
 //! | `job` | Whether an attempt is final or is retried, and when the job gives up |
 //! | `backlog` | Which waiting task goes into a slot |
+//! | `preferred` | Which of a pool's calls go first, and which wait for one agent |
 //! | `leases` | Which leases have idle slots, short queues or credit due |
 //! | `prefetch` | How many tasks to queue at an agent |
 //! | `demand` | When to tell the allocator how many slots the job could use |
@@ -25,6 +26,7 @@ mod health;
 mod history;
 mod job;
 mod leases;
+mod preferred;
 mod prefetch;
 mod slot_numbers;
 mod streaks;
@@ -39,7 +41,8 @@ use kaon_schema::{AgentId, JobId, LeaseId, Report};
 pub use by_index::ByIndex;
 pub use dispatcher::Dispatcher;
 pub use history::History;
-pub use job::{DispatchError, StoredTasks};
+pub use job::{CallLimits, DispatchError, StoredTasks};
+pub use preferred::CallPreference;
 
 /// What a dispatcher asks its driver to do.
 #[derive(Debug, PartialEq, Eq)]

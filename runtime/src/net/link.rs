@@ -20,7 +20,7 @@ const READ_BYTES: usize = 128 << 10;
 /// The most descriptors that wait on one connection, to be sent or to be taken.
 pub(crate) const MAX_DESCRIPTORS: usize = 4096;
 
-/// A socket that carries messages. Only [`Link::wait`], [`Link::receive`] and [`Link::drain`] block.
+/// A socket that carries messages. Only [`Link::wait`], [`Link::drain`] and the methods that receive block.
 pub struct Link {
     pub(crate) socket: OwnedFd,
     pub(crate) wire: Wire,
@@ -67,6 +67,51 @@ impl Link {
     /// Queues a message for the next flush.
     pub fn send(&mut self, message: impl Into<Message>) {
         self.encoder.encode(&message.into(), &mut self.wire.outbox);
+    }
+
+    /// Queues bytes as they are: a frame that is encoded already, or what follows a message that announces it.
+    pub fn send_bytes(&mut self, bytes: &[u8]) {
+        self.wire.outbox.extend_from_slice(bytes);
+    }
+
+    /// As [`Self::send`]. The descriptors reach a peer on a Unix socket no later than the message does.
+    pub fn send_with_descriptors(&mut self, message: impl Into<Message>, descriptors: Vec<OwnedFd>) {
+        self.send(message);
+        self.wire.descriptors.extend(descriptors);
+    }
+
+    /// Gives `take` up to `most` bytes that are no frames, and returns how many. It waits until there are some.
+    pub fn receive_bytes(
+        &mut self,
+        most: usize,
+        deadline: Option<Instant>,
+        take: impl FnOnce(&[u8]),
+    ) -> Result<usize, LinkError> {
+        if self.wire.inbox.waiting().is_empty() {
+            self.fill()?;
+        }
+        while self.wire.inbox.waiting().is_empty() {
+            self.wait(None, deadline)?;
+        }
+        let count = most.min(self.wire.inbox.waiting().len());
+        take(&self.wire.inbox.waiting()[..count]);
+        self.wire.inbox.consume(count);
+        Ok(count)
+    }
+
+    /// Waits for the first message of a peer that is not known yet, which must be small.
+    pub fn receive_greeting(&mut self, deadline: Instant) -> Result<Message, LinkError> {
+        loop {
+            if let Some(frame) = self.wire.inbox.next_frame(limits::GREETING_BYTES)? {
+                return Ok(kaon_schema::decode(frame)?);
+            }
+            self.wait(None, Some(deadline))?;
+        }
+    }
+
+    /// Whether it has TLS, as every connection to another host does.
+    pub fn has_tls(&self) -> bool {
+        self.wire.has_tls()
     }
 
     /// Writes what the socket takes now. Returns whether the rest waits for the socket to be writable.

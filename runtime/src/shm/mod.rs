@@ -1,9 +1,11 @@
-//! Shared memory between processes on one host: the rings that carry calls to an executor, and its answers back.
+//! Shared memory between processes on one host: the rings that carry calls and answers, and mappings of values.
 
+mod mapping;
 mod memory;
 mod rings;
 pub mod wake_socket;
 
+pub use self::mapping::FileMapping;
 pub use self::memory::SharedMemory;
 pub use self::rings::{AnswerFrame, CorruptRing, RunningCall, Words};
 

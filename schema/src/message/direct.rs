@@ -149,6 +149,8 @@ table! {
         client_has_rings: bool,
         /// Calls have a timeout, so the executor must say when each item of a call begins.
         is_timed: bool,
+        /// To an executor: what lets it into its client's part of the agents' stores, if the client has opened one.
+        store_secret: String,
     }
 }
 
@@ -226,5 +228,13 @@ table! {
     PieceTaken, PieceTakenArgs {
         lease: LeaseId,
         executor: u64,
+    }
+}
+
+table! {
+    /// Ends a call as canceled. If it runs, its executor is killed. It is ignored for an executor without rings.
+    KillCall, KillCallArgs {
+        lease: LeaseId,
+        index: u64,
     }
 }

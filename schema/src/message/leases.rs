@@ -97,6 +97,8 @@ table! {
         durable: bool,
         /// For a lease of calls: the client wants the executors' [rings](super::Rings).
         takes_rings: bool,
+        /// For a lease of calls: it has one executor for all its life, whose [end](super::ExecutorEnd) the client hears of.
+        is_actor: bool,
     }
 }
 

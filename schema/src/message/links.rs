@@ -53,10 +53,15 @@ links! {
     }
 
     /// From a lease's holder to its agent. The holder is a master's shard or a direct client.
-    HolderToAgent { Assign, Tasks, TakeBack, Kill, Window, StreamData, EndRun, Piece, PieceTaken, Present, Heartbeat, WantExecutors }
+    HolderToAgent {
+        Assign, Tasks, TakeBack, Kill, Window, StreamData, EndRun, Piece, PieceTaken, Present, Heartbeat, WantExecutors,
+        OpenSession, Received, FreeValues, Nested, KillCall,
+    }
 
     /// From an agent to a lease's holder.
-    AgentToHolder { Leased, Output, Reports, Returned, StreamCredit, LeaseEnd, Fetch, Piece, Partial, Rings, ExecutorEnd }
+    AgentToHolder {
+        Leased, Output, Reports, Returned, StreamCredit, LeaseEnd, Fetch, Piece, Partial, Rings, ExecutorEnd, Nested,
+    }
 
     /// From a master's shard to an agent, in addition to [`HolderToAgent`].
     MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, ReadLog, Tunnel }
@@ -79,4 +84,27 @@ links! {
 
     /// From an executor to its agent's shard.
     ExecutorToAgent { Ready, Retire, Reports, Returned, Fetch, Piece, Partial, Wake, Paused }
+
+    /// From a client or an executor to an agent's store, which answers with [`ValueFiles`].
+    ToStore { ReadValues, CreateValues, SealValues }
+}
+
+impl AgentToHolder {
+    /// The lease that it is about.
+    pub fn lease(&self) -> crate::LeaseId {
+        match self {
+            Self::Leased(it) => it.lease,
+            Self::Output(it) => it.lease,
+            Self::Reports(it) => it.lease,
+            Self::Returned(it) => it.lease,
+            Self::StreamCredit(it) => it.lease,
+            Self::LeaseEnd(it) => it.lease,
+            Self::Fetch(it) => it.lease,
+            Self::Piece(it) => it.lease,
+            Self::Partial(it) => it.lease,
+            Self::Rings(it) => it.lease,
+            Self::ExecutorEnd(it) => it.lease,
+            Self::Nested(it) => it.lease,
+        }
+    }
 }

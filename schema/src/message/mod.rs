@@ -16,6 +16,7 @@ mod requests;
 mod services;
 mod streams;
 mod users;
+mod values;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
@@ -34,6 +35,7 @@ pub use self::requests::*;
 pub use self::services::*;
 pub use self::streams::*;
 pub use self::users::*;
+pub use self::values::*;
 use crate::pack::{Table, Unpack};
 use crate::{FrameError, generated};
 
@@ -187,4 +189,13 @@ messages! {
     Resume: body_as_resume,
     Credential: body_as_credential,
     Lend: body_as_lend,
+    OpenSession: body_as_open_session,
+    Received: body_as_received,
+    FreeValues: body_as_free_values,
+    ReadValues: body_as_read_values,
+    CreateValues: body_as_create_values,
+    SealValues: body_as_seal_values,
+    ValueFiles: body_as_value_files,
+    Nested: body_as_nested,
+    KillCall: body_as_kill_call,
 }

@@ -40,6 +40,8 @@ table! {
         unix_user: String,
         /// Without a `unix_user`, such an agent runs an admin's tasks as root, and refuses other users' tasks.
         is_admin: bool,
+        /// The most memory that the user's values may take in an agent's store: their quota of memory, if they have one.
+        store_bytes: Option<u64>,
     }
 }
 

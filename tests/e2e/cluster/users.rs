@@ -112,7 +112,8 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
             ResizeBulk Tunnel Started EndRun Masters StreamCredit Rings Wake Pause Paused Resume WantExecutors
-            ExecutorEnd Partial Credential;
+            ExecutorEnd Partial Credential OpenSession Received KillCall FreeValues ReadValues CreateValues SealValues
+            ValueFiles Nested;
     };
     let mut all = Vec::from_iter(
         rules

@@ -20,7 +20,7 @@ pub const LEASE: LeaseId = LeaseId(1 << 44);
 pub const CLAIM: ClaimId = ClaimId((1 << 44) + 1);
 
 fn account() -> Account {
-    Account { user: "admin".into(), unix_user: String::new(), is_admin: true }
+    Account { user: "admin".into(), is_admin: true, ..Account::default() }
 }
 
 pub struct Void {
@@ -219,7 +219,12 @@ pub fn samples() -> Vec<Message> {
         Window { lease, bytes: 1 }.into(),
         Stored { count: 1 }.into(),
         Piece { lease, executor: 1, index: 1, offset: 1, total: one, bytes: b"a".into() }.into(),
-        Assign { lease, job, template: template(true), durable: false, takes_rings: true }.into(),
+        Assign { lease, job, template: template(true), takes_rings: true, ..Assign::default() }.into(),
+        OpenSession { resume_secret: "r".repeat(32), store_secret: "s".repeat(32) }.into(),
+        Received { frames: 1, is_last: false }.into(),
+        KillCall { lease, index: 1 }.into(),
+        FreeValues { keys: vec![1] }.into(),
+        Nested { lease, executor: 1, body: b"a".into() }.into(),
         Ready { takes_rings: true }.into(),
         Wake {}.into(),
         Paused {}.into(),

@@ -1,4 +1,7 @@
 //! The connections on which a shard's executors dial back, and the tokens that let them in.
+//!
+//! An executor whose calls make calls dials a second time, with the same token. That connection is all the credential that
+//! a call has. It leads only to the pool's own client, and ends with the executor.
 
 use std::collections::HashMap;
 
@@ -15,12 +18,60 @@ enum DialBack {
     Connected(ConnId),
 }
 
-pub(in crate::leases) struct ExecutorConnections {
-    /// What an executor needs to dial this shard, apart from its token.
-    address: String,
+/// One connection for each executor.
+#[derive(Default)]
+struct DialBacks {
     by_id: FxHashMap<ExecutorId, DialBack>,
     by_token: HashMap<String, ExecutorId>,
     by_conn: FxHashMap<ConnId, ExecutorId>,
+}
+
+impl DialBacks {
+    fn expect(&mut self, id: ExecutorId, token: String) {
+        self.by_id.insert(id, DialBack::Awaited(token.clone()));
+        self.by_token.insert(token, id);
+    }
+
+    fn admit(&mut self, token: &str, conn: ConnId) -> Option<ExecutorId> {
+        let id = self.by_token.remove(token)?;
+        self.by_id.insert(id, DialBack::Connected(conn));
+        self.by_conn.insert(conn, id);
+        Some(id)
+    }
+
+    fn conn_of(&self, id: ExecutorId) -> Option<ConnId> {
+        match self.by_id.get(&id)? {
+            DialBack::Connected(conn) => Some(*conn),
+            DialBack::Awaited(_) => None,
+        }
+    }
+
+    fn on_closed(&mut self, conn: ConnId) -> Option<ExecutorId> {
+        let id = self.by_conn.remove(&conn)?;
+        self.by_id.remove(&id);
+        Some(id)
+    }
+
+    /// Closes the connection and returns it, or withdraws the token.
+    fn dismiss(&mut self, id: ExecutorId, io: &mut Io) -> Option<ConnId> {
+        match self.by_id.remove(&id)? {
+            DialBack::Awaited(token) => {
+                self.by_token.remove(&token);
+                None
+            }
+            DialBack::Connected(conn) => {
+                io.close(conn, LinkError::Closed);
+                Some(conn)
+            }
+        }
+    }
+}
+
+pub(in crate::leases) struct ExecutorConnections {
+    /// What an executor needs to dial this shard, apart from its token.
+    address: String,
+    executors: DialBacks,
+    callers: DialBacks,
 }
 
 impl ExecutorConnections {
@@ -28,9 +79,8 @@ impl ExecutorConnections {
     pub fn new(socket: &str, shard: u32) -> Self {
         Self {
             address: format!("{socket} {} {shard}", rustix::process::geteuid().as_raw()),
-            by_id: FxHashMap::default(),
-            by_token: HashMap::new(),
-            by_conn: FxHashMap::default(),
+            executors: DialBacks::default(),
+            callers: DialBacks::default(),
         }
     }
 
@@ -38,8 +88,7 @@ impl ExecutorConnections {
     pub fn expect(&mut self, id: ExecutorId) -> Tasks {
         let token = kaon_runtime::tls::new_token();
         let input = format!("{} {} {} {token}", self.address, id.lease.0, id.number).into_bytes();
-        self.by_id.insert(id, DialBack::Awaited(token.clone()));
-        self.by_token.insert(token, id);
+        self.executors.expect(id, token);
         Tasks {
             lease: id.lease,
             tasks: vec![Task { index: id.number, attempt: 1, input, slot: 0 }],
@@ -47,52 +96,57 @@ impl ExecutorConnections {
         }
     }
 
-    /// Returns whether the token was an executor's. It works once.
+    /// Returns whether the token was an executor's. It works once for each of the two connections.
     pub fn admit(&mut self, token: &str, conn: ConnId) -> bool {
-        let Some(id) = self.by_token.remove(token) else { return false };
-        self.by_id.insert(id, DialBack::Connected(conn));
-        self.by_conn.insert(conn, id);
+        let Some(id) = self.executors.admit(token, conn) else {
+            return self.callers.admit(token, conn).is_some();
+        };
+        self.callers.expect(id, token.into());
         true
     }
 
     pub fn id_of(&self, conn: ConnId) -> Option<ExecutorId> {
-        self.by_conn.get(&conn).copied()
+        self.executors.by_conn.get(&conn).copied()
     }
 
     pub fn conn_of(&self, id: ExecutorId) -> Option<ConnId> {
-        match self.by_id.get(&id)? {
-            DialBack::Connected(conn) => Some(*conn),
-            DialBack::Awaited(_) => None,
-        }
+        self.executors.conn_of(id)
+    }
+
+    pub fn caller_of(&self, conn: ConnId) -> Option<ExecutorId> {
+        self.callers.by_conn.get(&conn).copied()
+    }
+
+    pub fn caller_conn_of(&self, id: ExecutorId) -> Option<ConnId> {
+        self.callers.conn_of(id)
     }
 
     /// Whether any of the lease's executors is still connected, and so may have answers on their way.
     pub fn is_any_connected(&self, lease: LeaseId) -> bool {
-        self.by_conn.values().any(|id| id.lease == lease)
+        self.executors.by_conn.values().any(|id| id.lease == lease)
     }
 
-    /// Returns the executor whose connection it was.
+    /// Returns the executor whose first connection it was.
     pub fn on_closed(&mut self, conn: ConnId) -> Option<ExecutorId> {
-        let id = self.by_conn.remove(&conn)?;
-        self.by_id.remove(&id);
-        Some(id)
+        self.executors.on_closed(conn)
     }
 
-    /// Closes an executor's connection, or withdraws its token.
+    /// Returns the executor whose second connection it was, even if that was dismissed.
+    pub fn on_caller_closed(&mut self, conn: ConnId) -> Option<ExecutorId> {
+        self.callers.on_closed(conn)
+    }
+
+    /// Closes an executor's connections, and withdraws its token.
     pub fn dismiss(&mut self, id: ExecutorId, io: &mut Io) {
-        match self.by_id.remove(&id) {
-            Some(DialBack::Awaited(token)) => _ = self.by_token.remove(&token),
-            Some(DialBack::Connected(conn)) => {
-                self.by_conn.remove(&conn);
-                io.close(conn, LinkError::Closed);
-            }
-            None => {}
+        self.callers.dismiss(id, io);
+        if let Some(conn) = self.executors.dismiss(id, io) {
+            self.executors.by_conn.remove(&conn);
         }
     }
 
     pub fn dismiss_all(&mut self, lease: LeaseId, io: &mut Io) {
-        let ids: Vec<_> = self.by_id.keys().copied().filter(|id| id.lease == lease).collect();
-        for id in ids {
+        let known = self.executors.by_id.keys().chain(self.callers.by_id.keys());
+        for id in Vec::from_iter(known.copied().filter(|id| id.lease == lease)) {
             self.dismiss(id, io);
         }
     }

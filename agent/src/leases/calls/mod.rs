@@ -40,6 +40,7 @@ impl CallLease {
         template.live = true;
         let mut pool = ExecutorPool::new(order.lease, order.claim, order.slots, timeout);
         pool.holder_takes_rings = assign.takes_rings;
+        pool.is_actor = assign.is_actor;
         (Self { pool, output: OutputFlow::default() }, assign)
     }
 
@@ -55,6 +56,8 @@ impl CallLease {
             }
             HolderToAgent::TakeBack(request) => self.pool.take_back(request.count),
             HolderToAgent::WantExecutors(wanted) => self.pool.on_executors_wanted(wanted.count),
+            HolderToAgent::KillCall(call) => self.pool.kill_call(call.index, now),
+            HolderToAgent::Nested(nested) => return Ok(Forward::ToCaller(nested.executor)),
             // A client that has the rings names an executor, as the launcher does. Any other names a call.
             HolderToAgent::Kill(Kill { index: Some(_), .. }) if self.pool.client_has_rings() => {
                 return Ok(forward);

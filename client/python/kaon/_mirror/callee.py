@@ -60,6 +60,8 @@ class Callee:
 
 
 def _is_stateless(it: object) -> bool:
+    if getattr(type(it), "is_kaon_handle", False) is True:
+        return True
     return type(it) is FunctionType and not (
         it.__closure__ or it.__defaults__ or it.__kwdefaults__ or vars(it)
     )

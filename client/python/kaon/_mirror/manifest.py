@@ -1,7 +1,7 @@
 """What the caller tells an executor about the script."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 # Bytes up to this size travel inside whatever names them. More get a blob, which an executor fetches once.
@@ -47,12 +47,17 @@ class Question(enum.Enum):
     """What an executor can ask its caller."""
 
     GLOBAL = enum.auto()
+    DEFINITION = enum.auto()
     MODULE = enum.auto()
     IS_INSTALLED = enum.auto()
     IS_FIRST = enum.auto()
 
 
-Share = Callable[[bytes], Blob]
+class Share(Protocol):
+    def __call__(self, body: bytes, parts: Sequence[object] = ()) -> Blob:
+        """The blobs among `parts` last as long as this one."""
+
+
 Fetch = Callable[[int], bytearray]
 Ask = Callable[[Question, str], Any]
 

@@ -11,7 +11,7 @@ from operator import is_
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from kaon import _payload
+from kaon import _arguments, _payload
 from kaon._mirror import definitions, libraries, names, nodes, own_modules, tokens, values
 from kaon._mirror.copies import Copy, Node
 from kaon._mirror.definitions import Namespace, Shape
@@ -80,7 +80,7 @@ class Origin:
         self._inline: dict[str, Function] = {}
         self._manifests = 0
         self._dumpers: list[_payload.Dumper[_Pickler]] = []
-        # Globals that executors have asked for, which every later call takes along.
+        # Globals and definitions that executors have asked for, which every later call takes along.
         self._asked: dict[Node, None] = {}
         self._has_had_first = False
         # Functions and classes that have been met in arguments, by their ids: each, its reduction and its
@@ -111,16 +111,22 @@ class Origin:
             if not is_repeated and key != id(callable):
                 return self.inline(callable)
         if entry.function is None:
-            with self._lock:
-                entry.function = self._pickle(Function(_name_of(callable)), callable)
+            entry.function = self._pickle_unless_it_has_futures(callable)
         return entry.function
+
+    def pickled(self, callable: object, name: str) -> Function:
+        """For a callable that never changes, and whose user keeps the result."""
+        with self._lock:
+            function = self._pickle(Function(name), callable)
+        function.is_small_object = False
+        return function
 
     def inline(self, callable: object) -> Function:
         name = _name_of(callable)
         return self._inline.get(name) or self._inline.setdefault(name, Function(name))
 
-    def dump(self, value: object, what: str) -> tuple[list[Any], Needs]:
-        """The pieces of its body, and what it needs."""
+    def dump_parts(self, value: object, what: str) -> tuple[list[Any], list[memoryview], Needs]:
+        """Its pickle in pieces, its buffers, and what it needs."""
         try:
             dumper = self._dumpers.pop()
         except IndexError:
@@ -128,11 +134,11 @@ class Origin:
             dumper.pickler.origin = self
         needs = dumper.pickler.needs = {}
         try:
-            pieces = dumper.pieces(value, what)
+            written, buffers = dumper.dump(value, what)
         except Exception as error:
             raise _payload.pickling_error(error, what) from error
         self._dumpers.append(dumper)
-        return pieces, tuple(needs)
+        return written, buffers, tuple(needs)
 
     def prepare(self, function: Function, callable: object, needs: Needs) -> Prepared:
         before = function.prepared.get(needs)
@@ -169,11 +175,9 @@ class Origin:
             graph = self._graph
             match question:
                 case Question.GLOBAL if name in graph.main:
-                    if (node := graph.global_(graph.main, name)) not in self._asked:
-                        self._asked[node] = None
-                        self._forget()
-                    prepared = self._prepare([node], Function(name), None)
-                    return prepared.blob.number, prepared
+                    return self._prepare_asked(graph.global_(graph.main, name))
+                case Question.DEFINITION if (value := tokens.find(int(name))) is not None:
+                    return self._prepare_asked(graph.definition(value))
                 case Question.MODULE:
                     return graph.own_modules.find(name), None
                 case Question.IS_INSTALLED:
@@ -215,6 +219,13 @@ class Origin:
         with self._lock:
             return find(self._graph)
 
+    def _prepare_asked(self, node: Node) -> tuple[int, Prepared]:
+        if node not in self._asked:
+            self._asked[node] = None
+            self._forget()
+        prepared = self._prepare([node], Function("a question"), None)
+        return prepared.blob.number, prepared
+
     def _is_callers(self, value: object) -> bool:
         return _is_of_script(value) or self._graph.own_modules.is_own(str(getattr(value, "__module__", "")))
 
@@ -224,11 +235,21 @@ class Origin:
             self._graph.copier.shared_bytes = 0
             self._graph.drop_unused()
 
+    def _pickle_unless_it_has_futures(self, callable: object) -> Function:
+        """A future can only travel with a call's arguments, so a callable that holds one is inline."""
+        try:
+            with self._lock:
+                return self._pickle(Function(_name_of(callable)), callable)
+        except pickle.PicklingError as error:
+            if isinstance(error.__cause__, _arguments.MisplacedFuture):
+                return self.inline(callable)
+            raise
+
     def _pickle(self, function: Function, callable: object) -> Function:
         is_named = names.declared(callable) is not None
         watch = Watch() if is_named else Snapshot(callable).watch
-        pieces, function.needs = self.dump(callable, "the function")
-        body = b"".join(pieces)
+        written, buffers, function.needs = self.dump_parts(callable, "the function")
+        body = b"".join(_payload.lay_out(written, buffers))
         if (found := digest(body)) != function.digest:
             function.digest, function.blobs = found, []
             function.payload = pack(body, self._share, function.blobs)
@@ -274,7 +295,7 @@ class Origin:
         )
         checks = [lambda: abc.get_cache_token() == abc_version] if has_classes else []
         is_same = before is not None and before.manifest == manifest
-        blob = before.blob if before is not None and is_same else self._share(pickle.dumps(manifest))
+        blob = before.blob if before is not None and is_same else self._share(pickle.dumps(manifest), kept)
         return Prepared(manifest, blob, Watch((), absent, checks, watches), kept, function.name)
 
 

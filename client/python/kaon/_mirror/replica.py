@@ -82,6 +82,8 @@ class Replica:
         self.copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
         # Keeps the latest classes alive, with what calls have changed in them, even if no global names them.
         self.classes: deque[_Definition] = deque(maxlen=_MAX_CLASSES)
+        # The same for the definitions that were installed because a value held them.
+        self._asked: deque[object] = deque(maxlen=_MAX_CLASSES)
         self.pool_values: dict[str, Any] = {}
         self.main = self._make_main()
         self.holders = {
@@ -98,6 +100,10 @@ class Replica:
             if manifest.own_modules is not None and self.importer.update(manifest.own_modules):
                 self._forget_imported()
             return _Installation(self, manifest).run()
+
+    def ask_for_definition(self, token: int) -> None:
+        if (blob := self._ask(Question.DEFINITION, str(token))) is not None:
+            self._asked.append(self.install(pickle.loads(self.fetch(blob))))
 
     def initialize(self, initializer: Callable[..., object], arguments: tuple[Any, ...]) -> None:
         """Runs the initializer. The slots that it sets or changes are the executor's from then on."""

@@ -70,6 +70,8 @@ def _find_mutability(kind: type) -> Mutability:
         return Mutability.TRANSPARENT
     if definitions.shape_of_type(kind) or issubclass(kind, types.ModuleType):
         return Mutability.FIXED
+    if getattr(kind, "is_kaon_handle", False) is True:
+        return Mutability.FIXED
     if inherited.handle_reducer(kind):
         return Mutability.HANDLE
     if str(kind.__module__).partition(".")[0] in _FIXED_MODULES or kind.__name__ in _FIXED_NAMES:

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 _lock = threading.RLock()
@@ -10,6 +11,8 @@ _by_token: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary
 # The few kinds that take no weak reference are kept for good.
 _kept: dict[int, Any] = {}
 _by_id: dict[int, int] = {}
+# In an executor: has the caller send a definition. A value that another call made may hold any.
+ask_caller: Callable[[int], None] | None = None
 
 
 def new() -> int:
@@ -44,7 +47,10 @@ def get(token: int) -> Any:
     """Pickles call this."""
     found = _by_token.get(token)
     if found is None and (found := _kept.get(token)) is None:
-        raise LookupError("it holds a function or a class that this process no longer has")
+        if ask_caller is not None:
+            ask_caller(token)
+        if (found := find(token)) is None:
+            raise LookupError("it holds a function or a class that this process no longer has")
     return found
 
 

@@ -48,6 +48,11 @@ impl<W: Words, T> CallerEnd<W, T> {
         self.owed.len()
     }
 
+    /// Those calls, in order.
+    pub fn owed_calls(&self) -> impl Iterator<Item = &T> {
+        self.owed.iter().map(|(_, call)| call)
+    }
+
     /// Whether an input of this size can be pushed now.
     pub fn has_room_for(&self, bytes: usize) -> bool {
         let in_use = self.owed.front().map_or(0, |(start, _)| self.calls_end - start);

@@ -35,6 +35,8 @@ pub(in crate::leases) struct ExecutorPool {
     timeout: Option<Duration>,
     /// Whether the client can take the queue over.
     pub holder_takes_rings: bool,
+    /// An actor's state is in its executor, so no other may take its place.
+    pub is_actor: bool,
     /// Absent once the client has it.
     queue: Option<Box<CallQueue>>,
     /// How many executors such a client has asked for, until they have been started.
@@ -58,6 +60,7 @@ impl ExecutorPool {
             slots,
             timeout,
             holder_takes_rings: false,
+            is_actor: false,
             queue: Some(Box::new(queue)),
             wanted: 0,
             executors: BTreeMap::new(),
@@ -91,6 +94,12 @@ impl ExecutorPool {
     pub fn take_back(&mut self, count: u32) {
         if let Some(queue) = &mut self.queue {
             queue.take_back(count);
+        }
+    }
+
+    pub fn kill_call(&mut self, index: u64, now: Instant) {
+        if let Some(queue) = &mut self.queue {
+            queue.kill_call(index, now);
         }
     }
 
@@ -130,8 +139,9 @@ impl ExecutorPool {
             .queue
             .as_ref()
             .is_none_or(|queue| self.holder_takes_rings && self.slots > 0 && queue.executors() == 0);
+        let is_timed = self.timeout.is_some();
         let message =
-            Rings { lease: self.lease, executor: number, client_has_rings, is_timed: self.timeout.is_some() };
+            Rings { lease: self.lease, executor: number, client_has_rings, is_timed, ..Rings::default() };
         if let Some(queue) = self.queue.as_mut().filter(|_| !client_has_rings) {
             let (memory, for_executor) = rings.for_relay()?;
             queue.add_rings(number, memory, now);
@@ -162,7 +172,7 @@ impl ExecutorPool {
     /// Hears that an executor wants to end after the calls that it has.
     pub fn on_retiring(&mut self, number: u64) {
         if let Some(executor) = self.executors.get_mut(&number) {
-            executor.is_retiring = true;
+            executor.is_retiring = !self.is_actor;
         }
     }
 
@@ -298,12 +308,13 @@ impl ExecutorPool {
     }
 
     fn tell_queue_of_end(&mut self, number: u64, blame: Report, now: Instant) {
-        match &mut self.queue {
-            Some(queue) => queue.on_executor_end(number, blame, now),
-            None => {
-                let end = ExecutorEnd { lease: self.lease, report: Report { index: number, ..blame } };
-                self.effects.push(LeaseEffect::ToHolder(end.into()));
-            }
+        if let Some(queue) = &mut self.queue {
+            queue.on_executor_end(number, blame.clone(), now);
+        }
+        if self.client_has_rings() || self.is_actor {
+            self.take_queues_effects(now);
+            let end = ExecutorEnd { lease: self.lease, report: Report { index: number, ..blame } };
+            self.effects.push(LeaseEffect::ToHolder(end.into()));
         }
     }
 
@@ -403,6 +414,9 @@ impl ExecutorPool {
     }
 
     fn start_executors(&mut self) {
+        if self.is_actor && self.next_executor > 0 {
+            return;
+        }
         let wanted =
             self.queue.as_ref().map_or(self.wanted, |queue| queue.unanswered()).min(self.slots as usize);
         let missing = wanted.saturating_sub(self.executors.values().filter(|it| it.is_staying()).count());

@@ -1,23 +1,45 @@
-//! A pool's calls and items that its dispatcher doesn't have yet, in the order in which they were submitted. It cuts the
+//! A group's calls and items that its dispatcher doesn't have yet, in the order in which they were submitted. It cuts the
 //! items into chunks as they are needed, and accounts for each chunk's items when that ends. No I/O.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use kaon_dispatch::{Dispatcher, History, StoredTasks};
+use kaon_dispatch::{Dispatcher, History};
 use kaon_schema::{Envelope, Item};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::sequence::{ItemAnswers, ItemContent, ItemRun, RunInputs};
-use super::{CallError, PoolEvent};
+use crate::calls::sequence::{ItemAnswers, ItemContent, ItemRun, RunInputs};
+use crate::calls::{CallError, PoolEvent};
 
 /// Chunks are indexed from here, and calls from 0.
 const FIRST_CHUNK_INDEX: u64 = 1 << 52;
+/// Each group has a range of its own.
+const CHUNKS_PER_GROUP: u64 = 1 << 36;
+/// What a waiting call takes of the client's memory, beside its input.
+const CALL_BYTES: u64 = 200;
 /// Enough to cover a round trip to a distant agent. More would be cut by an older measurement.
 const CHUNKS_PER_SLOT: u64 = 16;
 
 /// A run of items, and the index of the first call that was submitted after it.
-pub(super) type QueuedRun = (u64, ItemRun);
+type QueuedRun = (u64, ItemRun);
+
+enum WaitingCall {
+    Plain(Vec<u8>),
+    /// The table of values has its input.
+    Tracked,
+    Withdrawn,
+}
+
+/// How far [`PoolBacklog::feed`] got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fed {
+    /// Nothing more can go for now.
+    All,
+    /// More would go as soon as the dispatcher had room.
+    Full,
+    /// The next is this call, which the table has.
+    UpTo(u64),
+}
 
 /// A chunk that the dispatcher has.
 struct SentChunk {
@@ -39,14 +61,14 @@ pub(super) struct CallEnd {
 
 #[derive(Default)]
 pub(super) struct PoolBacklog {
-    /// Envelopes, from the index `next_call` on. One that was withdrawn leaves a gap.
-    calls: VecDeque<Option<Vec<u8>>>,
-    next_call: u64,
+    /// In the order of their indexes.
+    calls: VecDeque<(u64, WaitingCall)>,
+    call_bytes: u64,
     runs: VecDeque<QueuedRun>,
     /// The calls and items that are here.
     waiting: u64,
     chunks: FxHashMap<u64, SentChunk>,
-    chunks_sent: u64,
+    next_chunk: u64,
     packed_chunks_out: u64,
     /// With retries, each item must be a call of its own, since the dispatcher retries whole calls.
     has_retries: bool,
@@ -55,8 +77,8 @@ pub(super) struct PoolBacklog {
 }
 
 impl PoolBacklog {
-    pub fn new(has_retries: bool, has_one_executor: bool) -> Self {
-        Self { has_retries, has_one_executor, ..Self::default() }
+    pub fn new(group: u64, has_retries: bool, has_one_executor: bool) -> Self {
+        Self { next_chunk: group * CHUNKS_PER_GROUP, has_retries, has_one_executor, ..Self::default() }
     }
 
     pub fn is_chunk(index: u64) -> bool {
@@ -67,25 +89,49 @@ impl PoolBacklog {
         self.waiting
     }
 
-    pub fn add_calls(&mut self, envelopes: &mut Vec<Vec<u8>>) {
-        self.waiting += envelopes.len() as u64;
-        self.calls.extend(envelopes.drain(..).map(Some));
+    /// What its plain calls take of the client's memory.
+    pub fn call_bytes(&self) -> u64 {
+        self.call_bytes
     }
 
-    pub fn add_runs(&mut self, runs: &mut Vec<QueuedRun>) {
-        self.waiting += runs.iter().map(|(_, run)| run.count).sum::<u64>();
-        self.runs.extend(runs.drain(..));
+    #[inline]
+    pub fn add_plain(&mut self, index: u64, envelope: Vec<u8>) {
+        self.waiting += 1;
+        self.call_bytes += CALL_BYTES + envelope.len() as u64;
+        self.calls.push_back((index, WaitingCall::Plain(envelope)));
     }
 
-    /// Drops those of `calls` that are here, and moves them to `withdrawn`.
+    pub fn add_tracked(&mut self, index: u64) {
+        self.waiting += 1;
+        self.calls.push_back((index, WaitingCall::Tracked));
+    }
+
+    /// `next_call` is the index of the first call that was submitted after it.
+    pub fn add_run(&mut self, next_call: u64, run: ItemRun) {
+        self.waiting += run.count;
+        self.runs.push_back((next_call, run));
+    }
+
+    /// Drops those of `calls` that are here and are plain, and moves them to `withdrawn`.
     pub fn withdraw(&mut self, calls: &mut FxHashSet<u64>, withdrawn: &mut FxHashSet<u64>) {
         let take = |index: &u64| {
-            let place = index.checked_sub(self.next_call).and_then(|at| self.calls.get_mut(at as usize));
-            let is_taken = place.and_then(Option::take).is_some();
-            self.waiting -= u64::from(is_taken);
-            is_taken
+            let Ok(place) = self.calls.binary_search_by_key(index, |(index, _)| *index) else { return false };
+            let WaitingCall::Plain(envelope) = &self.calls[place].1 else { return false };
+            self.waiting -= 1;
+            self.call_bytes -= CALL_BYTES + envelope.len() as u64;
+            self.calls[place].1 = WaitingCall::Withdrawn;
+            true
         };
         withdrawn.extend(calls.extract_if(take));
+    }
+
+    /// Ends all its items with an error.
+    pub fn fail_items(self, error: &CallError, events: &mut Vec<PoolEvent>) {
+        let runs =
+            self.runs.into_iter().map(|(_, run)| run).chain(self.chunks.into_values().map(|chunk| chunk.run));
+        events.extend(
+            runs.filter(|run| run.count > 0).map(|run| PoolEvent::Items(run.end_with(Err(error.clone())))),
+        );
     }
 
     /// Ends the items of canceled sequences that are here. Returns the indexes of their chunks that are out.
@@ -105,23 +151,35 @@ impl PoolBacklog {
             .collect()
     }
 
-    /// Gives the dispatcher what it has room for. Returns whether more would follow as soon as it had more room.
-    pub fn feed(&mut self, dispatcher: &mut Dispatcher, now: Instant) -> bool {
+    /// Gives the dispatcher what it has room for, up to the first call that the table has.
+    #[inline]
+    pub fn feed(&mut self, dispatcher: &mut Dispatcher, now: Instant) -> Fed {
         let (mut room, slots) = (dispatcher.room_for_calls(), dispatcher.slots());
-        while room > 0 && self.waiting > 0 && !(self.has_one_executor && self.packed_chunks_out > 0) {
-            if self.runs.front().is_some_and(|(next_call, _)| *next_call <= self.next_call) {
+        while self.waiting > 0 && !(self.has_one_executor && self.packed_chunks_out > 0) {
+            let first_call = self.calls.front().map_or(u64::MAX, |(index, _)| *index);
+            if room == 0 {
+                return Fed::Full;
+            } else if self.runs.front().is_some_and(|(next_call, _)| *next_call <= first_call) {
                 let Some((index, envelope)) = self.cut_chunk(slots) else { break };
                 dispatcher.on_task(index, envelope, History::FRESH, now);
-            } else {
-                self.next_call += 1;
-                let Some(envelope) = self.calls.pop_front().flatten() else { continue };
+            } else if let Some((_, WaitingCall::Tracked)) = self.calls.front() {
+                return Fed::UpTo(first_call);
+            } else if let Some((index, WaitingCall::Plain(envelope))) = self.calls.pop_front() {
                 self.waiting -= 1;
-                dispatcher.on_task(self.next_call - 1, envelope, History::FRESH, now);
+                self.call_bytes -= CALL_BYTES + envelope.len() as u64;
+                dispatcher.on_task(index, envelope, History::FRESH, now);
+            } else {
+                continue;
             }
             room -= 1;
         }
-        dispatcher.expect(StoredTasks { waiting: self.waiting, ..StoredTasks::default() });
-        room == 0 && self.waiting > 0
+        Fed::All
+    }
+
+    /// Removes the call that [`Self::feed`] has stopped at.
+    pub fn pop_tracked(&mut self) {
+        self.calls.pop_front();
+        self.waiting -= 1;
     }
 
     /// Returns its index and its envelope, unless enough chunks are out.
@@ -142,8 +200,8 @@ impl PoolBacklog {
             RunInputs::Packed(..) if is_packed => Envelope::seal_items(run.items()),
             RunInputs::Packed(..) => Envelope::seal_here(&run.items()[Item::HEAD_BYTES..]),
         };
-        let index = FIRST_CHUNK_INDEX + self.chunks_sent;
-        self.chunks_sent += 1;
+        let index = FIRST_CHUNK_INDEX + self.next_chunk;
+        self.next_chunk += 1;
         self.waiting -= run.count;
         self.packed_chunks_out += u64::from(is_packed);
         self.chunks.insert(index, SentChunk { start: run.first, run, is_packed });
@@ -253,8 +311,8 @@ mod tests {
 
     use proptest::prelude::*;
 
-    use super::super::Sequence;
     use super::*;
+    use crate::calls::Sequence;
 
     const ITEMS: u64 = 300;
 
@@ -271,8 +329,8 @@ mod tests {
         #[test]
         fn each_item_ends_once_with_its_own_answer_however_its_chunks_end(fates in prop::collection::vec((0..6u8, 0..40u64), 0..30)) {
             let (mut backlog, mut events, mut crashed) = (PoolBacklog::default(), Vec::new(), Vec::new());
-            let run = ItemRun { sequence: Sequence::new(0), first: 0, count: ITEMS, inputs: RunInputs::Packed(packed(0..ITEMS), 0) };
-            backlog.add_runs(&mut vec![(0, run)]);
+            let run = ItemRun { sequence: Sequence::new(0, Default::default()), first: 0, count: ITEMS, inputs: RunInputs::Packed(packed(0..ITEMS), 0) };
+            backlog.add_run(0, run);
             let mut fates = fates.into_iter();
             while let Some((index, envelope)) = backlog.cut_chunk(2) {
                 let (start, count) = (backlog.chunks[&index].start, backlog.chunks[&index].run.count);
@@ -288,7 +346,7 @@ mod tests {
                     }
                     Envelope::Items(_) if fate == 2 || fate == 5 => end(Ok(packed(start..=start + at)), None),
                     Envelope::Items(bytes) | Envelope::Here(bytes) => end(Ok(bytes), None),
-                    Envelope::Apart(_) => unreachable!(),
+                    _ => unreachable!(),
                 };
                 backlog.on_chunk_end(index, end, &mut events);
             }
