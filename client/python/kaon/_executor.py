@@ -153,6 +153,10 @@ class Executor(Submitter):
         self._own_route.encode_and_start([future], function, fn, args, kwargs, None)
         return future
 
+    @property
+    def _is_usable(self) -> bool:
+        return not (self._calls.is_shut or self._pool.ended.is_set())
+
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """As the standard library's. A Ctrl-C while it waits kills the calls that run.
 

@@ -108,7 +108,7 @@ class Submitter:
     def find_actor(self, id: int) -> Target: ...
     def watch(self, value: Value) -> None: ...
     def next_ended(self) -> list[int]:
-        """In a call: waits for watched values, and gives their indexes. It gives none once the pool is over."""
+        """In a call: waits for watched values, and gives their indexes, or none once the pool is over."""
 
 class FutureBase:
     """It also has `result`, `_state` and `_result`, which the standard library's `Future` describes."""

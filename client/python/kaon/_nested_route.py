@@ -169,7 +169,7 @@ class NestedRoute(Route):
         return future
 
     def _settle(self, future: Future[Any]) -> None:
-        """For a future whose value has ended. It returns once the future is done, whichever thread does it."""
+        """For a future whose value has ended. It returns once the future is done, by any thread."""
         error = _value_of(future).error()
         with self._settling:
             is_first = "_is_settled" not in vars(future)

@@ -188,7 +188,8 @@ def test_an_instance_of_a_scripts_class_passes_to_a_call_that_never_names_the_cl
             print("making")
             return Point(x)
         with kaon.Executor(1, max_tasks_per_child=1) as pool:
-            for point in pool.submit(make, 1), pool.put(Point(2)), pool.submit(lambda: [make(3), bytes(99_999)]):
+            large = pool.submit(lambda: [make(3), bytes(99_999)])
+            for point in pool.submit(make, 1), pool.put(Point(2)), large:
                 print(pool.submit(lambda it: (it[0] if type(it) is list else it).shifted(), point).result())
     """)
     assert sorted(stdout.split()) == ["6", "7", "8", "making", "making"]

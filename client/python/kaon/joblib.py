@@ -1,0 +1,112 @@
+"""A joblib backend. Importing this module registers it under the name "kaon"."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import joblib
+from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, SequentialBackend
+
+from kaon._future import Future
+from kaon._native import SLICE_SECONDS
+from kaon._shared_pool import shared_pool
+from kaon._submitter import Submitter
+
+__all__ = ["KaonBackend"]
+
+
+class KaonBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[misc]
+    """Runs joblib's batches as calls. `joblib.parallel_config(backend="kaon")` makes one.
+
+    `n_jobs` is the most executors at once. It defaults to -1, which is the caller's share of the cluster.
+
+    Args:
+        pool: The pool to use, or what its `options` gives. By default, one that stays warm between uses.
+    """
+
+    default_n_jobs = -1
+    supports_retrieve_callback = True
+    supports_inner_max_num_threads = True
+    # A call costs far less than joblib expects. Shorter batches leave less to wait for at the end.
+    MIN_IDEAL_BATCH_DURATION = 0.05
+    MAX_IDEAL_BATCH_DURATION = 0.5
+
+    def __init__(self, pool: Submitter | None = None, **keywords: Any) -> None:
+        if pool is not None and not isinstance(pool, Submitter):
+            raise TypeError(f"pool must be a kaon.Executor, and not {pool!r:.80}")
+        super().__init__(**keywords)
+        self._given_pool = self._pool = pool
+        self._changed = threading.Condition()
+        # Each batch that is out, with its `Parallel`. Several of those may share a backend.
+        self._pending: dict[Future[Any], joblib.Parallel] = {}
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("n_jobs must not be 0; use -1 for your whole share of the cluster")
+        if n_jobs is None or n_jobs > 0:
+            return n_jobs or 1
+        # With one job, joblib would run everything in the caller.
+        share = max(2, self._pool_for(None)._max_workers)
+        return max(1, share + 1 + n_jobs)
+
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **_: Any) -> int:
+        count = self.effective_n_jobs(n_jobs)
+        if count == 1:
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        self.parallel, self._pool = parallel, self._pool_for(None if n_jobs == -1 else count)
+        return count
+
+    def submit(self, func: Callable[[], list[Any]], callback: Any = None) -> Future[Any]:
+        assert self._pool is not None
+        future = self._pool.submit(_run_batch, func)
+        with self._changed:
+            self._pending[future] = getattr(callback, "parallel", self.parallel)
+        # The callback submits the next batch, so there is none out only at the very end.
+        if callback is not None:
+            future.add_done_callback(callback)
+        future.add_done_callback(self._on_done)
+        return future
+
+    def retrieve_result_callback(self, out: Future[Any]) -> Any:
+        return out.result()
+
+    @contextlib.contextmanager
+    def retrieval_context(self) -> Iterator[None]:
+        """joblib looks for results only every 10 ms. If it wants all of them, this waits for them first."""
+        parallel = self.parallel
+        if not parallel.return_generator and parallel.timeout is None:
+            with self._changed:
+                while parallel in self._pending.values() and not parallel._aborting:
+                    self._changed.wait(SLICE_SECONDS)
+        yield
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        with self._changed:
+            unwanted = [future for future, parallel in self._pending.items() if parallel._aborting]
+        # The newest first, or each would start in the place of one that is killed.
+        for future in reversed(unwanted):
+            future.cancel(force=True)
+
+    def terminate(self) -> None:
+        self.reset_batch_stats()
+
+    def _pool_for(self, max_workers: int | None) -> Submitter:
+        if self._given_pool is not None:
+            return self._given_pool
+        threads = self.inner_max_num_threads
+        env = {} if threads is None else dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))
+        return shared_pool(max_workers, env)
+
+    def _on_done(self, future: Any) -> None:
+        with self._changed:
+            parallel = self._pending.pop(future)
+            if parallel._aborting or parallel not in self._pending.values():
+                self._changed.notify_all()
+
+
+def _run_batch(batch: Callable[[], list[Any]]) -> list[Any]:
+    return batch()
+
+
+joblib.register_parallel_backend("kaon", KaonBackend)
