@@ -89,6 +89,14 @@ def kaon(workers: int) -> Iterator[Contender]:
 
 
 @contextlib.contextmanager
+def kaon_actor(workers: int) -> Iterator[Contender]:
+    import kaon
+
+    with kaon.Executor(workers, local=True) as executor:
+        yield Contender(executor.actor(Worker).nothing, operator.methodcaller("result"), 100_000)
+
+
+@contextlib.contextmanager
 def pool(workers: int) -> Iterator[Contender]:
     with futures.ProcessPoolExecutor(workers) as executor:
         yield standard(executor, 5000)
@@ -248,6 +256,7 @@ def measure_on_one_cpu() -> Figures:
 # Each with the module that is imported outside the timing.
 CONTENDERS = {
     "kaon": (kaon, "kaon"),
+    "kaon-actor": (kaon_actor, "kaon"),
     "pool": (pool, "concurrent.futures.process"),
     "multiprocessing": (multiprocessing_pool, "multiprocessing.pool"),
     "ray": (ray_tasks, "ray"),

@@ -63,6 +63,7 @@ fn main() -> Result<()> {
         Some(echo_server::SERVER) => echo_server::serve(),
         Some(echo_server::AGENTS) => echo_server::beat(),
         Some(benchmarks::EXECUTOR) => Ok(kaon_client::executor::serve(Ok::<_, String>)?),
+        Some(benchmarks::VALUE_EXECUTOR) => benchmarks::serve_values(),
         Some(benchmarks::SERVER) => benchmarks::serve(),
         Some(benchmarks::SPINNER) => benchmarks::spin(),
         Some(programs::STAMPER) => programs::stamp(),

@@ -12,6 +12,7 @@ use serde::de::DeserializeOwned;
 const COMMANDS_SCRIPT: &str = include_str!("../peers.py");
 const CALLS_SCRIPT: &str = include_str!("../calls.py");
 const SCRIPTS_SCRIPT: &str = include_str!("../scripts.py");
+const VALUES_SCRIPT: &str = include_str!("../values.py");
 
 /// A scheduler that the Python scripts drive.
 pub struct Peer {
@@ -39,6 +40,7 @@ impl Peer {
     /// The same for those that only take calls.
     pub fn installed_for_calls(python: &OsString, notes: &mut Vec<String>) -> Vec<Self> {
         let all = [
+            ("kaon's actor", "kaon-actor", "kaon"),
             ("multiprocessing.Pool", "multiprocessing", "json"),
             ("Charm4py", "charm", "charm4py"),
             ("Ray's actor", "ray-actor", "ray"),
@@ -52,7 +54,8 @@ impl Peer {
         Self::find(("kaon.Executor", "kaon", "kaon"), python, notes)
     }
 
-    fn find(
+    /// Takes its label, its key in the scripts, and the module that it needs.
+    pub fn find(
         (label, key, module): (&'static str, &'static str, &str),
         python: &OsString,
         notes: &mut Vec<String>,
@@ -61,7 +64,8 @@ impl Peer {
         let lack = match Command::new(python).args(["-c", &check]).status() {
             Ok(found)
                 if found.success()
-                    && (matches!(key, "pool" | "multiprocessing" | "kaon") || is_isolated()) =>
+                    && (matches!(key, "pool" | "multiprocessing" | "loky" | "kaon" | "kaon-actor")
+                        || is_isolated()) =>
             {
                 return Some(Self { label, key, python: python.clone() });
             }
@@ -94,6 +98,11 @@ impl Peer {
     /// Starts it, and gives the figures of each measurement in `scripts.py`.
     pub fn time_scripts(&self, workers: usize) -> Result<BTreeMap<String, Vec<u64>>> {
         self.run(SCRIPTS_SCRIPT, [workers.to_string().as_str()])
+    }
+
+    /// Starts it, and gives the figures of one suite of `values.py`.
+    pub fn time_values(&self, workers: usize, suite: &str) -> Result<BTreeMap<String, Vec<u64>>> {
+        self.run(VALUES_SCRIPT, [workers.to_string().as_str(), suite])
     }
 
     fn run<'a, T: DeserializeOwned>(

@@ -19,7 +19,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         # Tests of every registered backend have been collected for both.
-        if any(isinstance(it, KaonBackend) or (isinstance(it, str) and it == "kaon") for it in params.values()):
+        if any(
+            isinstance(it, KaonBackend) or (isinstance(it, str) and it == "kaon") for it in params.values()
+        ):
             continue
         changed = {name: swapped(it) for name, it in params.items() if swapped(it) is not it}
         if changed:

@@ -19,7 +19,9 @@ class TestDasksOwnTests(Mixin):
 
 
 def test_collections_give_the_same_on_a_cluster(cluster):
-    array, bag, frames, pandas = map(pytest.importorskip, ["dask.array", "dask.bag", "dask.dataframe", "pandas"])
+    array, bag, frames, pandas = map(
+        pytest.importorskip, ["dask.array", "dask.bag", "dask.dataframe", "pandas"]
+    )
     x = array.random.default_rng(0).random((600, 600), chunks=150)
     frame = frames.from_pandas(pandas.DataFrame({"key": np.arange(9000) % 7, "x": np.arange(9000)}), 6)
     work = [

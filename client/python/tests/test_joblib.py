@@ -35,7 +35,9 @@ def test_a_grid_search_finds_the_same_on_a_cluster(cluster):
         pytest.importorskip(f"sklearn.{name}") for name in ("datasets", "model_selection", "tree")
     )
     x, y = datasets.make_classification(3000, random_state=0)
-    search = selection.GridSearchCV(trees.DecisionTreeClassifier(random_state=0), {"max_depth": [1, 2, 4]}, cv=3)
+    search = selection.GridSearchCV(
+        trees.DecisionTreeClassifier(random_state=0), {"max_depth": [1, 2, 4]}, cv=3
+    )
     wanted = list(search.fit(x, y).cv_results_["mean_test_score"])
     with kaon.Executor(access=cluster.access) as pool, joblib.parallel_config(backend="kaon", pool=pool):
         assert joblib.effective_n_jobs(None) == 2

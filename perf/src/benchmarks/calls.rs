@@ -192,6 +192,16 @@ fn python(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
         }
     }
     let kaon = |key| &found[&(key, "kaon")];
+    for (other, label, most) in [("kaon", "a plain call", 1.1), ("charm", "Charm4py", 1.0 / 3.0)] {
+        if let Some((actor, other)) = found.get(&("single", "kaon-actor")).zip(found.get(&("single", other)))
+        {
+            report.ratio_target(
+                &format!("Python, one actor call / {label}"),
+                actor.ratio_to(other),
+                Bound::AtMost(most),
+            );
+        }
+    }
     let fastest_peer = ["charm", "ray-graph"]
         .iter()
         .filter_map(|peer| Some(found.get(&("single", peer))?.percentile(50.0)))

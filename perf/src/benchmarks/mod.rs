@@ -20,6 +20,7 @@ mod sharing;
 mod syscalls;
 mod tables;
 mod throughput;
+mod values;
 mod variants;
 
 use anyhow::Result;
@@ -28,6 +29,7 @@ pub use self::bench::{SPINNER, spin};
 pub use self::calls::EXECUTOR;
 pub use self::mesos::programs;
 pub use self::revocable::{SERVER, serve};
+pub use self::values::{VALUE_EXECUTOR, serve_values};
 use crate::Settings;
 use crate::peers::Peer;
 use crate::report::BenchmarkReport;
@@ -45,6 +47,18 @@ pub const ALL: &[Benchmark] = &[
         about: "Python calls that use a script's classes and data",
         run: scripts::all,
     },
+    Benchmark {
+        name: "values",
+        about: "large values and dependent calls in Python, on 2 executors",
+        run: values::values,
+    },
+    Benchmark {
+        name: "transfer",
+        about: "a value of 1 GB between two agents, over TLS",
+        run: values::transfer,
+    },
+    Benchmark { name: "joblib", about: "the joblib backend, on 2 executors", run: values::joblib },
+    Benchmark { name: "dask", about: "the Dask scheduler, on 2 executors", run: values::dask },
     Benchmark {
         name: "echo",
         about: "1,000 × echo hello world, 3 agents × 4 cpus, over TLS",

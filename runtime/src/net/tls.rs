@@ -78,7 +78,7 @@ pub(crate) fn parse_certificate(pem: &str) -> Result<CertificateDer<'static>, Er
 }
 
 /// The client's side of a connection to whoever holds the key of `certificate`.
-pub(crate) fn connect(certificate: &str) -> Result<rustls::ClientConnection, Error> {
+pub fn connect(certificate: &str) -> Result<rustls::ClientConnection, Error> {
     let pinned = PinnedVerifier { certificate: parse_certificate(certificate)?, provider: provider() };
     let config = ClientConfig::builder_with_provider(pinned.provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?

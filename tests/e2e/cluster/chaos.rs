@@ -1,14 +1,15 @@
-//! A large job, while its daemons are killed and stopped and their links are cut.
+//! A large job or a graph of calls, while its daemons are killed and stopped and their links are cut.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kaon_client::detached::{Jobs, Results};
-use kaon_client::{JobId, Options, TaskState};
-use kaon_testbed::{Etcd, Process};
+use kaon_client::{CallOptions, JobId, Options, TaskState};
+use kaon_testbed::{Etcd, Process, wait_until};
 use rustix::process::Signal;
 
 use crate::cluster::hosts::Host;
+use crate::cluster::values;
 use crate::harness::*;
 
 #[test]
@@ -36,9 +37,7 @@ fn pause(process: &Process, time: Duration) {
 
 /// The last two hosts have agents, and the others masters.
 fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
-    let seed = std::env::var("KAON_CHAOS_SEED").map_or(1, |seed| seed.parse().unwrap());
-    println!("KAON_CHAOS_SEED={seed} picks the same faults");
-    let (mut rng, scratch, masters) = (fastrand::Rng::with_seed(seed), Scratch::new(), hosts.len() - 2);
+    let (mut rng, scratch, masters) = (seeded(), Scratch::new(), hosts.len() - 2);
     let access = format!("{}/access.toml", scratch.file(&(masters - 1).to_string()));
     let elected =
         etcd.as_ref().map(|etcd| format!("--etcd-lease 2s --etcd {}", etcd.urls())).unwrap_or_default();
@@ -140,4 +139,54 @@ fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
         assert!(indexes.into_iter().eq(0..count));
     }
     assert!(marks.is_empty());
+}
+
+/// A graph of large values grows at random, and an actor counts, while the other agents fail.
+#[test]
+fn every_value_is_right_and_an_actor_loses_no_call() {
+    let (mut rng, mut cluster) = (seeded(), cluster(&[]));
+    let names = ["a", "b", "steady"];
+    for name in names {
+        cluster.add_agent(name, &["--cpus", "2", "--store-size", "4MiB", "--label", &format!("role={name}")]);
+    }
+    let mut job = values::job();
+    job.spec.retries = 5;
+    let pool = cluster.client().into_pool(&job).unwrap();
+    let on_steady = CallOptions::default().with("on", "role=steady").unwrap();
+    let actor = pool.options(on_steady).actor("accumulate 0", &[]).unwrap();
+    let (mut live, mut total) = (vec![(pool.submit("sum 1", &[]).unwrap(), 1u64)], 0);
+    for round in 0..12 {
+        for _ in 0..40 {
+            let (number, taken) = (rng.u64(..1000), [(); 2].map(|()| &live[rng.usize(..live.len())]));
+            let value = pool.submit(format!("sum {number}"), &taken.map(|(value, _)| value)).unwrap();
+            live.push((value, taken.iter().fold(number, |sum, (_, it)| sum.wrapping_add(*it))));
+            if live.len() > 30 {
+                live.swap_remove(rng.usize(..live.len()));
+            }
+            total += 1;
+            actor.call("accumulate 1", &[]).unwrap();
+        }
+        let (value, wanted) = &live[rng.usize(..live.len())];
+        assert_eq!(values::read(value), *wanted);
+        let name = names[rng.usize(..2)];
+        match round % 3 {
+            0 => cluster.add_agent(name, &["--cpus", "2", "--store-size", "4MiB"]),
+            1 => pause(&cluster.agents[name], Duration::from_millis(rng.u64(..300))),
+            _ => cluster
+                .agents
+                .values()
+                .for_each(|it| values::break_connections(it.pid(), values::master_port(&cluster))),
+        }
+    }
+    assert!(live.iter().all(|(value, wanted)| values::read(value) == *wanted));
+    assert_eq!(values::read(&actor.call("accumulate 0", &[]).unwrap()), total);
+    drop((live, actor, pool));
+    let is_empty = |agent: &Process| values::stored_files(agent.pid(), &cluster.state_dir()) == [0, 0];
+    wait_until("the stores to empty", || cluster.agents.values().all(is_empty));
+}
+
+fn seeded() -> fastrand::Rng {
+    let seed = std::env::var("KAON_CHAOS_SEED").map_or(1, |seed| seed.parse().unwrap());
+    println!("KAON_CHAOS_SEED={seed} picks the same faults");
+    fastrand::Rng::with_seed(seed)
 }

@@ -16,3 +16,4 @@ mod scheduling;
 mod security;
 mod sharing;
 mod users;
+mod values;

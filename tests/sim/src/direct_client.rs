@@ -10,6 +10,7 @@ use kaon_schema::message::{Demand, Granted, Heartbeat, Hello, Lend, OpenClaim, P
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Message, Template, VERSION, Word, limits};
 
 use crate::agent::SimAgent;
+use crate::call_graph::CallGraph;
 use crate::master::{AGENT_TIMEOUT, SimMaster};
 use crate::net::{Net, SimEvent, SimNode};
 use crate::truth::{JobKind, JobPlan, Truth, letter};
@@ -43,6 +44,7 @@ pub struct SimDirectClient {
     number: usize,
     /// Present until it has all its results, or leaves.
     dispatcher: Option<Dispatcher>,
+    graph: Option<CallGraph>,
     open_claim: OpenClaim,
     master: Option<ConnId>,
     claim: Option<ClaimId>,
@@ -67,7 +69,9 @@ impl SimDirectClient {
             executor: has_calls,
             ..Template::default()
         };
-        let open_claim = OpenClaim { affinity: net.rng.u32(1..), ..OpenClaim::of(&template, &plan.policy) };
+        let is_actor = has_calls && net.rng.u8(..4) == 0;
+        let open_claim =
+            OpenClaim { affinity: net.rng.u32(1..), is_actor, ..OpenClaim::of(&template, &plan.policy) };
         let submit = Submit {
             template: Arc::new(template),
             policy: plan.policy.clone(),
@@ -77,7 +81,8 @@ impl SimDirectClient {
         };
         let mut dispatcher =
             Dispatcher::new(JobId(number as u64), submit, 0, net.instant()).expect("it is valid");
-        if has_calls {
+        let graph = (has_calls && net.rng.bool()).then(|| CallGraph::new(&plan, &mut net.rng));
+        if has_calls && graph.is_none() {
             for index in plan.indexes {
                 dispatcher.on_task(index, plan.input(index), kaon_dispatch::History::FRESH, net.instant());
             }
@@ -91,6 +96,7 @@ impl SimDirectClient {
             parent: None,
             number,
             dispatcher: Some(dispatcher),
+            graph,
             open_claim,
             master: None,
             claim: None,
@@ -173,6 +179,10 @@ impl SimDirectClient {
             net.wake_at(self.node(), due);
         }
         let has_ended = self.carry_out_actions(truth, net);
+        if let Some(graph) = self.graph.as_mut().filter(|graph| graph.has_work()) {
+            graph.advance(&mut dispatcher, &mut self.results, net.instant());
+            net.wake(self.node(), Duration::ZERO, 0);
+        }
         let leaves = match self.parent.as_ref().map(|parent| &parent.token) {
             Some(Some((lease, _))) => self.master.is_none() && !truth.lease_tokens.contains_key(lease),
             Some(None) => truth.is_calm,
@@ -325,6 +335,7 @@ impl SimDirectClient {
         for (agent, link) in gone {
             net.close(link.conn);
             dispatcher.on_agent_lost(agent, net.instant(), &mut self.actions);
+            self.graph.iter_mut().for_each(|graph| graph.on_agent_lost(agent));
             for lease in link.leases {
                 self.release(lease, 0, net);
             }
@@ -352,14 +363,18 @@ impl SimDirectClient {
                 DispatchAction::Ask(AllocatorRequest::Release { lease, keep }) => {
                     self.release(lease, keep, net)
                 }
-                DispatchAction::Tell(JobEvent::Finished(_, reports)) => {
+                DispatchAction::Tell(JobEvent::Finished(agent, reports)) => {
                     for report in reports {
                         truth.check(self.number, &report);
                         assert!(self.results.insert(report.index), "a task has two results");
+                        // Its value went with the agent, if that was lost in the same turn.
+                        let agent = agent.filter(|agent| self.agents.contains_key(agent));
+                        self.graph.iter_mut().for_each(|graph| graph.on_result(agent, &report));
                     }
                 }
                 DispatchAction::Tell(JobEvent::Ended(end)) => {
-                    assert_eq!(end.issued, self.results.len() as u64, "a task has no result");
+                    let is_whole = self.graph.is_some() || end.issued == self.results.len() as u64;
+                    assert!(is_whole, "a task has no result");
                     has_ended = true;
                 }
                 _ => {}

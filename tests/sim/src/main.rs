@@ -2,6 +2,7 @@
 //! Only processes, the dialer and the clients are models. A direct client or a pool has the real dispatcher.
 
 mod agent;
+mod call_graph;
 mod direct_client;
 mod disk;
 mod executor;
