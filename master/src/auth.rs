@@ -24,9 +24,6 @@ use crate::ids::hash_name;
 /// The names of the two tokens that a cluster begins with.
 pub(crate) const ADMIN: &str = "admin";
 const AGENT: &str = "agent";
-/// The user for requests to a gateway's port that show no token. Stored rows have this name, and it is reserved even on a
-/// master with no gateway, so it can't come from the gateway.
-const ANONYMOUS: &str = "mesos-anonymous";
 /// Why a connection ends when its user changes.
 pub const TOKEN_OUTDATED: &str = "its token was revoked, renewed or given another role";
 /// Every agent gets the hashes of all tokens in one frame.
@@ -56,12 +53,23 @@ pub struct UserPolicy {
     pub default_mem_bytes: u64,
     /// The most of sent files and image blobs that is kept for each.
     pub upload_bytes: u64,
+    /// It is reserved even on a master that runs no gateway, since stored rows may have it.
+    pub anonymous_name: Option<AnonymousName>,
 }
 
 impl Default for UserPolicy {
     fn default() -> Self {
-        Self { default_mem_bytes: 0, upload_bytes: 16 << 30 }
+        Self { default_mem_bytes: 0, upload_bytes: 16 << 30, anonymous_name: None }
     }
+}
+
+/// What a gateway calls its [`Anonymous`] user.
+#[derive(Clone, Copy)]
+pub struct AnonymousName {
+    /// The user's name.
+    pub name: &'static str,
+    /// What an admin is told who tries to make or revoke that user.
+    pub hint: &'static str,
 }
 
 /// The user for requests to a gateway's port that show no token.
@@ -180,6 +188,7 @@ pub struct UserTable {
     default_mem_bytes: u64,
     /// What the users' credential keys are derived from. Agents know the fingerprints, and don't know this.
     secret: String,
+    anonymous_name: Option<AnonymousName>,
 }
 
 impl UserTable {
@@ -199,12 +208,17 @@ impl UserTable {
     }
 
     /// Adds or removes the anonymous user. It keeps the weight and the quota that an admin has given it.
-    pub(crate) fn with_anonymous(mut self, anonymous: Option<&Anonymous>) -> Self {
-        let stored = self.named(ANONYMOUS).map(|it| it.info.clone());
-        self.remove(ANONYMOUS);
+    pub(crate) fn with_anonymous(
+        mut self,
+        name: Option<AnonymousName>,
+        anonymous: Option<&Anonymous>,
+    ) -> Self {
+        self.anonymous_name = name;
+        let Some(AnonymousName { name, .. }) = name else { return self };
+        let stored = self.named(name).map(|it| it.info.clone());
+        self.remove(name);
         if let Some(Anonymous { token, unix_user }) = anonymous.cloned() {
-            let info =
-                UserInfo { unix_user, ..stored.unwrap_or_else(|| UserInfo::new(ANONYMOUS, Role::User)) };
+            let info = UserInfo { unix_user, ..stored.unwrap_or_else(|| UserInfo::new(name, Role::User)) };
             if let Ok(user) = User::new(info, fingerprint(&token)) {
                 self.insert(user);
             }
@@ -214,7 +228,12 @@ impl UserTable {
 
     /// Sets the memory of tasks that ask for none, for users with a quota of memory and no default of their own.
     pub(crate) fn with_default_mem(self, default_mem_bytes: u64) -> Self {
-        let mut users = Self { default_mem_bytes, secret: self.secret, ..Self::default() };
+        let mut users = Self {
+            default_mem_bytes,
+            secret: self.secret,
+            anonymous_name: self.anonymous_name,
+            ..Self::default()
+        };
         for user in self.by_name.into_values() {
             users.insert(User::clone(&user));
         }
@@ -295,7 +314,7 @@ impl UserTable {
         let conflict = |message: String| Err(Denied::new(Denial::Conflict, message));
         let fingerprint = match old {
             None if !is_new => return Err(no_user(&name)),
-            None if is_built_in(&name) => return Err(built_in(&name)),
+            None if self.built_in_hint(&name).is_some() => return Err(self.built_in(&name)),
             None if self.by_name.len() >= MAX_USERS => {
                 return conflict(format!("there are {MAX_USERS} tokens; revoke some"));
             }
@@ -305,8 +324,11 @@ impl UserTable {
                     "a token is named {name} already; update it, or choose another name"
                 ));
             }
-            Some(old) if is_built_in(&name) && (info.role != old.info.role || !fingerprint.is_empty()) => {
-                return Err(built_in(&name));
+            Some(old)
+                if self.built_in_hint(&name).is_some()
+                    && (info.role != old.info.role || !fingerprint.is_empty()) =>
+            {
+                return Err(self.built_in(&name));
             }
             Some(old) if fingerprint.is_empty() => old.fingerprint.clone(),
             _ => fingerprint,
@@ -324,8 +346,8 @@ impl UserTable {
     }
 
     pub(crate) fn revoke(&mut self, name: &str) -> Result<(), Denied> {
-        if is_built_in(name) {
-            return Err(built_in(name));
+        if self.built_in_hint(name).is_some() {
+            return Err(self.built_in(name));
         }
         self.remove(name).ok_or_else(|| no_user(name))
     }
@@ -348,21 +370,21 @@ impl UserTable {
         self.by_id.remove(&user.id);
         self.by_fingerprint.remove(&user.fingerprint).map(drop)
     }
-}
 
-fn is_built_in(name: &str) -> bool {
-    [ADMIN, AGENT, ANONYMOUS].contains(&name)
-}
+    /// `None` unless the name is one of the master's own.
+    fn built_in_hint(&self, name: &str) -> Option<&'static str> {
+        match name {
+            ADMIN | AGENT => Some("to replace it, stop the master and delete master.toml"),
+            _ => self.anonymous_name.filter(|it| it.name == name).map(|it| it.hint),
+        }
+    }
 
-fn built_in(name: &str) -> Denied {
-    let hint = match name {
-        ANONYMOUS => "it comes and goes with --mesos-no-auth",
-        _ => "to replace it, stop the master and delete master.toml",
-    };
-    Denied::new(
-        Denial::Conflict,
-        format!("the token {name} is the master's own, and keeps its role and its secret; {hint}"),
-    )
+    fn built_in(&self, name: &str) -> Denied {
+        let hint = self.built_in_hint(name).unwrap_or_default();
+        let message =
+            format!("the token {name} is the master's own, and keeps its role and its secret; {hint}");
+        Denied::new(Denial::Conflict, message)
+    }
 }
 
 fn no_user(name: &str) -> Denied {

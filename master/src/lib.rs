@@ -35,7 +35,9 @@ mod testing;
 mod users;
 
 pub use crate::allocator::{AllocatorBench, AllocatorLoop};
-pub use crate::auth::{Anonymous, TOKEN_OUTDATED, Tokens, User, UserId, UserPolicy, UserTable};
+pub use crate::auth::{
+    Anonymous, AnonymousName, TOKEN_OUTDATED, Tokens, User, UserId, UserPolicy, UserTable,
+};
 pub use crate::blobs::service::BlobMail;
 pub use crate::cluster::agent_table::AgentTable;
 pub use crate::daemon::parts::{MasterSettings, Parts};

@@ -21,7 +21,7 @@ pub fn render() -> String {
     TextEncoder::new().encode_to_string(&prometheus::gather()).expect("a string takes any text")
 }
 
-/// The host's load and memory, under the names that Mesos's monitors know.
+/// The host's load and memory, under the names that existing monitors know.
 pub fn system() -> [(&'static str, f64); 6] {
     // A thread's affinity would give only the cpus that it may use.
     static CPUS: LazyLock<usize> = LazyLock::new(|| {

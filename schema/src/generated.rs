@@ -4464,7 +4464,7 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Supervision::VT_MADE_US, Some(0)).unwrap()}
   }
-  /// Its instances get the variables of a Marathon task.
+  /// Its instances get the variables that an app from another scheduler expects.
   #[inline]
   pub fn is_app(&self) -> bool {
     // Safety:
@@ -4480,7 +4480,7 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Supervision::VT_PORT_VARIABLES, None)}
   }
-  /// For each port, the number that the Marathon app gives it, or 0.
+  /// For each port, the number that such an app gives it, or 0.
   #[inline]
   pub fn declared_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
     // Safety:
@@ -20986,7 +20986,7 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplyService::VT_UNIX_USER, None)}
   }
-  /// The definition that the service was translated from, such as a Marathon app. The master keeps it with the
+  /// The definition that the service was translated from, such as another scheduler's app. The master keeps it with the
   /// version, and never reads it.
   #[inline]
   pub fn definition(&self) -> Option<&'a str> {

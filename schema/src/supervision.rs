@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::pack::{choice, table};
-use crate::{InvalidJob, JobId, limits};
+use crate::{InvalidJob, limits};
 
 choice! {
     /// How an instance's health is checked.
@@ -44,11 +44,11 @@ table! {
         backoff_permille: Option<u32>,
         /// When the version was created, in Unix time. The master sets it.
         made_us: u64,
-        /// Its instances get the variables of a Marathon task.
+        /// Its instances get the variables that an app from another scheduler expects.
         is_app: bool,
         /// For each port, the name of an extra environment variable, or an empty string.
         port_variables: Vec<String>,
-        /// For each port, the number that the Marathon app gives it, or 0.
+        /// For each port, the number that such an app gives it, or 0.
         declared_ports: Vec<u32>,
         /// Whether instances use those numbers as their host ports, instead of any free ports.
         requires_ports: bool,
@@ -56,17 +56,6 @@ table! {
 }
 
 impl Supervision {
-    /// The id that Marathon's API and `MESOS_TASK_ID` give to one run of an instance.
-    pub fn task_id(
-        name: &str,
-        job: JobId,
-        version: u32,
-        (index, attempt): (u64, u32),
-        agent: &str,
-    ) -> String {
-        format!("{name}.{}-{version}-{index}-{attempt}-{agent}", job.0)
-    }
-
     /// The number that an instance's `PORTn` must have, unless any free port will do.
     pub fn required_port(&self, n: u32) -> Option<u16> {
         let declared = self.declared_ports.get(n as usize).filter(|&&port| self.requires_ports && port > 0);

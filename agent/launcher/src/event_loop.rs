@@ -16,6 +16,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 
 use crate::cgroups::pool::OOM_TOKENS;
+use crate::environment::conventions::TaskConventions;
 use crate::environment::images::TaskRoot;
 use crate::environment::workdirs::WorkdirState;
 use crate::isolation::Isolator;
@@ -40,7 +41,8 @@ const IGNORED_SIGNALS: u64 =
 
 /// Serves the agent on the socket that is stdin. When that closes, kills every descendant and returns.
 /// Call it first in `main`.
-pub fn run() -> Result<(), LinkError> {
+pub fn run(conventions: TaskConventions) -> Result<(), LinkError> {
+    conventions.install();
     let setup = std::env::var(SETUP_VARIABLE).ok().and_then(|text| toml::from_str(&text).ok());
     let setup: Setup = setup.ok_or_else(|| io::Error::other("only an agent can start it"))?;
     syscalls::reset_signals();

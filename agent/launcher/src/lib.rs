@@ -32,6 +32,7 @@ mod tasks;
 
 pub use self::devices::inventory;
 pub use self::devices::locks::new_device_locks;
+pub use self::environment::conventions::{AppInstance, TaskConventions};
 pub use self::environment::images::TaskRoot;
 pub use self::event_loop::run;
 pub use self::process::assignment::Assignment;

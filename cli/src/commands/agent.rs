@@ -202,7 +202,7 @@ pub fn host_name() -> String {
 
 /// The hidden subcommand that is an agent's launcher process.
 pub fn run_launcher() -> Result<u8, Failure> {
-    kaon_agent::launcher::run()
+    kaon_agent::launcher::run(kaon_mesos_agent::TASK_CONVENTIONS)
         .map_err(|error| Failure::cluster(format!("the launcher stopped: {error}")))?;
     Ok(status::SUCCESS)
 }

@@ -129,7 +129,11 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
         agent_timeout,
         keep_jobs,
         keep_output_bytes: keep_output,
-        policy: UserPolicy { default_mem_bytes: default_mem.unwrap_or(0), upload_bytes: max_uploads },
+        policy: UserPolicy {
+            default_mem_bytes: default_mem.unwrap_or(0),
+            upload_bytes: max_uploads,
+            anonymous_name: Some(kaon_mesos_master::ANONYMOUS_NAME),
+        },
         gateway: mesos.map(|listen| {
             kaon_mesos_master::gateway(with_last_port(listen, 2), anonymous_as, kaon_compat_pages::pages)
         }),

@@ -3,6 +3,7 @@
 //! The gateway on the master sends orders, and hears notes, in `Tunnel` messages. Each task takes a share of its
 //! framework's bulk lease. Tasks go on without a master, and the next master learns of them from here.
 
+mod conventions;
 mod executors;
 pub mod fetcher;
 mod monitoring;
@@ -25,6 +26,7 @@ use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::message::{LauncherToAgent, ResizeBulk, TaskEnvironment, Tunnel};
 use kaon_schema::{ClaimId, Resources};
 
+pub use crate::conventions::TASK_CONVENTIONS;
 use crate::executors::{ExecutorApi, ExecutorConnection};
 use crate::monitoring::{ExecutorMemory, MesosPages, MesosView, UsageReporter};
 use crate::processes::{FrameworkProcesses, ProcessEvent, StatusChange};

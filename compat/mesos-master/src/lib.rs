@@ -29,13 +29,17 @@ mod tests;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use kaon_master::{Gateway, GatewayConfig, GatewayFactory, GatewaySettings, MasterMail};
+use kaon_master::{AnonymousName, Gateway, GatewayConfig, GatewayFactory, GatewaySettings, MasterMail};
 use kaon_mesos::snapshot::PageHandler;
 use kaon_runtime::Sender;
 use kaon_schema::message::Endpoint;
 
 use crate::background::BackgroundWork;
 use crate::gateway::MesosGateway;
+
+/// The user of the frameworks that show no token. Stored rows have this name.
+pub const ANONYMOUS_NAME: AnonymousName =
+    AnonymousName { name: "mesos-anonymous", hint: "it comes and goes with --mesos-no-auth" };
 
 /// The configuration for a master that serves Mesos frameworks on `listen`.
 ///

@@ -25,3 +25,14 @@ pub use crate::task::{ExecutorInfo, Parsed, TaskInfo, Uri};
 
 /// The release of Mesos whose API this is. Clients accept only digits and dots here.
 pub const VERSION: &str = "1.11.0";
+
+/// The id that Marathon's API and `MESOS_TASK_ID` give to one run of an app's instance.
+pub fn app_task_id(
+    name: &str,
+    job: kaon_schema::JobId,
+    version: u32,
+    (index, attempt): (u64, u32),
+    agent: &str,
+) -> String {
+    format!("{name}.{}-{version}-{index}-{attempt}-{agent}", job.0)
+}

@@ -78,8 +78,8 @@ impl Parts {
             StoreWorker::open(store, segment_store, settings.epoch, settings.keep_output_bytes)?;
         let (last_job, drained) = (loaded.last_job.min(limits::INDEX), loaded.drained.clone());
         let anonymous = settings.gateway.as_ref().and_then(|it| it.anonymous.as_ref());
-        let users =
-            UserTable::new(&settings.tokens, std::mem::take(&mut loaded.users)).with_anonymous(anonymous);
+        let users = UserTable::new(&settings.tokens, std::mem::take(&mut loaded.users))
+            .with_anonymous(policy.anonymous_name, anonymous);
         let users = Arc::new(users.with_default_mem(policy.default_mem_bytes));
         let awaits_agents = !loaded.agent_sessions.is_empty();
         let MasterSettings { epoch, agent_timeout, keep_jobs, clock, .. } = *settings;

@@ -162,7 +162,7 @@ pub enum InvalidJob {
     )]
     Revocable,
     #[error(
-        "a service's name has 1 to 128 letters, digits, dots, dashes and underscores, and starts with a letter or digit; Marathon's /a/b is a_b"
+        "a service's name has 1 to 128 letters, digits, dots, dashes and underscores, and starts with a letter or digit; an imported app's /a/b is a_b"
     )]
     ServiceName,
     #[error("a grace, a backoff or a time of a health check must be from 10ms to 24h")]

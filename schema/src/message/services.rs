@@ -19,7 +19,7 @@ table! {
         one_per_agent: bool,
         /// If not empty, it is refused unless the owner's tasks run as this account.
         unix_user: String,
-        /// The definition that the service was translated from, such as a Marathon app. The master keeps it with the
+        /// The definition that the service was translated from, such as another scheduler's app. The master keeps it with the
         /// version, and never reads it.
         definition: String,
         /// Among one user's services that wait for resources, the one with the highest priority goes first.

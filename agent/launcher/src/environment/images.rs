@@ -13,7 +13,7 @@ use kaon_schema::message::{ImageRoot, WantImage};
 use kaon_schema::{Container, LeaseId, Template, Word};
 
 use super::ProcessIdentity;
-use super::compat::SANDBOX_MOUNT_POINT;
+use super::conventions::TaskConventions;
 use super::mount_template::MountTemplate;
 use crate::sys::descriptors::CountedLock;
 use crate::sys::features::check_containers;
@@ -71,7 +71,7 @@ impl OpenImage {
             self.env.iter().filter(is_kept).flat_map(|entry| entry.bytes().chain([0])).collect();
         template.base_dir = format!("/{}", self.directory.trim_start_matches('/')).into_bytes();
         if !self.has_directory && template.container.as_ref().is_some_and(|it| it.prefers_sandbox) {
-            template.base_dir = SANDBOX_MOUNT_POINT.into();
+            template.base_dir = TaskConventions::get().sandbox_mount_point.into();
         }
     }
 }

@@ -12,7 +12,7 @@ use kaon_schema::message::{self, Account, Assign, Login, WantTaskEnvironment};
 use kaon_schema::{JobId, LeaseId, Template, Volume};
 
 use super::ProcessIdentity;
-use super::compat::{SANDBOX_HOST_PATH_VARIABLE, SANDBOX_MOUNT_POINT, SANDBOX_VARIABLE};
+use super::conventions::TaskConventions;
 use crate::sys::descriptors::CountedLock;
 
 /// How long a workdir is cached for the next lease, after which the agent is asked again.
@@ -58,14 +58,15 @@ impl Workdir {
         let mut variables = self.variables.clone();
         if let Some(scratch) = self.scratch() {
             let (folder, mount_point, name) = if template.sandbox.is_empty() {
-                (scratch.to_vec(), MOUNT_POINT, &b"KAON_SCRATCH="[..])
+                (scratch.to_vec(), MOUNT_POINT, "KAON_SCRATCH")
             } else {
                 let folder = [scratch, &template.sandbox].join(&b'/');
-                variables.push([SANDBOX_HOST_PATH_VARIABLE, &folder].concat());
+                let conventions = TaskConventions::get();
+                variables.push([conventions.sandbox_host_path_variable.as_bytes(), &folder].join(&b'='));
                 for file in template.stdout_path.iter_mut().chain(&mut template.stderr_path) {
                     file.text = [&folder[..], &file.text].join(&b'/');
                 }
-                (folder, SANDBOX_MOUNT_POINT, SANDBOX_VARIABLE)
+                (folder, conventions.sandbox_mount_point.as_bytes(), conventions.sandbox_variable)
             };
             let seen_as = if template.container.is_some() { mount_point } else { &folder }.to_vec();
             // With a sandbox, the image has said where a container starts.
@@ -79,7 +80,10 @@ impl Workdir {
                     read_only: false,
                 });
             }
-            variables.extend([[name, &seen_as].concat(), [b"PWD=", &template.base_dir[..]].concat()]);
+            variables.extend([
+                [name.as_bytes(), &seen_as].join(&b'='),
+                [b"PWD=", &template.base_dir[..]].concat(),
+            ]);
         }
         let inherited = template.inherited_env.split(|&byte| byte == 0);
         let kept = inherited.filter(|entry| !entry.is_empty() && !is_among(entry, &variables));

@@ -14,7 +14,7 @@ use super::child::{AttributeChanges, ChildDescriptor, ChildOutputs};
 use super::variables::{THREADS, port_variables, sets};
 use crate::devices::pool::{DeviceVariable, Precedence};
 use crate::environment::ProcessIdentity;
-use crate::environment::compat::app_variables;
+use crate::environment::conventions::{AppInstance, TaskConventions};
 use crate::resources::TaskResources;
 
 /// What runs a script that has no `#!` line.
@@ -73,7 +73,9 @@ impl ExecCommand {
         // The job's own variables override these, and these override inherited ones.
         let mut defaults = port_variables(&ports);
         if let Some(app) = template.service.as_ref().filter(|it| it.is_app) {
-            defaults.extend(app_variables(app, assignment.job, &assignment.agent, task, &ports));
+            let instance =
+                AppInstance { app, job: assignment.job, agent: &assignment.agent, task, ports: &ports };
+            defaults.extend((TaskConventions::get().app_variables)(&instance));
         }
         defaults.retain(|(name, _)| !template.env.iter().any(|entry| sets(&entry.text, name)));
         for (name, value) in &defaults {

@@ -4,7 +4,6 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use kaon_client::services::{Health, Instance, InstanceState, ServiceInfo, ServiceState, ServiceVersion};
 use kaon_marathon::app_id;
-use kaon_schema::Supervision;
 use serde_json::{Map, Value, json};
 
 pub(super) fn id(info: &ServiceInfo) -> String {
@@ -62,7 +61,7 @@ pub(super) fn tasks(info: &ServiceInfo) -> Vec<Value> {
 }
 
 pub(super) fn task_id(info: &ServiceInfo, member: &Instance) -> String {
-    Supervision::task_id(
+    kaon_mesos::app_task_id(
         &info.name,
         info.service,
         member.version,

@@ -1,28 +1,21 @@
 //! The paths and variables that tasks from Mesos and Marathon expect, and that only the launcher can fill in.
-//!
-//! The launcher is a process of its own, with no hook. Stored templates ask for these only by `sandbox` and `is_app`, so
-//! the names can't come from `compat/`.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, UNIX_EPOCH};
 
-use kaon_schema::message::Task;
-use kaon_schema::{JobId, Supervision};
+use kaon_launcher::{AppInstance, TaskConventions};
+use kaon_schema::Supervision;
 
-/// Where a container sees its sandbox: a folder of its own, inside the scratch folder.
-pub(super) const SANDBOX_MOUNT_POINT: &[u8] = b"/mnt/mesos/sandbox";
-pub(super) const SANDBOX_VARIABLE: &[u8] = b"MESOS_SANDBOX=";
-pub(super) const SANDBOX_HOST_PATH_VARIABLE: &[u8] = b"MESOS_DIRECTORY=";
+/// For the launcher's process.
+pub const TASK_CONVENTIONS: TaskConventions = TaskConventions {
+    sandbox_mount_point: "/mnt/mesos/sandbox",
+    sandbox_variable: "MESOS_SANDBOX",
+    sandbox_host_path_variable: "MESOS_DIRECTORY",
+    app_variables,
+};
 
-/// The variables of a Marathon app's instance that depend on where it runs, and so can't be in its template.
-pub(crate) fn app_variables(
-    app: &Supervision,
-    job: JobId,
-    agent: &str,
-    task: &Task,
-    ports: &[u32],
-) -> Vec<(String, String)> {
-    let id = Supervision::task_id(&app.name, job, app.version, (task.index, task.attempt), agent);
+fn app_variables(&AppInstance { app, job, agent, task, ports }: &AppInstance<'_>) -> Vec<(String, String)> {
+    let id = kaon_mesos::app_task_id(&app.name, job, app.version, (task.index, task.attempt), agent);
     let version =
         humantime::format_rfc3339_millis(UNIX_EPOCH + Duration::from_micros(app.made_us.min(1 << 57)));
     let mut variables = vec![
