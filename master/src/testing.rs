@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
 use kaon_runtime::tls::fingerprint;
-use kaon_schema::message::{AgentInfo, HolderToAgent, MasterToClient, Role, Submit, UserInfo};
+use kaon_schema::message::{HolderToAgent, Join, MasterToClient, Role, Submit, UserInfo};
 use kaon_schema::{AgentId, ClaimId, MilliCpus, Policy, Range, Report, Resources, Template, Word};
 
 use crate::allocator::AllocatorMail;
@@ -41,22 +41,15 @@ pub fn user(shard: &ShardState, name: &str) -> Arc<User> {
 
 /// A session of the agent `node`, which has 4 cpus.
 pub fn agent(id: AgentId, incarnation: u64) -> Arc<JoinedAgent> {
-    let info = AgentInfo {
+    let join = Join {
         name: "node".into(),
-        resources: Resources::new(MilliCpus(4000), 0),
-        ..AgentInfo::default()
-    };
-    let (endpoint, leased) = Default::default();
-    Arc::new(JoinedAgent {
-        id,
         identity: 7,
         incarnation,
-        info,
-        endpoint,
+        resources: CPU * 4,
         has_past: true,
-        can_attach_later: false,
-        leased,
-    })
+        ..Join::default()
+    };
+    Arc::new(JoinedAgent::new(id, join))
 }
 
 /// A job of tasks of one cpu each.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use kaon_agent::{Agent, AgentSetup, CgroupTree, ImageConfig, Inventory, TaskEnvironmentConfig};
 use kaon_client::embedded::Keys;
 use kaon_master::store::{MemorySegmentStore, MemoryStore};
-use kaon_master::{Master, MasterHandle, MasterSettings, Tokens};
+use kaon_master::{Master, MasterHandle, MasterSettings, Tokens, UserPolicy};
 use kaon_runtime::cores::CpuList;
 use kaon_runtime::{Acceptor, DialError, Link, LinkError};
 use kaon_schema::message::{Endpoint, Join, Refused};
@@ -67,8 +67,15 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
     };
     let state_dir = kaon_runtime::state::default_dir();
     let (store, segment_store) = (Box::<MemoryStore>::default(), Box::<MemorySegmentStore>::default());
-    let master =
-        Master::start(None, &settings, store, segment_store, state_dir.as_deref(), &own_dir.join("parcels"));
+    let master = Master::start(
+        UserPolicy::default(),
+        None,
+        &settings,
+        store,
+        segment_store,
+        state_dir.as_deref(),
+        &own_dir.join("parcels"),
+    );
     let master = master.map_err(Failure::cluster)?.handle();
     let milli_cpus = match cpus {
         Some(cpus) => cpus,

@@ -9,7 +9,7 @@ use kaon_mesos::scheduler::TaskRef;
 use kaon_mesos::tunnel::{FrameworkKey, FrameworkRecord, GatewayCommand, TaskProperties, UnackedUpdate};
 use kaon_mesos::{MesosId, MesosTaskState, ResourceSet};
 use kaon_runtime::ConnId;
-use kaon_schema::message::AgentInfo;
+use kaon_schema::message::Join;
 use kaon_schema::{AgentId, ClaimId, MilliCpus, Resources};
 use serde_json::json;
 
@@ -51,18 +51,8 @@ impl GatewayFixture {
 
     /// Adds an agent of 4 cpus.
     fn join(&mut self) {
-        let info = AgentInfo { name: "node".into(), resources: CPU * 4, ..AgentInfo::default() };
-        let (identity, incarnation, endpoint, has_past, can_attach_later, leased) = Default::default();
-        let joined = JoinedAgent {
-            id: AGENT,
-            identity,
-            incarnation,
-            info,
-            endpoint,
-            has_past,
-            can_attach_later,
-            leased,
-        };
+        let joined =
+            JoinedAgent::new(AGENT, Join { name: "node".into(), resources: CPU * 4, ..Join::default() });
         self.shared.agents.find_or_add(&joined, false, 0.0);
     }
 

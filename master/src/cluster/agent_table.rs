@@ -215,6 +215,7 @@ impl AgentTable {
 #[cfg(test)]
 mod tests {
     use kaon_schema::MilliCpus;
+    use kaon_schema::message::Join;
     use proptest::prelude::*;
 
     use super::*;
@@ -225,18 +226,10 @@ mod tests {
 
     fn member(id: u64) -> Arc<JoinedAgent> {
         let (name, labels) = (format!("n{id}"), vec![format!("rack={}", id % 3)]);
-        let info = AgentInfo { name, labels, resources: cpus(1 + id % 2), ..AgentInfo::default() };
-        let (identity, incarnation, endpoint, has_past, can_attach_later, leased) = Default::default();
-        Arc::new(JoinedAgent {
-            id: AgentId(id),
-            identity,
-            incarnation,
-            info,
-            endpoint,
-            has_past,
-            can_attach_later,
-            leased,
-        })
+        Arc::new(JoinedAgent::new(
+            AgentId(id),
+            Join { name, labels, resources: cpus(1 + id % 2), ..Join::default() },
+        ))
     }
 
     proptest! {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{AgentInfo, AgentState, Join};
+use kaon_schema::message::Join;
 use kaon_schema::{AgentId, limits};
 use rustc_hash::FxHashMap;
 
@@ -47,18 +47,7 @@ impl Membership {
     }
 
     pub fn admit(&mut self, join: Join, now: Instant) -> Result<Admission, JoinRefusal> {
-        let Join {
-            name,
-            identity,
-            incarnation,
-            resources,
-            http,
-            endpoint,
-            has_past,
-            isolation,
-            labels,
-            can_attach_later,
-        } = join;
+        let Join { name, identity, incarnation, resources, http, endpoint, labels, .. } = &join;
         let http_is_valid = http.is_empty() || http.parse::<std::net::SocketAddr>().is_ok();
         let endpoint_bytes: usize = endpoint
             .addresses
@@ -66,18 +55,18 @@ impl Membership {
             .chain([&endpoint.certificate, &endpoint.socket])
             .map(|text| text.len() + 8)
             .sum();
-        if !kaon_schema::is_agent_name(&name)
+        if !kaon_schema::is_agent_name(name)
             || endpoint_bytes > MAX_ENDPOINT_BYTES
             || !resources.is_valid()
             || resources.named.share().is_some()
-            || kaon_schema::check_labels(&labels).is_err()
+            || kaon_schema::check_labels(labels).is_err()
             || !http_is_valid
         {
             return Err(JoinRefusal::Invalid);
         }
-        let replaces = match self.by_name.get(&name).map(|id| &self.members[id].0) {
-            Some(old) if old.identity != identity => return Err(JoinRefusal::NameTaken(name)),
-            Some(old) if old.incarnation > incarnation => return Err(JoinRefusal::Superseded(name)),
+        let replaces = match self.by_name.get(name).map(|id| &self.members[id].0) {
+            Some(old) if old.identity != *identity => return Err(JoinRefusal::NameTaken(join.name)),
+            Some(old) if old.incarnation > *incarnation => return Err(JoinRefusal::Superseded(join.name)),
             old => old.map(|old| old.id),
         };
         if let Some(old) = replaces {
@@ -85,25 +74,7 @@ impl Membership {
         }
         let id = AgentId(self.ids.take());
         self.by_name.insert(name.clone(), id);
-        let info = AgentInfo {
-            name,
-            state: AgentState::Up,
-            resources,
-            http,
-            isolation,
-            labels,
-            ..AgentInfo::default()
-        };
-        let member = Arc::new(JoinedAgent {
-            id,
-            identity,
-            incarnation,
-            info,
-            endpoint,
-            has_past,
-            can_attach_later,
-            leased: Default::default(),
-        });
+        let member = Arc::new(JoinedAgent::new(id, join));
         self.members.insert(id, (member.clone(), 0));
         self.next_sweep.get_or_insert(now + self.heartbeat);
         Ok(Admission { agent: member, replaces })

@@ -148,7 +148,7 @@ impl MasterConfig {
         segment_store: impl SegmentStore + 'static,
     ) -> Result<Master, ServeError> {
         let (store, segment_store, dir) = (Box::new(store), Box::new(segment_store), &self.library_dir);
-        Master::start_with(
+        Master::start(
             self.policy,
             Some(&self.cores),
             &settings,

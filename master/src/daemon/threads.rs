@@ -46,17 +46,6 @@ impl Master {
     /// Reads the store, and starts the threads. Without `cores` there is one shard, and nothing is pinned.
     /// Imported images are kept in `state_dir`, and jobs' files in `bundles_dir`, which must be this master's alone.
     pub fn start(
-        cores: Option<&MasterCores>,
-        settings: &MasterSettings,
-        store: Box<dyn Store>,
-        segment_store: Box<dyn SegmentStore>,
-        state_dir: Option<&Path>,
-        bundles_dir: &Path,
-    ) -> Result<Self, ServeError> {
-        Self::start_with(UserPolicy::default(), cores, settings, store, segment_store, state_dir, bundles_dir)
-    }
-
-    pub(crate) fn start_with(
         policy: UserPolicy,
         cores: Option<&MasterCores>,
         settings: &MasterSettings,

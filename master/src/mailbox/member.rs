@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kaon_schema::message::{AgentInfo, Endpoint};
+use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Join};
 use kaon_schema::{AgentId, Resources};
 
 /// Whether an agent gets new work.
@@ -36,6 +36,22 @@ pub struct JoinedAgent {
 }
 
 impl JoinedAgent {
+    /// The session that this request begins.
+    pub fn new(id: AgentId, join: Join) -> Self {
+        let Join { name, resources, http, isolation, labels, .. } = join;
+        let state = AgentState::Up;
+        Self {
+            id,
+            identity: join.identity,
+            incarnation: join.incarnation,
+            info: AgentInfo { name, state, resources, http, isolation, labels, ..AgentInfo::default() },
+            endpoint: join.endpoint,
+            has_past: join.has_past,
+            can_attach_later: join.can_attach_later,
+            leased: Mutex::default(),
+        }
+    }
+
     /// Hold the lock only to copy the value.
     pub(crate) fn leased(&self) -> MutexGuard<'_, (Resources, u32)> {
         self.leased.lock().unwrap_or_else(PoisonError::into_inner)
