@@ -216,6 +216,11 @@ pub const ALL: &[Benchmark] = &[
         run: mesos::executor,
     },
     Benchmark {
+        name: "mesos-http",
+        about: "a call that the shard answers itself, against hyper with a handler on another thread",
+        run: mesos::http,
+    },
+    Benchmark {
         name: "mesos-reconcile",
         about: "a framework's 100,000 running tasks, on 100 light agents",
         run: mesos::reconcile,

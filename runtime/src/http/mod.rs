@@ -7,6 +7,8 @@ mod forward;
 #[cfg(feature = "shards")]
 mod handler;
 #[cfg(feature = "shards")]
+pub mod probe;
+#[cfg(feature = "shards")]
 mod routes;
 #[cfg(feature = "shards")]
 mod server;

@@ -1,8 +1,8 @@
 //! HTTP/1.1 within a shard's turns, for Mesos's API. A request is handled like a message, in the turn that reads it.
 //! No I/O.
 //!
-//! This is the one HTTP server that is written by hand. A server on other threads would add two wake-ups to each call,
-//! which the `mesos-launch` and `mesos-offer` benchmarks time. Nor does hyper fit within a turn: its connection is a
+//! This is the one HTTP server that is written by hand. hyper on another thread would add two wake-ups to each
+//! call, which the `mesos-http` benchmark times. Nor does hyper fit within a turn: its connection is a
 //! future that owns the socket and calls a service, while a request here needs the shard's state, and the shard owns
 //! the socket, lends its buffers and orders its writes.
 

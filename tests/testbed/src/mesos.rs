@@ -59,7 +59,10 @@ impl Http {
         let headers = std::iter::repeat_with(|| self.line()).take_while(|line| !line.is_empty()).collect();
         let reply = Reply { status, headers, body: String::new() };
         let body = self.bytes(
-            reply.header("Content-Length").map_or(0, |length| length.parse().expect("it is a number")),
+            reply
+                .header("Content-Length")
+                .or(reply.header("content-length"))
+                .map_or(0, |length| length.parse().expect("it is a number")),
         );
         Reply { body: String::from_utf8(body).expect("it is text"), ..reply }
     }

@@ -1,14 +1,14 @@
 //! The thread that makes TCP and HTTP health checks.
 //!
-//! It polls all its sockets at once, and `httparse` reads the status. A blocking client or pool would need a thread
-//! for each check that hangs, and no thread can be started once tasks have used up the host's processes. The HTTP client
-//! also couldn't use the source port that `connector` picks to reach one given instance.
+//! It polls all its sockets at once, and leaves the protocol to the HTTP client's library. A blocking client would need a
+//! thread for each check that hangs, and no thread can be started once tasks have used up the host's processes.
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use kaon_launcher::cgroups::is_shortage;
+use kaon_runtime::http::probe::{self, STATUS_BYTES};
 use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{Checked, RunCheck};
 use kaon_schema::{CheckKind, HealthCheck};
@@ -18,8 +18,6 @@ use super::connector::{FirstProcess, InstanceConnector};
 use super::instance::SupervisedInstance;
 use crate::mailbox::AgentEvent;
 
-/// As in `HTTP/1.1 200`.
-const STATUS_BYTES: usize = 12;
 /// How much of an answer is read. Closing the socket sooner would make the server log an error.
 const ANSWER_BYTES: usize = 256 << 10;
 const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
@@ -67,10 +65,7 @@ impl PendingProbe {
         if !std::mem::replace(&mut self.is_connected, true) {
             self.socket.take_error()?.map_or(Ok(()), Err)?;
             let (Some(path), address) = (&self.probe.path, self.address) else { return Ok(true) };
-            let request = format!(
-                "GET {path} HTTP/1.1\r\nHost: {address}\r\nUser-Agent: kaon\r\nConnection: close\r\n\r\n"
-            );
-            return self.socket.write_all(request.as_bytes()).map(|()| false);
+            return self.socket.write_all(&probe::request(address, path)?).map(|()| false);
         }
         let count = match self.socket.read(buffer) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Ok(false),
@@ -88,10 +83,7 @@ impl PendingProbe {
     }
 
     fn outcome(&self) -> io::Result<()> {
-        // The head is cut off behind the status, so the parse is partial at best. It has set the code by then.
-        let mut response = httparse::Response::new(&mut []);
-        let _ = response.parse(&self.head);
-        match response.code {
+        match probe::status(&self.head) {
             _ if self.probe.path.is_none() => Ok(()),
             Some(200..400) => Ok(()),
             Some(status) => Err(io::Error::other(format!("status {status}"))),

@@ -12,7 +12,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use kaon_stats::Samples;
 use kaon_testbed::Cluster;
-use kaon_testbed::mesos::{SCHEDULER, Scheduler, call, resources, scalar, task};
+use kaon_testbed::mesos::{Http, SCHEDULER, Scheduler, call, resources, scalar, task};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -204,6 +204,33 @@ pub fn executor(settings: &Settings, report: &mut BenchmarkReport) -> Result<()>
         report.row(&label, Unit::Nanoseconds, &own);
         report.estimate_target(&label, Unit::Nanoseconds, own.median(), Bound::AtMost(300e3));
     }
+    Ok(())
+}
+
+/// Why the shard has an HTTP codec of its own. A call needs the shard's state, so hyper would have to hand it to another
+/// thread and wait for the answer. The master's other port does just that for a path that it has no page for.
+pub fn http(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
+    let cluster = Cluster::start(&settings.kaon, &MESOS);
+    let bearer = format!("Authorization: Bearer {}", cluster.load_access().token);
+    let asking = |label, address: String, line: &'static str, status| {
+        let (mut http, bearer) = (Http::connect(&address), &bearer);
+        Subject::timed(label, 5 * REPEATS, move || {
+            let reply = http.ask(line, &[bearer], "");
+            ensure!(reply.status == status, "{reply:?}");
+            Ok(())
+        })
+    };
+    let subjects = vec![
+        asking("within the shard's turn", cluster.mesos_address(), "GET /health", 200),
+        asking("hyper, and another thread", cluster.http(), "GET /none", 404),
+        asking("hyper alone", cluster.http(), "GET /health", 200),
+    ];
+    let found = interleave(settings.rounds, subjects, report)?;
+    report.ratio_target(
+        "the shard / hyper and another thread",
+        found[0].1.ratio_to(&found[1].1),
+        Bound::AtMost(0.75),
+    );
     Ok(())
 }
 
