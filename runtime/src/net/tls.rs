@@ -68,7 +68,9 @@ pub fn fingerprint(token: &str) -> String {
 
 /// Bytes as lower-case hex.
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+    // Each HTTP request hashes its token, and `format!` would allocate for every byte.
+    let digit = |nibble: u8| char::from(b"0123456789abcdef"[usize::from(nibble)]);
+    bytes.iter().flat_map(|byte| [digit(byte >> 4), digit(byte & 15)]).collect()
 }
 
 pub(crate) fn parse_certificate(pem: &str) -> Result<CertificateDer<'static>, Error> {
