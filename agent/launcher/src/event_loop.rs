@@ -21,7 +21,7 @@ use crate::environment::images::TaskRoot;
 use crate::environment::workdirs::WorkdirState;
 use crate::isolation::Isolator;
 use crate::process::assignment::Assignment;
-use crate::process::variables::add_lease_variables;
+use crate::process::variables::LeaseVariables;
 use crate::setup::{SETUP_VARIABLE, Setup};
 use crate::sys::descriptors::DescriptorUse;
 use crate::sys::{PROCESS_NAME, syscalls};
@@ -92,6 +92,7 @@ struct LauncherLoop<'a> {
     busy_poll: BusyPoll,
     dedicated_cpus: usize,
     queues: Queues,
+    lease_variables: LeaseVariables,
     tasks: TaskTable<'a>,
     /// What waits for descriptors: an instance's checks, and the requests of jobs whose answers had to be dropped.
     postponed_checks: VecDeque<RunCheck>,
@@ -114,6 +115,7 @@ impl<'a> LauncherLoop<'a> {
             busy_poll: BusyPoll::new(setup.dedicated_cpus > 0),
             dedicated_cpus: setup.dedicated_cpus,
             queues: Queues::default(),
+            lease_variables: LeaseVariables::default(),
             tasks,
             postponed_checks: VecDeque::new(),
             postponed_requests: VecDeque::new(),
@@ -243,7 +245,7 @@ impl<'a> LauncherLoop<'a> {
 
     fn on_assign(&mut self, mut assign: Assign) {
         let Some(order) = self.queues.first_order(assign.lease) else { return };
-        add_lease_variables(&mut assign.template, order, self.agent);
+        self.lease_variables.add_to(&mut assign.template, order, self.agent);
         let no_account = Account::default();
         let account = order.account.as_ref().unwrap_or(&no_account);
         let user = account.user.as_str().into();

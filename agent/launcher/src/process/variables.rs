@@ -22,24 +22,38 @@ pub(super) fn port_variables(ports: &[u32]) -> Vec<(String, String)> {
     variables
 }
 
-/// Lets a template's tasks reach the master as their lease's user. A service's instances can't, and neither can the
-/// tasks of a job that sets the token's variable itself.
-pub(crate) fn add_lease_variables(template: &mut Arc<Template>, order: &Resize, agent: &str) {
-    let is_set = template.env.iter().any(|entry| sets(&entry.text, TOKEN_VARIABLE));
-    if order.credential_key.is_empty() || template.service.is_some() || is_set {
-        return;
-    }
-    let Some(token) = lease_token::sign(Credential::new(order, agent, template), &order.credential_key)
-    else {
-        return;
-    };
-    let template = Arc::make_mut(template);
-    for entry in [format!("{TOKEN_VARIABLE}={token}"), format!("{MASTER_VARIABLE}={}", order.master)] {
-        // An image's variables take the place of inherited ones, which cost a task less.
-        if template.container.is_some() {
-            template.env.push(Word::literal(entry));
-        } else {
-            template.inherited_env.extend(entry.bytes().chain([0]));
+/// Makes the variables with which tasks reach the master as their lease's user.
+#[derive(Default)]
+pub(crate) struct LeaseVariables {
+    /// A lease's next job mostly has the same credential, and signing it would take a fiftieth of a short task.
+    last: Option<(Credential, [String; 2])>,
+}
+
+impl LeaseVariables {
+    /// A service's instances get none, and neither do the tasks of a job that sets the token's variable itself.
+    pub fn add_to(&mut self, template: &mut Arc<Template>, order: &Resize, agent: &str) {
+        let is_set = template.env.iter().any(|entry| sets(&entry.text, TOKEN_VARIABLE));
+        if order.credential_key.is_empty() || template.service.is_some() || is_set {
+            return;
+        }
+        let credential = Credential::new(order, agent, template);
+        if self.last.as_ref().is_none_or(|(last, _)| *last != credential) {
+            self.last = lease_token::sign(credential.clone(), &order.credential_key).map(|token| {
+                (
+                    credential,
+                    [format!("{TOKEN_VARIABLE}={token}"), format!("{MASTER_VARIABLE}={}", order.master)],
+                )
+            });
+        }
+        let template = Arc::make_mut(template);
+        for entry in self.last.iter().flat_map(|(_, entries)| entries) {
+            // An image's variables take the place of inherited ones, which cost a task less.
+            if template.container.is_some() {
+                template.env.push(Word::literal(entry.as_bytes()));
+            } else {
+                template.inherited_env.extend_from_slice(entry.as_bytes());
+                template.inherited_env.push(0);
+            }
         }
     }
 }
