@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 use super::TRUE;
 use super::latency::bare_spawns;
+use super::variants::{OneTask, on_own_client};
 use crate::floor::Floor;
 use crate::measure::{Subject, fastest, interleave, run_job, time};
 use crate::peers::find_program;
@@ -44,8 +45,8 @@ impl Yard {
         ])
     }
 
-    fn new(settings: &Settings) -> Result<Self> {
-        let (mut cluster, archive) = (Cluster::start(&settings.kaon, &[]), tempfile::NamedTempFile::new()?);
+    fn new(kaon: &Path) -> Result<Self> {
+        let (mut cluster, archive) = (Cluster::start(kaon, &[]), tempfile::NamedTempFile::new()?);
         cluster.stay_local();
         cluster.add_agent("a", &["--cpus", "32", "--mem", "256GiB"]);
         Self::layers()?.into_iter().fold(Image::new(), Image::layer).write_oci_tar(archive.path(), "perf");
@@ -113,6 +114,11 @@ fn small_job(command: &[&str]) -> Job {
     job
 }
 
+pub(super) fn containers(kaon: &Path) -> Result<OneTask> {
+    let yard = Yard::new(kaon)?;
+    Ok(on_own_client(yard.cluster.client(), yard, one_container))
+}
+
 fn one_container(client: &mut Client) -> Result<()> {
     one_container_with(client, Vec::new())
 }
@@ -169,7 +175,7 @@ fn runc(bundle: &Path) -> Result<Command> {
 
 pub fn single(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     crowded(report, |report| {
-        let (yard, floor, bundle) = (Yard::new(settings)?, Floor::new(TRUE)?, tempfile::tempdir()?);
+        let (yard, floor, bundle) = (Yard::new(&settings.kaon)?, Floor::new(TRUE)?, tempfile::tempdir()?);
         let mut client = yard.cluster.client();
         let mut subjects = vec![Subject::timed("kaon", REPEATS, || one_container(&mut client))];
         subjects.extend(bare_spawns(&floor));
@@ -208,7 +214,7 @@ pub fn density(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> 
         let mut places = [("1st to 10th", 10), ("91st to 100th", 100), ("991st to 1,000th", MOST)]
             .map(|it| (it, Samples::default()));
         for _ in 0..settings.rounds {
-            let mut yard = Yard::new(settings)?;
+            let mut yard = Yard::new(&settings.kaon)?;
             let times: Vec<u64> = crowd::polled(yard.cluster.scraper("a"), |_| {
                 (0..MOST).map(|_| yard.add_resident()).collect()
             })?;
@@ -230,7 +236,7 @@ pub fn density(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> 
 
 pub fn scrape(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     crowded(report, |report| {
-        let mut yard = Yard::new(settings)?;
+        let mut yard = Yard::new(&settings.kaon)?;
         let (own_before, host_before) = (yard.resident_bytes(), available_bytes()?);
         yard.fill_to(140)?;
         time_scrapes(settings, &yard, 2e6, report)?;

@@ -250,6 +250,11 @@ pub const ALL: &[Benchmark] = &[
         about: "echo and call on this build, and on that of --before",
         run: variants::change,
     },
+    Benchmark {
+        name: "change-single",
+        about: "`single`, `container` and `mesos-executor`, against --before",
+        run: variants::change_single,
+    },
     Benchmark { name: "memory", about: "peak memory with 10,000,000 tasks", run: footprint::memory },
     Benchmark {
         name: "idle",

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use kaon_client::{Job, Tasks};
+use kaon_client::{Client, Job, Tasks};
 use kaon_testbed::Cluster;
 
 use super::EXECUTOR;
@@ -62,6 +62,55 @@ pub fn change(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     };
     let before = Variant { kaon, ..Variant::default("before", settings) };
     compare([Variant::default("now", settings), before], [1.03, 1.03], settings, report)
+}
+
+pub(super) type OneTask = Box<dyn FnMut() -> Result<()>>;
+type Start = fn(&Path) -> Result<OneTask>;
+
+/// These take so little time that the host's drift hides any change between two runs, so the programs take short turns.
+pub fn change_single(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
+    const TURN_TASKS: usize = 20;
+    let Some(before) = &settings.before else {
+        report.notes.push("skipped: it needs --before".into());
+        return Ok(());
+    };
+    let mut kinds: Vec<(&str, Start)> =
+        vec![("command", commands), ("executor's task", super::mesos::executor_tasks)];
+    if rustix::process::geteuid().is_root() {
+        kinds.push(("container", super::containers::containers));
+    }
+    for (what, start) in kinds {
+        let mut subjects = Vec::new();
+        for (name, kaon) in [("now", &settings.kaon), ("before", before)] {
+            subjects.push(Subject::timed(format!("one {what}, {name}").leak(), TURN_TASKS, start(kaon)?));
+        }
+        let found = interleave(10 * settings.rounds, subjects, report)?;
+        report.ratio_target(
+            &format!("one {what}, now / before"),
+            found[0].1.ratio_to(&found[1].1),
+            Bound::AtMost(1.03),
+        );
+    }
+    Ok(())
+}
+
+fn commands(kaon: &Path) -> Result<OneTask> {
+    let mut cluster = Cluster::start(kaon, &[]);
+    cluster.stay_local();
+    cluster.add_agent("a", &[]);
+    Ok(on_own_client(cluster.client(), cluster, super::latency::one_task))
+}
+
+/// The result keeps the cluster alive.
+pub(super) fn on_own_client(
+    mut client: Client,
+    cluster: impl Sized + 'static,
+    task: fn(&mut Client) -> Result<()>,
+) -> OneTask {
+    Box::new(move || {
+        let _alive = &cluster;
+        task(&mut client)
+    })
 }
 
 /// The bounds are on the first's time over the second's, for commands and for calls.

@@ -6,6 +6,7 @@ use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::io::{Read, Write};
 use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
@@ -20,6 +21,7 @@ use super::TRUE;
 use super::detached::{AGENTS, judge_heartbeats, with_heartbeats};
 use super::latency::{REPEATS, bare_spawns};
 use super::throughput::{ECHO, ECHOES, floors};
+use super::variants::OneTask;
 use crate::Settings;
 use crate::floor::Floor;
 use crate::measure::{Subject, fastest, interleave, time, time_command};
@@ -38,8 +40,8 @@ struct Single {
 }
 
 impl Single {
-    fn start(settings: &Settings, cpus: &str) -> Self {
-        let mut cluster = Cluster::start(&settings.kaon, &MESOS);
+    fn start(kaon: &Path, cpus: &str) -> Self {
+        let mut cluster = Cluster::start(kaon, &MESOS);
         cluster.add_agent("a", &["--cpus", cpus]);
         let mut scheduler = Scheduler::start(&cluster, json!({}));
         Self { offer: scheduler.offer(), scheduler, launched: 0, _cluster: cluster }
@@ -108,7 +110,8 @@ pub fn echo(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
 
 /// The end is the task's last instruction, so the kernel's clearing away of its process counts too. The floor is that alone.
 pub fn offer(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
-    let (mut single, dir, program) = (Single::start(settings, "1"), tempfile::tempdir()?, own_program()?);
+    let (mut single, dir, program) =
+        (Single::start(&settings.kaon, "1"), tempfile::tempdir()?, own_program()?);
     let path = dir.path().join("socket").display().to_string();
     let (listener, argv) = (UnixListener::bind(&path)?, [&program, programs::STAMPER, &path]);
     let release = || {
@@ -142,7 +145,7 @@ pub fn offer(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
 }
 
 pub fn launch(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
-    let (mut single, floor) = (Single::start(settings, "1"), Floor::new(TRUE)?);
+    let (mut single, floor) = (Single::start(&settings.kaon, "1"), Floor::new(TRUE)?);
     let running = || {
         let began = single.launch(&[("command", command(TRUE))]);
         let took = single.expect("TASK_RUNNING")?.0 - began;
@@ -171,12 +174,26 @@ pub fn launch(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
     Ok(())
 }
 
+fn own_executor() -> Result<Value> {
+    let command = command(&[&own_program()?, programs::EXECUTOR]);
+    Ok(json!({"executor_id": {"value": "e"}, "command": command, "resources": resources(&[("cpus", 1.0)])}))
+}
+
+/// Each task runs from its launch to the next offer.
+pub(super) fn executor_tasks(kaon: &Path) -> Result<OneTask> {
+    let (mut single, executor) = (Single::start(kaon, "2"), own_executor()?);
+    Ok(Box::new(move || {
+        single.launch(&[("name", "TASK_FINISHED".into()), ("executor", executor.clone())]);
+        single.expect("TASK_FINISHED")?;
+        single.await_offer();
+        Ok(())
+    }))
+}
+
 /// kaon's share runs from the scheduler's write to its read, less the executor's own time between the two.
 pub fn executor(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
-    let mut single = Single::start(settings, "2");
-    let command = command(&[&own_program()?, programs::EXECUTOR]);
-    let executor =
-        json!({"executor_id": {"value": "e"}, "command": command, "resources": resources(&[("cpus", 1.0)])});
+    let mut single = Single::start(&settings.kaon, "2");
+    let executor = own_executor()?;
     // The whole time, the part between write and read, and the executor's part of the task before.
     let mut run = |states: &str| {
         let began = single.launch(&[("name", states.into()), ("executor", executor.clone())]);
