@@ -265,7 +265,7 @@ pub fn samples() -> Vec<Message> {
         all.push(PutUser { user, is_new: !fingerprint.is_empty(), fingerprint }.into());
     }
     for recall in [Recall::Evict, Recall::Revoke] {
-        let account = Some(Account { user: "a".into(), unix_user: "a".into(), is_admin: true });
+        let account = Some(Account { user: "a".into(), unix_user: "a".into(), ..account() });
         let order =
             Resize { lease, epoch: 1, incarnation: 1, claim, slot: CPU, slots: 1, ..Resize::default() };
         all.push(Resize { account, recall, ..order }.into());
@@ -281,7 +281,7 @@ pub fn samples() -> Vec<Message> {
         }
         .into(),
         run.into(),
-        Assign { lease, job, template: service, durable: false, takes_rings: false }.into(),
+        Assign { lease, job, template: service, durable: false, takes_rings: false, is_actor: true }.into(),
         Resize {
             lease,
             epoch: 1,
@@ -339,7 +339,17 @@ pub fn samples() -> Vec<Message> {
         all.extend([submit(flag, false), submit(flag, true), resize(flag, 2), resize(flag, 0)]);
         all.push(Reports { lease, claim, reports: vec![report.clone()], durable: flag }.into());
         all.push(Output { lease, claim, chunk: chunk.clone(), durable: flag }.into());
-        all.push(Assign { lease, job, template: template(false), durable: flag, takes_rings: false }.into());
+        all.push(
+            Assign {
+                lease,
+                job,
+                template: template(false),
+                durable: flag,
+                takes_rings: false,
+                is_actor: flag,
+            }
+            .into(),
+        );
     }
     all
 }
@@ -360,7 +370,8 @@ pub fn serve(
         keep_jobs: Duration::MAX,
         keep_output_bytes: 99,
         clock: (void.now, 0),
-        is_embedded: false, gateway: None,
+        is_embedded: false,
+        gateway: None,
     };
     let Ok(mut parts) = Parts::new(
         &settings,
