@@ -79,7 +79,7 @@ pub const JOB_WINDOW_BYTES: u64 = 4 * MIB as u64;
 pub const RESULT_BYTES: u64 = 128;
 /// Output that one lease may send ahead of its holder's credit.
 pub const LEASE_WINDOW_BYTES: u64 = 512 * KIB as u64;
-/// Both windows, for the one task of a job. It fills a link of 400 MB/s that has a round trip of 40 ms.
+/// Both windows, for the one task of a job. It fills a link of 200 MB/s that has a round trip of 40 ms.
 pub const WIDE_WINDOW_BYTES: u64 = 8 * MIB as u64;
 /// What a stream may send ahead of its reader: at first, and at most.
 pub const STREAM_FIRST_BYTES: u64 = 64 * KIB as u64;

@@ -20,9 +20,7 @@ pub enum ArgumentList {
 /// Takes the lists off the end of a command. Those of a command named `parallel` are its own.
 pub(super) fn take(command: &mut Vec<OsString>) -> Result<Vec<ArgumentList>, BadJob> {
     let is_marker = |word: &OsString| matches!(word.as_bytes(), b":::" | b"::::" | b":::+" | b"::::+");
-    let program = command.first().and_then(|word| word.to_str()?.split_whitespace().next());
-    let is_parallel = program.and_then(|it| Path::new(it).file_name()).is_some_and(|name| name == "parallel");
-    let Some(start) = command.iter().position(is_marker).filter(|_| !is_parallel) else {
+    let Some(start) = command.iter().position(is_marker).filter(|_| !is_parallel(command)) else {
         return Ok(Vec::new());
     };
     let (mut lists, mut names_files) = (Vec::new(), false);
@@ -47,6 +45,18 @@ pub(super) fn take(command: &mut Vec<OsString>) -> Result<Vec<ArgumentList>, Bad
     } else {
         Ok(lists)
     }
+}
+
+/// Whether a command has one of parallel's Perl expressions, which may span words.
+pub(super) fn has_perl(command: &[OsString]) -> bool {
+    let text = command.join(std::ffi::OsStr::new(" "));
+    !is_parallel(command)
+        && text.to_string_lossy().split_once("{=").is_some_and(|(_, rest)| rest.contains("=}"))
+}
+
+fn is_parallel(command: &[OsString]) -> bool {
+    let program = command.first().and_then(|word| word.to_str()?.split_whitespace().next());
+    program.and_then(|it| Path::new(it).file_name()).is_some_and(|name| name == "parallel")
 }
 
 /// Every combination of several lists. The last changes fastest.

@@ -76,6 +76,10 @@ impl<R: Read> Blocks<R> {
         if self.header.is_none() {
             let mut header = Vec::new();
             self.take_lines(self.shape.header_lines, &mut header)?;
+            let line_end = self.shape.line_end;
+            if line_end == b'\n' && !header.contains(&line_end) && header.trim_ascii_end().contains(&b'\r') {
+                return Err(io::Error::other(super::lines::ONLY_CARRIAGE_RETURNS));
+            }
             (self.offset, self.header) = (header.len() as u64, Some(header));
         }
         let mut block = self.header.clone().unwrap_or_default();
@@ -134,6 +138,13 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_file_with_only_carriage_returns_does_not_pass_for_a_header() {
+        let shape = BlockShape { most_bytes: 9, lines: None, header_lines: 1, line_end: b'\n' };
+        let first = Blocks::new(&b"id\r1\r2\r"[..], "a.csv".into(), shape).next().unwrap();
+        assert!(first.unwrap_err().to_string().contains("no line feed"));
+    }
+
     proptest! {
         #[test]
         fn blocks_are_whole_lines_under_the_header_and_make_up_the_stream(
@@ -144,6 +155,7 @@ mod tests {
         ) {
             let shape = BlockShape { most_bytes, lines, header_lines, line_end: b'\n' };
             let header = String::from_iter(text.split_inclusive('\n').take(header_lines as usize));
+            prop_assume!(header.contains('\n') || !header.trim_ascii_end().contains('\r'));
             let mut joined = header.clone();
             for item in Blocks::new(text.as_bytes(), String::new(), shape) {
                 let (description, block) = split_block(item.unwrap());

@@ -6,6 +6,9 @@ use kaon_schema::limits;
 
 use super::file::{Bytes, InputStream, error_at};
 
+pub(super) const ONLY_CARRIAGE_RETURNS: &str = "it has carriage returns and no line feed, so it is unclear where lines end\n  \
+    hint: save it with Unix or Windows line ends";
+
 /// The non-empty lines of a file, without their ends.
 pub(super) struct Lines {
     reader: BufReader<Bytes>,
@@ -63,8 +66,7 @@ impl Lines {
         let cause = if line.contains(&0) {
             "it holds a NUL byte\n  hint: for the output of find -print0, add -0; for UTF-16, save the file as UTF-8"
         } else if !self.nul && !is_ended && self.number == 1 && line.contains(&b'\r') {
-            "it has carriage returns and no line feed, so it is unclear where lines end\n  \
-             hint: save it with Unix or Windows line ends"
+            ONLY_CARRIAGE_RETURNS
         } else {
             return kaon_schema::check_input(line).map(|()| true).map_err(io::Error::other);
         };

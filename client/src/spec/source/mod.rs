@@ -152,6 +152,12 @@ impl Source {
         if (self.pipe || self.batch.is_some()) && self.kinds() == 0 && self.params.is_empty() {
             self.lines = Some("-".into());
         }
+        if (self.lines.is_some() || !self.arguments.is_empty()) && arguments::has_perl(&spec.command) {
+            return Err(BadJob::Conflict(
+                "kaon runs no Perl between {= and =}\n  \
+                 hint: use --shell, and the shell's own expansions, as in: f={}; echo \"${f%%.*}\"",
+            ));
+        }
         if let Some(limit) = self.array_limit {
             spec.max_running = Some(spec.max_running.map_or(limit, |most| most.min(limit)));
         }

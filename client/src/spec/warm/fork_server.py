@@ -219,7 +219,7 @@ class WarmScript:
             )
             if isinstance(path, str) and module is not sys.modules["__main__"]:
                 (self.library_files if is_library(path) else self.own_files)[path] = stamp(path)
-        self.modules = set(sys.modules) - {"__main__"}
+        self.module_count = len(sys.modules) - 1
 
     def to_argv(self, arguments):
         return ["-m", *arguments[2:]] if self.module else list(arguments)
@@ -359,9 +359,11 @@ class WarmScript:
             threading._shutdown()
         atexit._run_exitfuncs()
         flush_standard_streams()
-        # What only the task's own modules refer to is finalized here.
-        for name in sys.modules.keys() - self.modules:
-            del sys.modules[name]
+        # What only the task's own modules refer to is finalized here. They are the last entries. A look at
+        # the others would change their names' reference counts, and so copy a page for each.
+        sys.modules.pop("__main__", None)
+        while len(sys.modules) > self.module_count:
+            sys.modules.popitem()
         gc.collect()
         # The garbage collector lists only what was made after the fork.
         kinds = {kind for kind in set(map(type, gc.get_objects())) if hasattr(kind, "__del__")}
