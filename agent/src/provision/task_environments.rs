@@ -143,7 +143,14 @@ impl Provisioner {
 
     /// Deletes the bundles and the scratch folders that nothing uses, if the disk would be short with that much more.
     fn make_room(&self, bytes: u64) {
-        if is_disk_short(&self.config.scratch_dir, bytes) {
+        let dir = &self.config.scratch_dir;
+        if !is_disk_short(dir, bytes) {
+            return;
+        }
+        self.collect(MIN_RETENTION, MIN_RETENTION);
+        if rustix::fs::statvfs(dir).is_ok_and(|disk| disk.f_bavail * disk.f_frsize < bytes) {
+            // What the latest jobs have left can go only after that long.
+            std::thread::sleep(MIN_RETENTION);
             self.collect(MIN_RETENTION, MIN_RETENTION);
         }
     }

@@ -89,6 +89,25 @@ impl Drop for Disk {
 }
 
 #[test]
+fn an_agents_cached_files_give_way_when_its_disk_is_short() {
+    if lacks_root() {
+        return;
+    }
+    let (disk, project) = (Disk(Scratch::new()), Scratch::new());
+    sh(&format!("mount -t tmpfs -o size=5m tmpfs {}", disk.0.file("")));
+    let mut cluster = Cluster::start(KAON, &[]);
+    cluster.add_agent("a", &["--scratch-dir", &disk.0.file("")]);
+    // Each takes 2 MiB there, as a tar and as a file.
+    for letter in ["a", "b", "c", "d"] {
+        project.write("data", &letter.repeat(1 << 20));
+        assert_eq!(
+            project.run(on(&cluster, "--send data", &["tail", "-c1", "data"])).exits(0).stdout,
+            letter
+        );
+    }
+}
+
+#[test]
 fn a_full_disk_refuses_jobs_loses_none_and_recovers() {
     if lacks_root() {
         return;
