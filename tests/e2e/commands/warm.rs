@@ -33,7 +33,7 @@ fn compare(dir: &Scratch, flags: &str, command: &str) -> Ran {
 #[test]
 fn a_forked_task_starts_and_ends_as_a_cold_one_does() {
     let script = r#""""A docstring."""
-import atexit, gzip, os, signal, subprocess, sys, threading, time
+import atexit, bz2, os, signal, subprocess, sys, threading, time
 import helper
 from helper import state
 
@@ -47,9 +47,9 @@ os.system("echo $N $KAON_INDEX")
 noisy = Noisy()
 atexit.register(print, "at exit")
 threading.Thread(target=lambda: (time.sleep(0.02), print("thread"))).start()
-if os.path.exists("unclosed.gz"): print(gzip.open("unclosed.gz").read()); os.remove("unclosed.gz")
+if os.path.exists("unclosed.bz2"): print(bz2.open("unclosed.bz2").read()); os.remove("unclosed.bz2")
 how = sys.argv[1]
-if how == "unclosed": helper.kept = gzip.open("unclosed.gz", "wt"); helper.kept.write("kept")
+if how == "unclosed": helper.kept = bz2.open("unclosed.bz2", "wt"); helper.kept.write("kept")
 if how == "code": sys.exit(3)
 if how == "text": sys.exit("text")
 if how == "raise": raise ValueError(how)

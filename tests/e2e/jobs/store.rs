@@ -99,7 +99,7 @@ fn an_agents_cached_files_give_way_when_its_disk_is_short() {
     cluster.add_agent("a", &["--scratch-dir", &disk.0.file("")]);
     // Each takes 2 MiB there, as a tar and as a file.
     for letter in ["a", "b", "c", "d"] {
-        project.write("data", &letter.repeat(1 << 20));
+        project.write("data", letter.repeat(1 << 20));
         assert_eq!(
             project.run(on(&cluster, "--send data", &["tail", "-c1", "data"])).exits(0).stdout,
             letter

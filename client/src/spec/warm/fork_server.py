@@ -86,6 +86,19 @@ def open_descriptors():
     return {number: os.readlink(path) for number, path in paths.items() if os.path.lexists(path)}
 
 
+def nameless_file():
+    """Builds for old C libraries, such as conda's, have no `os.memfd_create`."""
+    for folder in ("/dev/shm", os.getenv("TMPDIR") or "/tmp"):
+        path = f"{folder}/kaon-{os.urandom(12).hex()}"
+        try:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        except OSError:
+            continue
+        os.unlink(path)
+        return descriptor
+    return None
+
+
 def has_children():
     """Also reaps those that have ended."""
     try:
@@ -497,8 +510,12 @@ def main():
     FIRST_ENVIRONMENT.update(os.environb)
     link, script = _socket.socket(fileno=os.dup(0)), None
     # An import that reads stdin fails. What the imports print, each task prints again.
-    captures = [os.open(os.devnull, os.O_WRONLY), os.memfd_create("stdout"), os.memfd_create("stderr")]
+    captures = [os.open(os.devnull, os.O_WRONLY), nameless_file(), nameless_file()]
+    if None in captures:
+        reason = "there is no temporary directory for what the imports print"
     for number, descriptor in enumerate(captures):
+        if descriptor is None:
+            descriptor = os.open(os.devnull, os.O_RDWR)
         os.dup2(descriptor, number)
         os.close(descriptor)
     if not reason:
