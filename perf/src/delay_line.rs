@@ -13,8 +13,9 @@ use anyhow::{Context, Result, ensure};
 const NEAR: &str = "10.99.0.1";
 pub const FAR: &str = "10.99.0.2";
 const DEVICE: &str = "delay0";
-/// As on loopback. With smaller packets, this relay would be what is measured.
-const MTU: usize = 65_000;
+/// With much smaller packets, this relay would be what is measured. With packets as large as loopback's, the kernel may
+/// never widen a receiver's window.
+const MTU: usize = 9000;
 
 /// Moves this thread and its later children to a new network namespace, which has only loopback and the link.
 #[allow(unsafe_code)]
