@@ -95,6 +95,8 @@ fn whatever_a_fork_could_get_wrong_means_a_cold_start_and_one_message() {
         ("import sys\nvalue = sys.argv[1]", "sys.argv"),
         ("import random\nrandom.seed(1)\nvalue = 1", "random"),
         ("file = open(__file__)\nvalue = file.read(1)", "open"),
+        ("import signal\nsignal.alarm(600)\nvalue = 1", "timer"),
+        ("import signal\nsignal.setitimer(signal.ITIMER_PROF, 600)\nvalue = 1", "timer"),
         ("raise OSError(1)", "fails with"),
     ] {
         let main = "import helper, sys, threading\nrandom = sys.modules.get('random')\n\
@@ -107,6 +109,17 @@ fn whatever_a_fork_could_get_wrong_means_a_cold_start_and_one_message() {
     let dir = project(&[("main.py", main), ("helper.py", "value = 1")]);
     let ran = dir.run(local("--warm -j 1 --count 3", &["python3", "-B", "main.py"])).exits(0);
     assert_eq!(ran.says("helper.py has changed").stdout, "1\n10\n100\n");
+}
+
+#[test]
+fn an_import_that_reads_stdin_means_a_cold_start_even_if_it_catches_the_error() {
+    for read in ["sys.stdin.read()", "os.read(0, 9).decode()", "open('/dev/stdin').read()"] {
+        let helper = format!("import os, sys\ntry: data = {read}\nexcept OSError: data = ''");
+        let main = "import helper\nprint(helper.data, end='')";
+        let dir = project(&[("main.py", main), ("helper.py", &helper), ("in", "1\n2\n")]);
+        let warm = compare(&dir, "--pipe --lines in", "main.py").exits(0).says("reads stdin");
+        assert_eq!(warm.column("stdout"), ["1\n2\n"], "{read}");
+    }
 }
 
 #[test]

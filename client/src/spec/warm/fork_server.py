@@ -48,6 +48,8 @@ NATIVE_PREFIXES = (
 )
 NATIVE_NAMES = (b"LANG", b"TZ", b"PATH", b"HOME")
 STATELESS_DEVICES = ("/dev/null", "/dev/zero", "/dev/random", "/dev/urandom")
+STDIN_PATHS = ("/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
+TIMERS = (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL, _signal.ITIMER_PROF)
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + "/"
 # How to read the state of each library's global generator, and how to seed it. `random` seeds itself.
 GENERATORS = {
@@ -99,6 +101,25 @@ def nameless_file():
     return None
 
 
+def reset_socket():
+    """Its first read fails, and only its first, since its peer has closed with data unread."""
+    own, peer = _socket.socketpair()
+    own.send(b"x")
+    peer.close()
+    return own.detach()
+
+
+def check_unread(stdin):
+    """Takes a `reset_socket`, and closes it."""
+    try:
+        os.read(stdin, 1)
+    except ConnectionResetError:
+        return
+    finally:
+        os.close(stdin)
+    raise NeedsColdStart("an import reads stdin")
+
+
 def has_children():
     """Also reaps those that have ended."""
     try:
@@ -115,6 +136,7 @@ class ImportWatch:
     def __init__(self):
         self.variables = set()
         self.reads_arguments = False
+        self.opens_stdin = False
         self.random_user = None
         self.generator_states = {}
         # The user's own module whose body runs now, if no library's does.
@@ -179,6 +201,9 @@ class ImportWatch:
 
     def on_call(self, frame, event, function):
         if event == "c_call":
+            if function.__name__ == "open":
+                texts = [each for each in frame.f_code.co_consts if isinstance(each, str)]
+                self.opens_stdin |= any(path in texts for path in STDIN_PATHS)
             shared = getattr(sys.modules.get("random"), "_inst", self)
             uses_random = (
                 function.__name__ in ("urandom", "getrandom") or getattr(function, "__self__", None) is shared
@@ -299,6 +324,10 @@ class WarmScript:
         exec(compile(tree, path, "exec", dont_inherit=True), {"__name__": "__main__", "__package__": package})
 
     def check_process(self, earlier_descriptors):
+        if self.watch.opens_stdin:
+            raise NeedsColdStart("an import reads stdin")
+        if any(_signal.getitimer(timer)[0] for timer in TIMERS):
+            raise NeedsColdStart("an import sets a timer, which can't survive a fork")
         if has_children():
             raise NeedsColdStart("an import starts a process")
         for number, target in open_descriptors().items():
@@ -510,7 +539,7 @@ def main():
     FIRST_ENVIRONMENT.update(os.environb)
     link, script = _socket.socket(fileno=os.dup(0)), None
     # An import that reads stdin fails. What the imports print, each task prints again.
-    captures = [os.open(os.devnull, os.O_WRONLY), nameless_file(), nameless_file()]
+    captures = [reset_socket(), nameless_file(), nameless_file()]
     if None in captures:
         reason = "there is no temporary directory for what the imports print"
     for number, descriptor in enumerate(captures):
@@ -519,9 +548,12 @@ def main():
         os.dup2(descriptor, number)
         os.close(descriptor)
     if not reason:
-        directory = os.open(".", os.O_PATH)
+        directory, stdin = os.open(".", os.O_PATH), os.dup(0)
         try:
-            script = WarmScript(directory_varies)
+            try:
+                script = WarmScript(directory_varies)
+            finally:
+                check_unread(stdin)
             if not os.path.samestat(os.stat("."), os.fstat(directory)):
                 raise NeedsColdStart("an import changes the directory")
         except BaseException as error:
@@ -530,7 +562,9 @@ def main():
                 if isinstance(error, NeedsColdStart)
                 else f"its start fails with {type(error).__name__}"
             )
-            # A fresh interpreter has none of the imports' threads and files.
+            # A fresh interpreter has none of the imports' threads and files, but would keep their timers.
+            for timer in TIMERS:
+                _signal.setitimer(timer, 0)
             os.dup2(link.fileno(), 0)
             os.fchdir(directory)
             own = {
