@@ -71,14 +71,20 @@ impl Job {
         if !matches!(input_kind, InputKind::Nothing | InputKind::Block)
             && !template.has_task_files
             && self.tasks.total() != Some(0)
-            && !self.names_input(&template)
+            && !self.names_input(&template, input_kind)
         {
             warnings.push(self.unused_input(input_kind));
         }
         warnings
     }
 
-    fn names_input(&self, Template { argv, env, cwd, .. }: &Template) -> bool {
+    fn names_input(&self, Template { argv, env, cwd, .. }: &Template, input_kind: &InputKind) -> bool {
+        // The lines are always among such a script's arguments, and its `{}` has become `"$@"`.
+        if self.shell && matches!(input_kind, InputKind::Batch) {
+            let has = |mark: &str| argv.iter().any(|it| shell::contains(&it.text, mark));
+            return ["$@", "$*", "${@", "${*", "${!", "argv", "getopts", "for "].into_iter().any(has)
+                || (1..=9).any(|number| has(&format!("${number}")) || has(&format!("${{{number}")));
+        }
         if env.iter().chain([cwd]).any(Word::has_value)
             || argv.iter().any(|it| shell::contains(&it.text, INPUT_VARIABLE))
         {
@@ -113,6 +119,9 @@ impl Job {
                     );
                 }
                 first
+            }
+            InputKind::Batch => {
+                return "the command names none of its inputs\n  hint: write {} where the lines go".into();
             }
             _ => "",
         };

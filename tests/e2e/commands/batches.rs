@@ -16,7 +16,9 @@ fn a_batchs_lines_take_the_place_of_a_word_or_go_last() {
     for (flags, command, wanted) in [
         ("", &["printf", "<%s>"][..], "<a/1 x><$(id)><b.c>"),
         ("", &["echo", "[", "-i={/.}", "]"], "[ -i=1 x -i=$(id) ]\n[ -i=b ]\n"),
-        ("", &["echo", "{#}"], "1 a/1 x $(id)\n2 b.c\n"),
+        ("", &["echo", "{#}"], "1\n2\n"),
+        ("--shell", &["echo {#}"], "1\n2\n"),
+        ("--shell", &["f() { shift; echo \"$@\"; }; f zz {}"], "a/1 x $(id)\nb.c\n"),
         ("--shell", &["printf '<%s>' {} | tr a A; echo $#"], "<A/1 x><$(id)>2\n<b.c>1\n"),
         ("--shell", &["echo \"$@\""], "a/1 x $(id)\nb.c\n"),
         ("--shell", &["n=$((1 + 1)); echo $n {}"], "2 a/1 x $(id)\n2 b.c\n"),
@@ -29,6 +31,9 @@ fn a_batchs_lines_take_the_place_of_a_word_or_go_last() {
     assert_eq!(ran.column("input"), [json!(["a\nb", "c"]), json!(["d"])]);
     local("-n 2", &["sh", "-c", "echo {}"]).finish().exits(2).says("--shell");
     local("-n 2 --shell", &["echo x{}"]).finish().exits(2).says("loop over them");
+    for script in ["f(){ echo {}; }; f zz", "shift; echo {}", "set -- a; echo {}"] {
+        local("-n 2 --shell", &[script]).finish().exits(2).says("pass it to the function");
+    }
     local("-n 2 --stdout {}.out", &["echo"]).finish().exits(2).says("{index}");
 }
 

@@ -47,8 +47,7 @@ pub(in crate::spec) fn argv(
             word.guarded = shell::guard_after_flag(&word, script.flag_bytes, script.dialect)?;
             argv[script.at] = vec![word];
         }
-    } else if input_kind.has_lines() && (is_batch || argv.iter().flatten().all(|word| word.holes.is_empty()))
-    {
+    } else if input_kind.has_lines() && argv.iter().flatten().all(|word| word.holes.is_empty()) {
         argv.push(placeholders::parse_argument(b"{}", input_kind)?);
     }
     Ok((argv.concat(), Vec::new()))
@@ -72,9 +71,8 @@ fn script(command: &[OsString], input_kind: &InputKind, env: &[Word]) -> Result<
     }
     // As without a shell, an index among the arguments takes the line's place, and one in a file's name doesn't.
     let is_batch = matches!(input_kind, InputKind::Batch);
-    let is_literal = |word: &&[u8]| {
-        is_batch || placeholders::parse(word, input_kind).is_ok_and(|word| word.holes.is_empty())
-    };
+    let is_literal =
+        |word: &&[u8]| placeholders::parse(word, input_kind).is_ok_and(|word| word.holes.is_empty());
     let names_input = || {
         names_input_variable(&text, env)
             || is_batch

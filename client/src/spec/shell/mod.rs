@@ -5,6 +5,7 @@ mod checks;
 mod commands;
 mod guarded;
 mod lexer;
+mod parameters;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -118,6 +119,12 @@ pub(super) fn bind_input(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
 
 /// The same for a batch, whose lines are the script's parameters.
 pub(super) fn bind_batch(script: &Word) -> Result<(Word, Vec<Word>), BadJob> {
+    if parameters::are_changed_at_a_value(script) {
+        return Err(BadJob::Conflict(
+            "a batch's {} stands for \"$@\", which has other values in a function and after shift or set\n  \
+             hint: use {} before those, or pass it to the function, as in: f() { echo \"$@\"; }; f {}",
+        ));
+    }
     bind(script, true)
 }
 
