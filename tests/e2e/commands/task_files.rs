@@ -143,3 +143,30 @@ fn a_cancel_ends_a_task_whose_files_are_still_on_their_way() {
     run.finish().exits(130);
     wait_until("the file to go", || count(&scratch.path(""), "vast0") == 0);
 }
+
+#[test]
+fn a_returned_file_does_not_widen_the_permissions_of_the_one_that_it_replaces() {
+    let dir = Scratch::new();
+    for (before, script, after) in [
+        (0o600, "sed -i s/x/y/ p", 0o600),
+        (0o700, "echo y > p", 0o700),
+        (0o600, "echo y > p; chmod +x p", 0o700),
+    ] {
+        dir.write("p", "x\n");
+        fs::set_permissions(dir.path("p"), fs::Permissions::from_mode(before)).unwrap();
+        dir.run(local("--send p --return p --shell", &[script])).exits(0);
+        assert_eq!(dir.lines("p"), ["y"]);
+        assert_eq!(dir.path("p").metadata().unwrap().permissions().mode() & 0o777, after, "{script}");
+    }
+}
+
+#[test]
+fn a_task_with_its_own_folder_has_its_own_copy_of_a_small_file() {
+    let dir = Scratch::new();
+    dir.write("f", "sent\n");
+    dir.write("large", vec![b'x'; (16 << 20) + 1]);
+    let script = "echo {index} >> f; cp f out.{index}; stat -c %h f; [ $(stat -c %h large) -gt 1 ]";
+    let flags = "-j 1 --count 2 --send f --send large --return out.{index} --shell";
+    assert_eq!(dir.run(local(flags, &[script])).exits(0).stdout, "1\n1\n");
+    assert_eq!([dir.lines("out.0"), dir.lines("out.1")], [["sent", "0"], ["sent", "1"]]);
+}

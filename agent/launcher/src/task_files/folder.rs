@@ -14,6 +14,9 @@ use super::globs::{self, FileStamps};
 use crate::environment::ProcessIdentity;
 use crate::process::assignment::Assignment;
 
+/// A larger file of the job's is shared with its other tasks.
+const MAX_COPIED_BYTES: u64 = 16 << 20;
+
 pub(super) struct FolderPlan {
     /// It is beside the job's folder.
     pub path: PathBuf,
@@ -46,12 +49,12 @@ impl FolderPlan {
         }
     }
 
-    /// Makes the folder, with links to the job's files and then what the tars hold. Returns what its globs match.
+    /// Makes the folder, with the job's files and then what the tars hold. Returns what its globs match.
     pub fn make(&self, tars: impl Iterator<Item = impl Read>) -> Result<FileStamps, String> {
         let cant = |error: io::Error| format!("can't make its scratch folder: {error}");
         self.take_rights().and_then(|()| self.make_folder(&self.path)).map_err(cant)?;
         if let Some(job_folder) = &self.job_folder {
-            self.link_files(job_folder).map_err(cant)?;
+            self.copy_files(job_folder).map_err(cant)?;
         }
         for tar in tars {
             let mut unpacker = Unpacker::new(&self.path, None);
@@ -99,8 +102,7 @@ impl FolderPlan {
         fs::set_permissions(path, Permissions::from_mode(self.folder_mode))
     }
 
-    /// Hard links cost no space, and to a program they are plain files.
-    fn link_files(&self, job_folder: &Path) -> io::Result<()> {
+    fn copy_files(&self, job_folder: &Path) -> io::Result<()> {
         let mut waiting = vec![(job_folder.to_owned(), self.path.clone())];
         while let Some((from, to)) = waiting.pop() {
             for entry in fs::read_dir(from)? {
@@ -112,8 +114,7 @@ impl FolderPlan {
                 } else if kind.is_symlink() {
                     std::os::unix::fs::symlink(fs::read_link(source)?, target)?;
                 } else {
-                    // Some file systems have no hard links.
-                    fs::hard_link(&source, &target).or_else(|_| fs::copy(&source, &target).map(drop))?;
+                    copy_or_link(&source, &target)?;
                 }
             }
         }
@@ -140,4 +141,17 @@ impl FolderPlan {
         };
         if has_them { Ok(()) } else { Err(io::Error::other("the agent needs CAP_SETUID and CAP_SETGID")) }
     }
+}
+
+/// A program is linked too: a fork during its copy would hold it open for writing, and it would fail with `ETXTBSY`.
+fn copy_or_link(source: &Path, target: &Path) -> io::Result<()> {
+    let found = source.metadata()?;
+    let is_shared = found.len() > MAX_COPIED_BYTES || found.permissions().mode() & 0o100 != 0;
+    // Some file systems have no hard links.
+    if is_shared && fs::hard_link(source, target).is_ok() {
+        return Ok(());
+    }
+    fs::copy(source, target)?;
+    // That time is in the past, so a task's write changes it however coarse the clock is.
+    fs::File::open(target)?.set_modified(found.modified()?)
 }

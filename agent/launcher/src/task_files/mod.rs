@@ -45,7 +45,7 @@ pub(crate) struct TaskFolder {
 
 impl Drop for TaskFolder {
     fn drop(&mut self) {
-        // Whatever is left goes with the job's folder.
+        // Whatever is left goes with the folder above, which also holds the job's folder.
         let plan = self.plan.clone();
         let _ = self.pool.spawn(move || plan.remove());
     }
@@ -201,6 +201,8 @@ impl TaskFiles {
     }
 
     /// Ends up to `most` of the tasks that `is_target` picks by their lease and index. Returns how many.
+    ///
+    /// One that is ending already counts too, because it keeps its slot until it has been reported.
     pub fn abandon(
         &mut self,
         most: usize,

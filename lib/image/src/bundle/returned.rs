@@ -100,7 +100,8 @@ impl ReturnedFiles {
         builder.prefix(".kaon-");
         let temporary = match &change.kind {
             &ChangeKind::File { bytes } => {
-                builder.permissions(Permissions::from_mode(change.attributes.mode & 0o777));
+                let mode = change.attributes.mode & widest_mode(&path);
+                builder.permissions(Permissions::from_mode(mode));
                 let file = builder.tempfile_in(&folder).on_disk(name)?;
                 write_content(file.as_file(), name, content, bytes)?;
                 file.into_temp_path()
@@ -119,6 +120,13 @@ impl ReturnedFiles {
         staged.files.push((temporary, real_name));
         Ok(())
     }
+}
+
+/// The permissions that a file may have in place of the one at this path. Those who may read a plain file may also run it
+/// once a task has made it a program.
+fn widest_mode(path: &Path) -> u32 {
+    let mode = path.metadata().map_or(0o777, |found| found.permissions().mode() & 0o777);
+    if mode & 0o100 == 0 { mode | ((mode & 0o444) >> 2) } else { mode }
 }
 
 #[cfg(test)]
