@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use kaon_client::detached::{Jobs, Results};
 use kaon_client::{CallOptions, JobId, Options, TaskState};
-use kaon_testbed::{Etcd, Process, wait_until};
+use kaon_testbed::{Cluster, Etcd, Process, wait_until};
 use rustix::process::Signal;
 
 use crate::cluster::hosts::Host;
@@ -145,10 +145,15 @@ fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
 #[test]
 fn every_value_is_right_and_an_actor_loses_no_call() {
     let (mut rng, mut cluster) = (seeded(), cluster(&[]));
-    let names = ["a", "b", "steady"];
-    for name in names {
-        cluster.add_agent(name, &["--cpus", "2", "--store-size", "4MiB", "--label", &format!("role={name}")]);
-    }
+    let (names, scratch) = (["a", "b", "steady"], Scratch::new());
+    let start = |cluster: &mut Cluster, name: &str| {
+        let (label, dir) = (format!("role={name}"), scratch.file(""));
+        cluster.add_agent(
+            name,
+            &["--cpus", "2", "--store-size", "1MiB", "--label", &label, "--scratch-dir", &dir],
+        );
+    };
+    names.iter().for_each(|name| start(&mut cluster, name));
     let mut job = values::job();
     job.spec.retries = 5;
     let pool = cluster.client().into_pool(&job).unwrap();
@@ -170,7 +175,7 @@ fn every_value_is_right_and_an_actor_loses_no_call() {
         assert_eq!(values::read(value), *wanted);
         let name = names[rng.usize(..2)];
         match round % 3 {
-            0 => cluster.add_agent(name, &["--cpus", "2", "--store-size", "4MiB"]),
+            0 => start(&mut cluster, name),
             1 => pause(&cluster.agents[name], Duration::from_millis(rng.u64(..300))),
             _ => cluster
                 .agents
@@ -181,7 +186,7 @@ fn every_value_is_right_and_an_actor_loses_no_call() {
     assert!(live.iter().all(|(value, wanted)| values::read(value) == *wanted));
     assert_eq!(values::read(&actor.call("accumulate 0", &[]).unwrap()), total);
     drop((live, actor, pool));
-    let is_empty = |agent: &Process| values::stored_files(agent.pid(), &cluster.state_dir()) == [0, 0];
+    let is_empty = |agent: &Process| values::stored_files(agent.pid(), scratch.file("").as_ref()) == [0, 0];
     wait_until("the stores to empty", || cluster.agents.values().all(is_empty));
 }
 

@@ -90,10 +90,10 @@ fn descriptors(pid: u32) -> Vec<String> {
 }
 
 /// The files of an agent's store, in memory and on disk.
-pub fn stored_files(agent_pid: u32, state_dir: &Path) -> [usize; 2] {
+pub fn stored_files(agent_pid: u32, scratch_dir: &Path) -> [usize; 2] {
     let in_memory =
         descriptors(agent_pid).iter().filter(|target| target.contains("memfd:kaon-value")).count();
-    let on_disk = Command::new("find").arg(state_dir).args(["-path", "*/values/*"]).finish().stdout;
+    let on_disk = Command::new("find").arg(scratch_dir).args(["-path", "*/values/*"]).finish().stdout;
     [in_memory, on_disk.lines().count()]
 }
 
@@ -127,7 +127,10 @@ fn a_shuffle_over_three_hosts_is_right_though_an_agent_is_killed_and_leaves_noth
     let serving = master.command(&[KAON, "master", "--state-dir", &state]).start();
     serving.process.wait_for_log("master is serving");
     let mut agents = Vec::from_iter(hosts.iter().zip(["a", "b", "c"]).map(|(host, name)| {
-        let flags = format!("--access {state}/agent.toml --state-dir {} --name {name}", scratch.file(name));
+        let dir = scratch.file(name);
+        fs::create_dir(&dir).unwrap();
+        let flags =
+            format!("--access {state}/agent.toml --state-dir {dir} --scratch-dir {dir} --name {name}");
         let mut agent = host.command(&[KAON, "agent", "--cpus", "1", "--store-size", "2MiB"]);
         let agent = agent.args(flags.split(' ')).start();
         agent.process.wait_for_log("joined 10.77.0.1:7070");
@@ -228,7 +231,7 @@ fn no_token_of_a_user_or_an_admin_opens_a_store() {
             _ => {}
         }
     };
-    let other = cluster.add_user("other", &[]).load_access().token;
+    let other = cluster.add_user("other", &["--role", "user"]).load_access().token;
     for token in [other, cluster.load_access().token] {
         let refusal = kaon_runtime::dial(&endpoint, Preamble::VALUE_STORE, &token).err().unwrap();
         assert!(refusal.to_string().contains("not that of a session"), "{refusal}");
