@@ -112,6 +112,9 @@ impl StoreConnection<'_> {
                 files.push(Default::default());
                 continue;
             }
+            if matches!(created, Ok(NewFile::NoSession)) {
+                return Err(io::Error::other("the pool's session with the agent has ended"));
+            }
             self.unsealed.push(key);
             if let NewFile::Yours(file) = created? {
                 files.push((

@@ -111,9 +111,9 @@ impl<F: Pinnable> StoreLedger<F> {
         self.disk_bytes
     }
 
-    /// Whether it holds anything that a sweep may have to give back.
+    /// Whether a sweep may have something to give back. In an open session, a writer that dies leaves a spare at any time.
     pub fn needs_sweeps(&self) -> bool {
-        !self.spares.is_empty() || self.sessions.values().any(|session| session.holders == 0)
+        !self.spares.is_empty() || !self.sessions.is_empty()
     }
 
     pub fn is_open(&self, secret: &str) -> bool {

@@ -63,6 +63,7 @@ pub(crate) struct ValueStore {
 
 /// A file for a new value.
 enum NewFile {
+    NoSession,
     Yours(Arc<StoreFile>),
     /// The value is there already.
     Exists,
@@ -155,14 +156,14 @@ impl ValueStore {
         }
     }
 
-    /// Unless the value exists, it is the caller's to [seal](Self::seal), even after an error.
+    /// Unless the value exists or the session has ended, it is the caller's to [seal](Self::seal), even after an error.
     fn create(&self, secret: &str, key: u64, size: u64) -> io::Result<NewFile> {
         let mut ledger = self.settled(secret, key);
         let room = ledger.create(secret, key, size);
         self.unlock(ledger);
         let file = match room {
             Room::Exists => return Ok(NewFile::Exists),
-            Room::NoSession => return Err(io::Error::other("the pool's session with the agent has ended")),
+            Room::NoSession => return Ok(NewFile::NoSession),
             Room::Spare(file) => return Ok(NewFile::Yours(file)),
             Room::Memory(capacity) => StoreFile::in_memory(capacity)?,
             Room::Disk => self.make_disk_file(secret, size)?,

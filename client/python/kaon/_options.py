@@ -12,7 +12,10 @@ class Options:
         self.keywords = keywords
         self.returns = _flags.whole("returns", keywords.get("returns", 1)) or 1
         restarts = _flags.whole("restarts", keywords.get("restarts", 0), least=0) or 0
-        settings = _flags.of_command([], keywords).settings
+        # For a command, `returns` names files.
+        settings = _flags.of_command(
+            [], {name: it for name, it in keywords.items() if name != "returns"}
+        ).settings
         self.target = Target(settings, self.returns, bool(keywords.get("recompute", True)), restarts)
         self.timeout = _flags.worded_duration(keywords.get("timeout"))
 

@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from kaon import _submitter
 from kaon._executor import Executor
@@ -19,7 +21,12 @@ _latest = _Latest()
 os.register_at_fork(after_in_child=_latest.__init__)  # type: ignore[misc]
 
 
-def shared_pool(max_workers: int | None, env: dict[str, str]) -> Submitter:
+def shared_pool(
+    max_workers: int | None,
+    env: dict[str, str],
+    initializer: Callable[..., object] | None = None,
+    initargs: tuple[Any, ...] = (),
+) -> Submitter:
     """In a call, it is the call's own pool. Elsewhere it stays warm until another kind is asked for.
 
     A pool that has been replaced ends once nothing uses it any more.
@@ -27,8 +34,9 @@ def shared_pool(max_workers: int | None, env: dict[str, str]) -> Submitter:
     if (enclosing := _submitter.enclosing()) is not None:
         return enclosing
     # Executors take the directory and the variables as they start, and KAON_ACCESS is one of those.
-    settings = (max_workers, env, os.getcwd(), dict(os.environ))
+    settings = (max_workers, env, initializer, list(map(id, initargs)), os.getcwd(), dict(os.environ))
     with _latest.lock:
         if _latest.pool is None or _latest.settings != settings or not _latest.pool._is_usable:
-            _latest.pool, _latest.settings = Executor(max_workers, env=env), settings
+            _latest.pool = Executor(max_workers, env=env, initializer=initializer, initargs=initargs)
+            _latest.settings = settings
         return _latest.pool

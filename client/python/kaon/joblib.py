@@ -8,6 +8,7 @@ from typing import Any
 import joblib
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, SequentialBackend
 
+from kaon import _joblib_arrays
 from kaon._future import Future
 from kaon._native import SLICE_SECONDS
 from kaon._shared_pool import shared_pool
@@ -36,30 +37,38 @@ class KaonBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignor
         if pool is not None and not isinstance(pool, Submitter):
             raise TypeError(f"pool must be a kaon.Executor, and not {pool!r:.80}")
         super().__init__(**keywords)
-        self._given_pool = self._pool = pool
+        self._given_pool, self._settings = pool, self.backend_kwargs
+        # The pool in use, under the name that joblib's other backends give theirs.
+        self._workers: Submitter | None = None
+        self._max_workers: int | None = None
         self._changed = threading.Condition()
         # Each batch that is out, with its `Parallel`. Several of those may share a backend.
         self._pending: dict[Future[Any], joblib.Parallel] = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
-            raise ValueError("n_jobs must not be 0; use -1 for your whole share of the cluster")
+            raise ValueError("n_jobs == 0 in Parallel has no meaning; -1 is your whole share of the cluster")
         if n_jobs is None or n_jobs > 0:
             return n_jobs or 1
         # With one job, joblib would run everything in the caller.
         share = max(2, self._pool_for(None)._max_workers)
         return max(1, share + 1 + n_jobs)
 
-    def configure(self, n_jobs: int = 1, parallel: Any = None, **_: Any) -> int:
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **settings: Any) -> int:
+        self._settings = self.backend_kwargs | settings
         count = self.effective_n_jobs(n_jobs)
         if count == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
-        self.parallel, self._pool = parallel, self._pool_for(None if n_jobs == -1 else count)
+        self.parallel, self._max_workers = parallel, None if n_jobs == -1 else count
+        self._workers = self._pool_for(self._max_workers)
         return count
 
     def submit(self, func: Callable[[], list[Any]], callback: Any = None) -> Future[Any]:
-        assert self._pool is not None
-        future = self._pool.submit(_run_batch, func)
+        # Another `Parallel` with this backend may have ended meanwhile.
+        pool = self._workers or self._pool_for(self._max_workers)
+        is_protected = self._settings.get("mmap_mode") == "r"
+        with _joblib_arrays.in_batch(self._settings.get("max_nbytes") if is_protected else None):
+            future = pool.submit(_run_batch, func)
         with self._changed:
             self._pending[future] = getattr(callback, "parallel", self.parallel)
         # The callback submits the next batch, so there is none out only at the very end.
@@ -89,6 +98,7 @@ class KaonBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignor
             future.cancel(force=True)
 
     def terminate(self) -> None:
+        self._workers = None
         self.reset_batch_stats()
 
     def _pool_for(self, max_workers: int | None) -> Submitter:
@@ -96,7 +106,9 @@ class KaonBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignor
             return self._given_pool
         threads = self.inner_max_num_threads
         env = {} if threads is None else dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))
-        return shared_pool(max_workers, env)
+        return shared_pool(
+            max_workers, env, self._settings.get("initializer"), self._settings.get("initargs", ())
+        )
 
     def _on_done(self, future: Any) -> None:
         with self._changed:

@@ -106,6 +106,7 @@ class Cluster:
 
     def __init__(self, folder):
         self.access, state = folder / "remote.toml", folder / "state"
+        self.state = state
         common = ["--state-dir", state, "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
         self.master = subprocess.Popen([KAON, "master", *common])
         wait_until((state / "access.toml").exists)

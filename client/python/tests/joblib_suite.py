@@ -4,8 +4,14 @@ import pytest
 from joblib._parallel_backends import LokyBackend
 from kaon.joblib import KaonBackend
 
-# The tests that are about loky's insides, or about joblib's memory-mapped files.
-DONT_APPLY = {}
+DONT_APPLY = {
+    "test_auto_memmap_on_arrays_from_generator": "large arrays come from the store, and are no np.memmap",
+    "test_memmapping_leaks": "kaon makes no temporary folder",
+    "test_error_capture": "it expects a new pool after an error, and kaon keeps its pool",
+    "test_multiple_generator_call_separated_gc": "it expects one Parallel's end to break another's pool",
+    "test_nested_parallel_warnings": "it expects a warning that loky can't be nested, and kaon can",
+    "test_nested_backend_in_sequential": "it expects n_jobs to default to 1",
+}
 
 
 def swapped(value):

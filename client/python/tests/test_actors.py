@@ -211,3 +211,10 @@ def test_a_pool_that_a_call_opens_borrows_that_calls_cpu(single):
             return pool.submit(os.getppid).result()
 
     assert single.submit(inner).result() == single.submit(os.getppid).result()
+
+
+def test_an_actor_does_not_start_over_for_the_loss_of_another(pool, capfd):
+    lost = pool.actor(Log, []).exit()
+    error = pool.options(restarts=3).actor(Log, lost).add(1).exception()
+    assert isinstance(error, kaon.ActorLostError) and "could not be set up" in str(error)
+    assert "starts over" not in capfd.readouterr().err

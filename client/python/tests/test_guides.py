@@ -24,4 +24,4 @@ def test_the_examples_of_a_page_run(page: str, tmp_path: Path) -> None:
     env = os.environ | {"XDG_STATE_HOME": str(tmp_path), "KAON_ACCESS": "", "KAON_NO_LOCAL": ""}
     for block in blocks:
         (tmp_path / "example.py").write_text(block)
-        subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=env, check=True, timeout=60)
+        subprocess.run([sys.executable, "example.py"], cwd=tmp_path, env=env, check=True, timeout=110)

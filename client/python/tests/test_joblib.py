@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import kaon
+import numpy as np
 import pytest
 from conftest import is_alive, wait_until
 
@@ -19,10 +20,14 @@ Parallel, delayed = joblib.Parallel, joblib.delayed
 @pytest.mark.timeout(600)
 def test_joblibs_own_tests_pass(tmp_path):
     suite = Path(joblib.__file__).with_name("test") / "test_parallel.py"
+    # Some of them run scripts that name the backend.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os\nif 'KAON_AGENT' not in os.environ:\n    import kaon.joblib\n"
+    )
     ran = subprocess.run(
         [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "-p", "joblib_suite", suite],
         cwd=tmp_path,
-        env=os.environ | {"PYTHONPATH": str(Path(__file__).parent)},
+        env=os.environ | {"PYTHONPATH": f"{Path(__file__).parent}:{tmp_path}"},
         capture_output=True,
         text=True,
     )
@@ -40,7 +45,7 @@ def test_a_grid_search_finds_the_same_on_a_cluster(cluster):
     )
     wanted = list(search.fit(x, y).cv_results_["mean_test_score"])
     with kaon.Executor(access=cluster.access) as pool, joblib.parallel_config(backend="kaon", pool=pool):
-        assert joblib.effective_n_jobs(None) == 2
+        assert joblib.effective_n_jobs(-1) == 2
         assert list(search.fit(x, y).cv_results_["mean_test_score"]) == wanted
         assert set(Parallel()(delayed(os.getenv)("KAON_AGENT") for _ in range(9))) <= {"a", "b"}
 
@@ -77,3 +82,18 @@ def test_a_call_uses_its_own_pool(single):
         return sum(Parallel(backend="kaon")(delayed(abs)(-n) for n in range(100)))
 
     assert single.submit(outer).result() == 4950
+
+
+def test_writes_to_a_memmap_reach_its_file_and_other_large_arrays_are_read_only(tmp_path):
+    def write(holder, at):
+        holder["array"][at] = at + 1
+
+    def run(array, **keywords):
+        Parallel(2, backend="kaon", **keywords)(delayed(write)({"array": array}, at) for at in range(4))
+
+    output = np.memmap(tmp_path / "output", int, "w+", shape=4)
+    run(output)
+    assert list(output) == [1, 2, 3, 4]
+    with pytest.raises(ValueError, match="read-only"):
+        run(np.zeros(1_000_000))
+    run(np.zeros(1_000_000), max_nbytes=None)

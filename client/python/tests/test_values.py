@@ -301,3 +301,13 @@ def test_a_full_store_spills_to_disk_and_a_killed_client_leaves_nothing(cluster,
     assert 0 < stored_bytes(agent.pid) <= 4 * MB and len(list(scratch.glob("*/values/*"))) == 17
     client.kill()
     wait_until(lambda: stored_bytes(agent.pid) == 0 and not list(scratch.glob("*/values/*")))
+
+
+def test_calls_that_outlive_their_agent_for_a_moment_run_again(cluster):
+    with kaon.Executor(access=cluster.state / "access.toml") as pool:
+        arrays = [pool.submit(array, n) for n in range(200)]
+        sums = [pool.submit(np.add, each, 1) for each in arrays]
+        arrays[100].result()
+        cluster.agents[0].send_signal(signal.SIGKILL)
+        sums += [pool.submit(np.add, each, 1) for each in arrays]
+        assert [each.result()[0] for each in sums] == [*range(1, 201)] * 2

@@ -12,12 +12,15 @@ use rustc_hash::FxHashMap;
 
 use super::ExecutorError;
 use super::agent_link::AgentLink;
-use crate::stores::{self, StoreError, Stores, ValueBytes, ValueFileReader};
+use crate::stores::{self, StoreError, StoreLink, Stores, ValueBytes, ValueFileReader};
 
 /// How many of a call's files stay open for the next call, which then needs no exchange with the store.
 const KEPT_FILES: usize = 16;
 /// A call waits this long before it goes back for an agent that can't be reached, which is time to hear of that agent's loss.
 const UNREACHABLE_PAUSE: Duration = Duration::from_millis(500);
+/// An executor that can't reach its own agent's store waits this long before it fails the call. If the agent has died, the
+/// executor is killed meanwhile, and the call runs again elsewhere.
+const DEAD_AGENT_TIME: Duration = Duration::from_secs(5);
 
 /// Why a call can't start.
 pub(super) enum ArgumentError {
@@ -83,7 +86,7 @@ impl ExecutorValues {
         }
         for batch in unread.chunks(limits::VALUES_AT_ONCE) {
             let keys = Vec::from_iter(batch.iter().map(|argument| argument.key));
-            let files = self.stores.with_link(&self.own_store, |link| link.open(&keys))?;
+            let files = self.with_own_store(|link| link.open(&keys))?;
             for (argument, file) in batch.iter().zip(files) {
                 let file = match file {
                     Some(file) => file,
@@ -111,9 +114,20 @@ impl ExecutorValues {
             }
         }
         if !large.is_empty() {
-            self.stores.with_link(&self.own_store, |link| link.write(&mut large))?;
+            self.with_own_store(|link| link.write(&mut large))?;
         }
         Ok(written)
+    }
+
+    fn with_own_store<T>(
+        &self,
+        action: impl FnOnce(&mut StoreLink) -> Result<T, StoreError>,
+    ) -> Result<T, StoreError> {
+        let result = self.stores.with_link(&self.own_store, action);
+        if matches!(result, Err(StoreError::Unreachable(_) | StoreError::NoSession)) {
+            std::thread::sleep(DEAD_AGENT_TIME);
+        }
+        result
     }
 
     /// Brings a value into this agent's store, unless another executor has meanwhile.
@@ -124,7 +138,7 @@ impl ExecutorValues {
     ) -> Result<ValueFileReader, ArgumentError> {
         let (key, sources) = (argument.key, self.endpoints_of(&argument.agents, agent)?);
         let (mut missing, mut agent_error) = (MissingValue { key: key.key, ..MissingValue::default() }, None);
-        let file = self.stores.with_link(&self.own_store, |own| {
+        let file = self.with_own_store(|own| {
             own.create(&[key], |_, writer| {
                 let found = self.stores.try_each(key, &sources, |link| {
                     writer.rewind();

@@ -13,7 +13,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Some(output) = wire::decode::<CallOutput>(bytes) {
         assert_eq!(wire::decode(&wire::encode(&output)), Some(output));
     }
-    let (mut table, mut handles, mut out, mut next_index) = (ValueTable::default(), Vec::new(), Vec::new(), 0);
+    let (mut table, mut handles, mut out, mut next_index) =
+        (ValueTable::default(), Vec::new(), Vec::new(), 0);
     for (key, &[action, first, second]) in (0..).zip(bytes.as_chunks().0) {
         let (agent, place) = (AgentId((second % 3).into()), usize::from(first));
         let handle = |pick: u8| handles.get(usize::from(pick) % handles.len().max(1)).copied();
@@ -33,7 +34,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
                 let values = (0..u64::from(action / 8 % 3)).map(stored).collect();
                 table.on_end(out.swap_remove(place), Some(agent), Ok(values));
             }
-            (3, _) if place < out.len() => table.on_argument_missing(out.swap_remove(place), (action / 8).into(), &missing),
+            (3, _) if place < out.len() => {
+                table.on_argument_missing(out.swap_remove(place), (action / 8).into(), &missing)
+            }
             (4, Some(_)) => table.release(handles.swap_remove(place % handles.len())),
             (5, Some(index)) => table.on_missing(index, &missing),
             (6, Some(index)) => _ = table.locate(index),

@@ -29,6 +29,8 @@ class ValuePickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if added_reducers and (added := added_reducers.get(id(kind))):
+            return added(value)
         if id(kind) in _plain_types:
             return NotImplemented
         if (known := self.reduce_known(value)) is not None:
@@ -190,3 +192,7 @@ def _fill_with_globals(function: FunctionType, state: tuple[dict[str, Any], dict
     fill(function, state[0])
     for name, value in state[1].items():
         function.__globals__.setdefault(name, value)
+
+
+# By the ids of their types. Each may give NotImplemented.
+added_reducers: dict[int, Callable[[Any], Any]] = {}

@@ -101,10 +101,18 @@ impl PoolActors {
     }
 
     pub fn on_finished(&mut self, index: u64, call: u64, core: &mut PoolCore, now: Instant) {
-        let Some(PoolActor { instance: Ok(instance), .. }) = self.by_index.get_mut(&index) else { return };
+        let Some(PoolActor { instance: Ok(instance), constructor, .. }) = self.by_index.get_mut(&index)
+        else {
+            return;
+        };
         if instance.queue.on_finished(call) {
+            // Its error may then be the loss of another actor.
+            let has_failed_argument =
+                constructor.arguments.iter().any(|&it| matches!(core.values.locate(it), Some(Err(_))));
             match core.values.locate(call) {
-                Some(Err(CallError::ActorLost(why, None))) => self.lose(index, &why, core, now),
+                Some(Err(CallError::ActorLost(why, None))) if !has_failed_argument => {
+                    self.lose(index, &why, core, now)
+                }
                 Some(Err(cause)) => self.end(
                     index,
                     CallError::ActorLost("it could not be set up".into(), Some(cause.into())),

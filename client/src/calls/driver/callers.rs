@@ -69,7 +69,7 @@ impl WaitingCalls {
 pub(super) struct NestedCallers {
     callers: BTreeMap<CallerId, NestedCaller>,
     joined: u64,
-    /// Who awaits each value.
+    /// Who awaits each value. A future never leaves the executor that made it, so there is only one.
     awaited_by: FxHashMap<u64, CallerId>,
     /// The calls that they have made, and that have not finished.
     pub unfinished: FxHashSet<u64>,

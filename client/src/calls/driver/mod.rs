@@ -528,7 +528,7 @@ impl PoolDriver {
             return;
         }
         let values = &mut self.core.values;
-        // Only the pool's own executors get plain calls.
+        // A plain call takes no value and has no options, so the table has no entry for it. Only the first claim gets those.
         let is_plain =
             claim == FIRST_CLAIM && !is_killed && (values.is_empty() || values.target_of(index).is_none());
         let answer = match answer {
@@ -596,6 +596,7 @@ impl PoolDriver {
         now: Instant,
     ) {
         let id = (lease, executor);
+        // The agent sends an empty body once the executor has gone. One that is not valid ends the caller too.
         let Some(message) = wire::decode::<CallerMessage>(&body) else {
             return self.callers.remove(|it| it == id, &mut self.core);
         };
