@@ -287,7 +287,8 @@ def measure_dask(name: str, workers: int) -> Figures:
             ("groupby", groups, rows.groupby("key").x.sum()),
         ]:
             started = time.perf_counter_ns()
-            check(work.compute(**keywords), wanted)
+            answer = work.compute(**keywords)
+            check(answer.sort_index() if key == "groupby" else answer, wanted)
             found[key] = [time.perf_counter_ns() - started]
     return found
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use kaon_schema::limits;
 use kaon_schema::message::Endpoint;
 use kaon_values::wire::{self, ADDRESS_BLOB, Located, MissingValue, NewValue, StoreKey};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ExecutorError;
 use super::agent_link::AgentLink;
@@ -16,11 +16,13 @@ use crate::stores::{self, StoreError, StoreLink, Stores, ValueBytes, ValueFileRe
 
 /// How many of a call's files stay open for the next call, which then needs no exchange with the store.
 const KEPT_FILES: usize = 16;
-/// A call waits this long before it goes back for an agent that can't be reached, which is time to hear of that agent's loss.
+/// When a value's agent can't be reached a second time, its call waits this long before it goes back. That is time for the
+/// client to hear of that agent's loss. The calls that were queued before it heard go back at once.
 const UNREACHABLE_PAUSE: Duration = Duration::from_millis(500);
 /// An executor that can't reach its own agent's store waits this long before it fails the call. If the agent has died, the
 /// executor is killed meanwhile, and the call runs again elsewhere.
 const DEAD_AGENT_TIME: Duration = Duration::from_secs(5);
+const MOST_UNREACHABLE_KEYS: usize = 4096;
 
 /// Why a call can't start.
 pub(super) enum ArgumentError {
@@ -40,6 +42,7 @@ pub(super) struct ExecutorValues {
     stores: Stores,
     own_store: Endpoint,
     other_stores: FxHashMap<u64, Endpoint>,
+    unreachable_keys: FxHashSet<u64>,
     /// By their keys. They pin their pages, so they go when the executor has no more use for them.
     kept_files: Vec<(u64, ValueFileReader)>,
 }
@@ -50,6 +53,7 @@ impl ExecutorValues {
             stores: Stores::new(secret),
             own_store,
             other_stores: FxHashMap::default(),
+            unreachable_keys: FxHashSet::default(),
             kept_files: Vec::new(),
         }
     }
@@ -160,9 +164,18 @@ impl ExecutorValues {
             return Err(ArgumentError::Agent(error));
         }
         if file.is_none() && missing.absent_at.len() < argument.agents.len() {
-            std::thread::sleep(UNREACHABLE_PAUSE);
+            self.on_unreachable(key.key);
         }
         file.ok_or(ArgumentError::Missing(argument.place as u32, missing))
+    }
+
+    fn on_unreachable(&mut self, key: u64) {
+        if self.unreachable_keys.len() >= MOST_UNREACHABLE_KEYS {
+            self.unreachable_keys.clear();
+        }
+        if !self.unreachable_keys.insert(key) {
+            std::thread::sleep(UNREACHABLE_PAUSE);
+        }
     }
 
     /// Leaves out the agents that the client no longer has.

@@ -164,9 +164,11 @@ impl Dispatcher {
         &mut self,
         index: u64,
         input: Vec<u8>,
-        preference: CallPreference,
+        mut preference: CallPreference,
         now: Instant,
     ) {
+        // The job may be unable to run there at all, and the allocator doesn't hear of the preference.
+        preference.agent.take_if(|(agent, _)| self.leases.on(*agent).is_empty());
         self.job.backlog.preferred.push(TrackedTask::new(index, input, History::FRESH, now), preference, now);
     }
 
