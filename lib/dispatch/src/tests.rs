@@ -13,7 +13,7 @@ use kaon_schema::{
 };
 use proptest::prelude::*;
 
-use crate::{AllocatorRequest, DispatchAction, Dispatcher, JobEvent};
+use crate::{AllocatorRequest, CallPreference, DispatchAction, Dispatcher, JobEvent};
 
 /// A model of an agent. It has one lease, whose id is the agent's.
 #[derive(Default)]
@@ -435,4 +435,18 @@ proptest! {
         prop_assert!(world.results.values().all(|result| result.attempt <= 1 + retries + 3));
         prop_assert!(world.agents.values().all(|agent| agent.tasks.is_empty()));
     }
+}
+
+#[test]
+fn a_call_waits_only_for_a_preferred_agent_on_which_it_has_a_lease() {
+    let pool = Submit { streamed: true, ranges: Vec::new(), ..submit(0, Policy::default()) };
+    let mut world = World::new(pool, &[1, 1]);
+    for (index, agent) in [(0, 1), (1, 9)] {
+        let preference =
+            CallPreference { is_first: false, agent: Some((AgentId(agent), Duration::from_secs(4))) };
+        world.dispatcher.on_preferred_call(index, Vec::new(), preference, world.now);
+    }
+    world.step();
+    let sent = |agent| Vec::from_iter(world.agents[&agent].tasks.iter().map(|task| task.index));
+    assert_eq!([sent(0), sent(1)], [[1], [0]]);
 }
