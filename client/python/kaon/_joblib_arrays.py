@@ -9,17 +9,23 @@ from joblib._memmapping_reducer import _get_backing_memmap, _reduce_memmap_backe
 
 from kaon._mirror import values
 
-_batch = threading.local()
+
+class _Batch(threading.local):
+    is_being_pickled = False
+    most_writable_bytes: int | None = None
+
+
+_batch = _Batch()
 
 
 @contextlib.contextmanager
 def in_batch(most_writable_bytes: int | None) -> Iterator[None]:
     """Applies to what this thread pickles meanwhile."""
-    _batch.limits = [most_writable_bytes]
+    _batch.is_being_pickled, _batch.most_writable_bytes = True, most_writable_bytes
     try:
         yield
     finally:
-        _batch.limits = []
+        _batch.is_being_pickled = False
 
 
 class _AsUsual:
@@ -36,12 +42,14 @@ def _read_only(array: Any) -> Any:
 
 
 def _reduce(array: Any) -> Any:
-    for limit in getattr(_batch, "limits", ()):
-        # Writes to it must reach its file, so each agent needs that file.
-        if (memmap := _get_backing_memmap(array)) is not None and memmap.mode in ("r+", "w+"):
-            return _reduce_memmap_backed(array, memmap)
-        if limit is not None and array.nbytes > limit and not array.dtype.hasobject:
-            return _read_only, (_AsUsual(array),)
+    if not _batch.is_being_pickled:
+        return NotImplemented
+    # Writes to it must reach its file, so each agent needs that file.
+    if (memmap := _get_backing_memmap(array)) is not None and memmap.mode in ("r+", "w+"):
+        return _reduce_memmap_backed(array, memmap)
+    limit = _batch.most_writable_bytes
+    if limit is not None and array.nbytes > limit and not array.dtype.hasobject:
+        return _read_only, (_AsUsual(array),)
     return NotImplemented
 
 

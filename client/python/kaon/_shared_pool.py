@@ -1,4 +1,4 @@
-"""The pool that the joblib backend and the Dask scheduler use unless they are given one."""
+"""Chooses the pool for the joblib backend and the Dask scheduler."""
 
 import os
 import threading
@@ -21,18 +21,26 @@ _latest = _Latest()
 os.register_at_fork(after_in_child=_latest.__init__)  # type: ignore[misc]
 
 
-def shared_pool(
+def choose_pool(
+    given: Submitter | None,
     max_workers: int | None,
     env: dict[str, str],
     initializer: Callable[..., object] | None = None,
     initargs: tuple[Any, ...] = (),
 ) -> Submitter:
-    """In a call, it is the call's own pool. Elsewhere it stays warm until another kind is asked for.
+    """The given pool, else the one that this call is in, else a shared one.
 
-    A pool that has been replaced ends once nothing uses it any more.
+    The shared pool stays warm until another kind is asked for, and then ends once nothing uses it any more.
     """
-    if (enclosing := _submitter.enclosing()) is not None:
-        return enclosing
+    if given is not None and not isinstance(given, Submitter):
+        raise TypeError(f"pool must be a kaon.Executor, and not {given!r:.80}")
+    if (existing := given or _submitter.enclosing()) is not None:
+        if env or initializer is not None:
+            raise ValueError(
+                "initializer and inner_max_num_threads can't change a pool that exists; "
+                "give its kaon.Executor an initializer, or env={'OMP_NUM_THREADS': ...}"
+            )
+        return existing
     # Executors take the directory and the variables as they start, and KAON_ACCESS is one of those.
     settings = (max_workers, env, initializer, list(map(id, initargs)), os.getcwd(), dict(os.environ))
     with _latest.lock:

@@ -11,12 +11,13 @@ from concurrent import futures
 from typing import Any
 
 import dask.config
-from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_graph
+from dask._task_spec import Alias, DataNode, GraphNode, convert_legacy_graph, cull
 from dask.core import flatten
 from dask.order import order
 
+from kaon import _dask_checks
 from kaon._future import Future
-from kaon._shared_pool import shared_pool
+from kaon._shared_pool import choose_pool
 from kaon._submitter import Submitter
 
 __all__ = ["get"]
@@ -32,12 +33,10 @@ def get(dsk: Any, keys: Any, pool: Submitter | None = None, num_workers: int | N
         pool: The pool to use, or what its `options` gives. By default, one that stays warm between uses.
         num_workers: Without `pool`, the most executors at once. By default, the caller's share.
     """
-    if pool is None:
-        pool = shared_pool(num_workers or dask.config.get("num_workers", None), {})
-    elif not isinstance(pool, Submitter):
-        raise TypeError(f"pool must be a kaon.Executor, and not {pool!r:.80}")
+    pool = choose_pool(pool, num_workers or dask.config.get("num_workers", None), {})
     wanted = set(flatten([keys]))
-    graph = _needed(convert_legacy_graph(dsk if isinstance(dsk, Mapping) else dsk.__dask_graph__()), wanted)
+    graph = cull(convert_legacy_graph(dsk if isinstance(dsk, Mapping) else dsk.__dask_graph__()), wanted)
+    _dask_checks.check(graph, wanted)
     # A pool keeps a future alive while it is pending. After that, a future would keep its value stored.
     started: list[weakref.ref[Future[Any]]] = []
     try:
@@ -50,20 +49,6 @@ def get(dsk: Any, keys: Any, pool: Submitter | None = None, num_workers: int | N
             if (pending := reference()) is not None:
                 pending.cancel(force=True)
         raise
-
-
-def _needed(graph: Mapping[Any, GraphNode], wanted: set[Hashable]) -> dict[Any, GraphNode]:
-    """The part of the graph that these keys depend on."""
-    needed: dict[Any, GraphNode] = {}
-    unvisited = list(wanted)
-    while unvisited:
-        if (key := unvisited.pop()) in needed:
-            continue
-        if key not in graph:
-            raise KeyError(f"{key!r} is not a key of the graph")
-        needed[key] = graph[key]
-        unvisited += needed[key].dependencies
-    return needed
 
 
 def _submit(

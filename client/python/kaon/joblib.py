@@ -11,7 +11,7 @@ from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, Sequ
 from kaon import _joblib_arrays
 from kaon._future import Future
 from kaon._native import SLICE_SECONDS
-from kaon._shared_pool import shared_pool
+from kaon._shared_pool import choose_pool
 from kaon._submitter import Submitter
 
 __all__ = ["KaonBackend"]
@@ -34,8 +34,6 @@ class KaonBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignor
     MAX_IDEAL_BATCH_DURATION = 0.5
 
     def __init__(self, pool: Submitter | None = None, **keywords: Any) -> None:
-        if pool is not None and not isinstance(pool, Submitter):
-            raise TypeError(f"pool must be a kaon.Executor, and not {pool!r:.80}")
         super().__init__(**keywords)
         self._given_pool, self._settings = pool, self.backend_kwargs
         # The pool in use, under the name that joblib's other backends give theirs.
@@ -102,13 +100,10 @@ class KaonBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignor
         self.reset_batch_stats()
 
     def _pool_for(self, max_workers: int | None) -> Submitter:
-        if self._given_pool is not None:
-            return self._given_pool
         threads = self.inner_max_num_threads
         env = {} if threads is None else dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))
-        return shared_pool(
-            max_workers, env, self._settings.get("initializer"), self._settings.get("initargs", ())
-        )
+        initializer, initargs = self._settings.get("initializer"), self._settings.get("initargs", ())
+        return choose_pool(self._given_pool, max_workers, env, initializer, initargs)
 
     def _on_done(self, future: Any) -> None:
         with self._changed:
@@ -118,6 +113,7 @@ class KaonBackend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignor
 
 
 def _run_batch(batch: Callable[[], list[Any]]) -> list[Any]:
+    """An executor imports this module to find this function, and so has the backend for nested uses."""
     return batch()
 
 

@@ -218,3 +218,41 @@ def test_an_actor_does_not_start_over_for_the_loss_of_another(pool, capfd):
     error = pool.options(restarts=3).actor(Log, lost).add(1).exception()
     assert isinstance(error, kaon.ActorLostError) and "could not be set up" in str(error)
     assert "starts over" not in capfd.readouterr().err
+
+
+def test_an_actor_may_call_itself_but_not_wait_for_that(pool):
+    class Counter:
+        count = 0
+
+        def add(self):
+            self.count += 1
+            return self.count
+
+        def add_later(self, own):
+            self.later = own.add()
+
+        def collect(self):
+            return self.later.result()
+
+        def add_now(self, own, is_direct):
+            added = own.add()
+            return (added if is_direct else pool.submit(str, added)).result()
+
+    counter = pool.actor(Counter)
+    counter.add_later(counter).result()
+    assert counter.collect().result() == 1
+    for is_direct in (True, False):
+        with pytest.raises(kaon.CallError, match="can't wait for a call to itself"):
+            counter.add_now(counter, is_direct).result()
+
+
+def test_calls_with_shares_of_a_gpu_run_beside_each_other(cluster, tmp_path):
+    def meet(number):
+        (tmp_path / str(number)).touch()
+        wait_until((tmp_path / str(1 - number)).exists)
+        return os.environ["CUDA_VISIBLE_DEVICES"]
+
+    cluster.add_agent("gpus", "--resource", "gpu=0")
+    with kaon.Executor(access=cluster.access) as pool:
+        shared = pool.options(cpus=0.5, resources={"gpu": 0.5})
+        assert [it.result() for it in [shared.submit(meet, number) for number in range(2)]] == ["0", "0"]

@@ -69,3 +69,28 @@ def test_bad_graphs_and_pools_are_refused():
         get({"a": (abs, "b"), "b": (abs, "a")}, "a")
     with pytest.raises(TypeError, match="pool must be a kaon.Executor"):
         get({"a": 1}, "a", pool=ThreadPoolExecutor())
+    with pytest.raises(KeyError, match="'b' is not a key"):
+        get({"a": 1}, ["a", "b"])
+
+
+def test_graphs_that_need_the_callers_memory_or_disk_are_refused(pool, tmp_path):
+    array, bag, frames, pandas = map(
+        pytest.importorskip, ["dask.array", "dask.bag", "dask.dataframe", "pandas"]
+    )
+    frame = frames.from_pandas(pandas.DataFrame({"key": range(90)}), 3)
+    for shuffled in [
+        frame.shuffle("key", shuffle_method="disk"),
+        bag.from_sequence(range(9), 3).groupby(abs, shuffle="disk"),
+    ]:
+        with pytest.raises(ValueError, match="shuffles through local files"):
+            shuffled.compute(scheduler=get, pool=pool)
+    for size, chunks in [(4, 2), (4, 4), (10**6, 10**5)]:
+        with pytest.raises(ValueError, match="store can't change a NumPy array"):
+            array.store(array.ones(size, chunks=chunks) + 1, np.zeros(size), scheduler=get, pool=pool)
+
+    class Files:
+        def __setitem__(self, where, chunk):
+            (tmp_path / str(where[0].start)).write_text(str(chunk.sum()))
+
+    array.store(array.from_array(np.arange(4), chunks=2), Files(), scheduler=get, pool=pool, lock=False)
+    assert [(tmp_path / name).read_text() for name in "02"] == ["1", "5"]

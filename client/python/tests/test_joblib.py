@@ -97,3 +97,12 @@ def test_writes_to_a_memmap_reach_its_file_and_other_large_arrays_are_read_only(
     with pytest.raises(ValueError, match="read-only"):
         run(np.zeros(1_000_000))
     run(np.zeros(1_000_000), max_nbytes=None)
+
+
+def test_settings_that_a_given_pool_cannot_take_are_refused(pool):
+    for settings in [{"initializer": int}, {"inner_max_num_threads": 1}]:
+        with (
+            pytest.raises(ValueError, match="can't change a pool that exists"),
+            joblib.parallel_config(backend="kaon", pool=pool, **settings),
+        ):
+            Parallel()([delayed(int)()])

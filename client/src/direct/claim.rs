@@ -130,9 +130,9 @@ impl HeldClaim {
         let unfit =
             |it: &Supply| Some(Unfit { job, nearest: it.nearest.clone(), reason: it.reason.clone()? });
         let told = self.supply.as_ref().and_then(unfit).map(|it| it.cause_key());
-        let news = unfit(&supply).filter(|unfit| Some(unfit.cause_key()) != told);
+        let new_cause = unfit(&supply).filter(|unfit| Some(unfit.cause_key()) != told);
         self.supply = Some(supply);
-        news
+        new_cause
     }
 
     /// Returns why its actor has ended, if this says so.
@@ -155,6 +155,7 @@ impl HeldClaim {
                     _ => {}
                 }
                 self.dispatcher.on_leased(agent, &leased);
+                self.local.on_resized(leased.lease);
             }
             AgentToHolder::Reports(reports) => {
                 self.dispatcher.on_reports(agent, reports, now, &mut self.actions)

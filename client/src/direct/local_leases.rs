@@ -112,6 +112,13 @@ impl LocalLeases {
         Ok(())
     }
 
+    /// While a lease is small, its agent drops requests for executors. It may have grown again before the next step.
+    pub(super) fn on_resized(&mut self, lease: LeaseId) {
+        if let Some(lease) = self.0.get_mut(&lease) {
+            lease.asked = 0;
+        }
+    }
+
     pub(super) fn on_executor_end(&mut self, end: ExecutorEnd, out: &mut LeaseOutputs<'_>, now: Instant) {
         if let Some(lease) = self.0.get_mut(&end.lease) {
             lease.asked = 0;
@@ -148,7 +155,7 @@ impl LocalLeases {
             _ => return Some(message),
         };
         let Some(lease) = self.0.get_mut(&id) else { return Some(message) };
-        lease.resize(dispatcher.slots_in(id));
+        lease.queue.slots = dispatcher.slots_in(id);
         match message {
             HolderToAgent::Tasks(calls) => lease.queue.on_calls(calls.tasks),
             HolderToAgent::TakeBack(request) => lease.queue.take_back(request.count),
@@ -181,7 +188,7 @@ impl LocalLeases {
     pub(super) fn feed(&mut self, out: &mut LeaseOutputs<'_>, now: Instant) -> Option<Instant> {
         let mut soonest = None;
         for (&id, lease) in &mut self.0 {
-            lease.resize(out.dispatcher.slots_in(id));
+            lease.queue.slots = out.dispatcher.slots_in(id);
             let mut due = lease.queue.feed(now);
             if lease.queue.slots == 0 {
                 lease.queue.give_back_beyond(0);
@@ -204,12 +211,6 @@ impl LocalLeases {
 }
 
 impl LocalLease {
-    fn resize(&mut self, slots: u32) {
-        if std::mem::replace(&mut self.queue.slots, slots) != slots {
-            self.asked = 0;
-        }
-    }
-
     /// Carries out what its queue has for others. Returns whether the dispatcher has had calls back.
     fn pass_on(&mut self, id: LeaseId, out: &mut LeaseOutputs<'_>, now: Instant) -> bool {
         let answers = &mut self.queue.answers;

@@ -97,9 +97,7 @@ impl CallQueue {
                 ring.take_back(&mut self.waiting);
             }
         }
-        let busy = self.rings.iter().filter(|ring| ring.owed() > 0).count()
-            + self.batches.values().filter(|executor| !executor.owed.is_empty()).count();
-        let queued = self.waiting.len().saturating_sub((self.slots as usize).saturating_sub(busy));
+        let queued = self.waiting_without_slot();
         self.give_back(queued.min(count as usize));
         if count as usize > queued {
             for executor in self.batches.values_mut() {
@@ -194,7 +192,20 @@ impl CallQueue {
         let Some(place) = self.rings.iter().position(|ring| ring.number == number) else {
             return self.batches.remove(&number).map(|executor| executor.owed.into());
         };
-        Some(self.rings.remove(place).finish(&mut self.waiting, &mut self.answers, now))
+        let started = self.rings.remove(place).finish(&mut self.waiting, &mut self.answers, now);
+        // Its slot was recalled, and the dispatcher may think that the call which it had not started runs there. That
+        // call would then wait behind the other executors' calls, which may be waiting for it.
+        if self.executors() >= self.slots.max(1) as usize {
+            self.give_back_beyond(self.waiting.len() - self.waiting_without_slot());
+        }
+        Some(started)
+    }
+
+    /// How many of the waiting calls no slot is free for.
+    fn waiting_without_slot(&self) -> usize {
+        let busy = self.rings.iter().filter(|ring| ring.owed() > 0).count()
+            + self.batches.values().filter(|executor| !executor.owed.is_empty()).count();
+        self.waiting.len().saturating_sub((self.slots as usize).saturating_sub(busy))
     }
 
     /// For the end of the lease. Takes the last answers, and gives back the calls that have not started.

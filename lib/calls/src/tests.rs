@@ -202,3 +202,18 @@ fn a_refusal_keeps_its_reason_and_its_error() {
         (Outcome::SpawnFailed, "no numpy", &b"error"[..])
     );
 }
+
+#[test]
+fn a_call_that_a_dismissed_executor_had_not_started_goes_back_to_the_dispatcher() {
+    let mut harness = QueueHarness::warm(2);
+    harness.call(0..2);
+    assert_eq!(harness.start(0), Some(0));
+    harness.turn(Duration::from_millis(30));
+    harness.queue.slots = 1;
+    harness.queue.take_back(1);
+    harness.turn(Duration::ZERO);
+    assert!(harness.returned.is_empty());
+    harness.crash(1);
+    harness.turn(Duration::ZERO);
+    assert_eq!((harness.returned, harness.results.len()), (vec![1], 0));
+}

@@ -168,7 +168,7 @@ impl Dispatcher {
         now: Instant,
     ) {
         // The job may be unable to run there at all, and the allocator doesn't hear of the preference.
-        preference.agent.take_if(|(agent, _)| self.leases.on(*agent).is_empty());
+        preference.agent.take_if(|(agent, _)| !self.leases.has_any_on(*agent));
         self.job.backlog.preferred.push(TrackedTask::new(index, input, History::FRESH, now), preference, now);
     }
 
@@ -474,6 +474,7 @@ impl Dispatcher {
                     lease.running_past_recall = lease.beyond_slots();
                 }
                 for task in returned.indexes.iter().filter_map(|index| lease.tasks.remove(index)) {
+                    lease.running_past_recall = lease.running_past_recall.saturating_sub(1);
                     self.job.on_returned(task, now);
                 }
             });

@@ -127,7 +127,15 @@ impl HeldLeases {
     }
 
     pub fn on(&self, agent: AgentId) -> Vec<LeaseId> {
-        self.by_agent.range((agent, LeaseId(0))..=(agent, LeaseId(u64::MAX))).map(|&(_, id)| id).collect()
+        self.ids_on(agent).collect()
+    }
+
+    pub fn has_any_on(&self, agent: AgentId) -> bool {
+        self.ids_on(agent).next().is_some()
+    }
+
+    fn ids_on(&self, agent: AgentId) -> impl Iterator<Item = LeaseId> {
+        self.by_agent.range((agent, LeaseId(0))..=(agent, LeaseId(u64::MAX))).map(|&(_, id)| id)
     }
 
     pub fn get(&self, id: LeaseId) -> Option<&HeldLease> {

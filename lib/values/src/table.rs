@@ -165,7 +165,7 @@ impl ValueTable {
     }
 
     /// Adds an entry for the value of a plain call, unless it has one. Then [`Self::on_end`] must hear of its answer.
-    pub fn track(&mut self, index: u64) {
+    pub fn add_plain_value(&mut self, index: u64) {
         if self.values.get(index).is_none() {
             self.values.insert(index, ValueEntry::new(ValueState::Pending(Vec::new()), ValueOrigin::Call, 0));
         }
@@ -254,7 +254,7 @@ impl ValueTable {
 
     /// Adds the entries of a plain call that turns out to have stored its value. Call [`Self::on_end`] next.
     pub fn adopt(&mut self, index: u64, input: Vec<u8>) {
-        self.track(index);
+        self.add_plain_value(index);
         if !self.is_awaited_plain_call(index) {
             return;
         }
@@ -461,14 +461,13 @@ impl ValueTable {
     }
 
     fn on_values(&mut self, index: u64, agent: Option<AgentId>, values: Vec<NewValue>) {
-        let is_restored = self.calls.get(index).map(|call| call.reruns > 0);
         for (value_index, value) in (index..).zip(values) {
             // After a rerun, the call's other values may still be there.
             let is_needed =
                 |entry: &ValueEntry| matches!(entry.state, ValueState::Pending(_) | ValueState::Absent);
             if self.values.get(value_index).is_some_and(is_needed) {
                 let state = self.new_state(value, agent, None);
-                self.settle(value_index, state, is_restored);
+                self.settle(index, value_index, state);
             } else {
                 self.free_all(vec![value], agent);
             }
@@ -484,28 +483,30 @@ impl ValueTable {
     }
 
     fn on_failure(&mut self, index: u64, error: &Arc<CallError>) {
-        let (returns, is_restored) = match self.calls.get(index) {
-            Some(call) if call.state != CallState::Finished => (call.returns, Some(call.reruns > 0)),
-            None if self.is_awaited_plain_call(index) => (1, None),
+        let returns = match self.calls.get(index) {
+            Some(call) if call.state != CallState::Finished => call.returns,
+            None if self.is_awaited_plain_call(index) => 1,
             _ => return,
         };
         for value in index..index + u64::from(returns) {
             if self.values.get(value).is_some_and(|entry| matches!(entry.state, ValueState::Pending(_))) {
-                self.settle(value, ValueState::Failed(error.clone()), is_restored);
+                self.settle(index, value, ValueState::Failed(error.clone()));
             }
         }
         self.finish(index);
     }
 
-    /// Gives a value its state, and tells the calls that wait for it. Without `is_restored`, it is a plain call's, whose
-    /// end the driver announces itself.
-    fn settle(&mut self, index: u64, state: ValueState, is_restored: Option<bool>) {
+    /// Gives one of a call's values its state, and tells the calls that wait for it.
+    fn settle(&mut self, call: u64, index: u64, state: ValueState) {
         self.uncount_lineage(index);
         let Some(entry) = self.values.get_mut(index) else { return };
         let error = if let ValueState::Failed(error) = &state { Some(error.clone()) } else { None };
         let before = std::mem::replace(&mut entry.state, state);
-        if let Some(is_restored) = is_restored.filter(|_| entry.handles > 0) {
-            self.effects.push(ValueEffect::Ended { index, is_restored });
+        // A plain call has no entry, and the driver announces its end.
+        if entry.handles > 0
+            && let Some(call) = self.calls.get(call)
+        {
+            self.effects.push(ValueEffect::Ended { index, is_restored: call.reruns > 0 });
         }
         self.work.push(TableWork::Collect(index));
         let ValueState::Pending(waiters) = before else { return };

@@ -251,7 +251,7 @@ fn an_actors_call_waits_behind_one_whose_argument_is_not_ready_or_is_missing() {
     let (mut table, mut queue) = (ValueTable::default(), ActorQueue::new(1));
     let method = |arguments| NewCall { arguments, target: CallTarget::Actor(9), ..NewCall::default() };
     let small = || Ok(vec![NewValue::Inline(Vec::new())]);
-    table.track(0);
+    table.add_plain_value(0);
     for (index, arguments) in [(1, vec![]), (2, vec![0]), (3, vec![])] {
         table.add_call(index, method(arguments), None);
     }

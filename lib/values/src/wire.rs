@@ -194,6 +194,8 @@ pub enum CallerReply {
         first_index: u64,
         /// What lets it into the stores.
         store_secret: String,
+        /// The actor that the caller is, if it is one.
+        actor: Option<u64>,
     },
     /// The pool has acted on this many bytes of the caller's messages.
     Taken(u64),

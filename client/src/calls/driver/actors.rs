@@ -49,6 +49,11 @@ impl PoolActors {
         self.by_claim.contains_key(&claim)
     }
 
+    /// The index of the actor that has this claim.
+    pub fn of_claim(&self, claim: ClaimKey) -> Option<u64> {
+        self.by_claim.get(&claim).copied()
+    }
+
     pub fn waiting(&self) -> u64 {
         self.waiting
     }

@@ -2,7 +2,7 @@
 //! set of executors serves every level. A call that waits for another lends its cpus, and its place among the workers.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kaon_schema::message::Nested;
 use kaon_schema::{AgentId, LeaseId, limits};
@@ -10,13 +10,12 @@ use kaon_values::wire::{self, CallTarget, CallerReply, INDEXES_PER_CALLER, Locat
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::core::PoolCore;
+use super::lending::Loan;
 use crate::direct::ClaimKey;
 use crate::stores::address_of;
 
 /// The values that calls add are indexed from here. Each executor has a range of its own.
 pub(super) const FIRST_NESTED_INDEX: u64 = 1 << 51;
-/// Cpus stay lent this long after a wait, so that the executor which borrows them isn't started anew for each wait.
-const LENDING_LINGER: Duration = Duration::from_millis(250);
 
 /// A lease, and an executor's number in it.
 pub(super) type CallerId = (LeaseId, u64);
@@ -37,10 +36,7 @@ struct NestedCaller {
 struct LeaseWaits {
     /// How many of the lease's calls wait now.
     waiting: u32,
-    /// The most that have lately.
-    lent: u32,
-    /// While fewer wait: when `lent` falls to their number.
-    falls_at: Option<Instant>,
+    loan: Loan,
 }
 
 /// The calls that wait for other calls, by their claims and leases.
@@ -57,7 +53,7 @@ impl WaitingCalls {
     }
 
     pub fn lent_in(&self, claim: ClaimKey) -> u32 {
-        self.of_claim(claim).map(|waits| waits.lent).sum()
+        self.of_claim(claim).map(|waits| waits.loan.slots).sum()
     }
 
     fn of_claim(&self, claim: ClaimKey) -> impl Iterator<Item = &LeaseWaits> {
@@ -83,6 +79,7 @@ impl NestedCallers {
         id: CallerId,
         claim: ClaimKey,
         agent: AgentId,
+        actor: Option<u64>,
         bytes: usize,
         core: &mut PoolCore,
     ) {
@@ -90,7 +87,8 @@ impl NestedCallers {
             let first_index = FIRST_NESTED_INDEX
                 + self.joined % (FIRST_NESTED_INDEX / INDEXES_PER_CALLER) * INDEXES_PER_CALLER;
             self.joined += 1;
-            reply(id, &CallerReply::Joined { first_index, store_secret: core.store_secret.clone() }, core);
+            let store_secret = core.store_secret.clone();
+            reply(id, &CallerReply::Joined { first_index, store_secret, actor }, core);
             NestedCaller {
                 claim,
                 agent,
@@ -222,13 +220,9 @@ impl NestedCallers {
         }
         let mut due = None;
         self.waiting.0.retain(|&(claim, lease), waits| {
-            if waits.waiting >= waits.lent || *waits.falls_at.get_or_insert(now + LENDING_LINGER) <= now {
-                waits.lent = waits.waiting;
-                waits.falls_at = None;
-            }
-            due = due.into_iter().chain(waits.falls_at).min();
-            core.holder.lend(claim, lease, waits.lent, &mut core.client.link);
-            waits.lent > 0
+            due = due.into_iter().chain(waits.loan.follow(waits.waiting, now)).min();
+            core.holder.lend(claim, lease, waits.loan.slots, &mut core.client.link);
+            waits.loan.slots > 0
         });
         due
     }

@@ -9,8 +9,9 @@
 //! | `groups`, `backlog` | The executors that have the same settings, and what waits for them |
 //! | `actors` | Each actor's executor, and its loss |
 //! | `callers` | Calls that make calls |
+//! | `lending` | How long the cpus of a call or a task that waits stay lent |
 //! | `cancel` | Calls that are being canceled |
-//! | `answers` | Opening what comes back |
+//! | `answers`, `failures` | Opening what comes back, and wording why an executor has failed |
 
 mod actors;
 mod answers;
@@ -18,14 +19,16 @@ mod backlog;
 mod callers;
 mod cancel;
 mod core;
+mod failures;
 mod groups;
+mod lending;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kaon_calls::CallQueue;
 use kaon_runtime::SPIN_TIME;
-use kaon_schema::message::{AgentInfo, Credit, Fetch, FreeValues, Nested, Obstacle, PieceTaken, Unfit};
+use kaon_schema::message::{Credit, Fetch, FreeValues, Nested, Obstacle, PieceTaken, Unfit};
 use kaon_schema::{AgentId, Chunk, Message, Outcome, Report, Stream, limits};
 use kaon_values::ValueEffect;
 use kaon_values::wire::{self, CallOutput, CallTarget, CallerMessage, Located, NewValue, PoolRequest};
@@ -37,7 +40,9 @@ use self::backlog::{CallEnd, PoolBacklog};
 use self::callers::{FIRST_NESTED_INDEX, NestedCallers};
 use self::cancel::Cancellations;
 use self::core::{FIRST_OWN_INDEX, PoolCore};
+use self::failures::StderrTail;
 use self::groups::ExecutorGroups;
+use self::lending::Loan;
 use super::blobs::{Blob, Blobs, piece_of};
 use super::staged::{StagedRequest, StagedWork};
 use super::{CallError, PoolEvent};
@@ -45,11 +50,6 @@ use crate::direct::{ClaimKey, FIRST_CLAIM, HolderEvent, ReadySockets};
 use crate::executor::OVERDUE;
 use crate::stores::address_of;
 use crate::{Client, Error, Job};
-
-/// How much of what an executor wrote to stderr may explain why it couldn't start.
-const STDERR_TAIL_BYTES: usize = 1024;
-/// How long a pool inside a task goes on borrowing that task's cpus after its last call.
-const BORROWING_LINGER: Duration = Duration::from_millis(250);
 
 /// How busy a pool is.
 #[derive(Clone, Copy, Default)]
@@ -89,9 +89,9 @@ pub(super) struct PoolDriver {
     /// The keys to free on one agent, or on all.
     to_free: BTreeMap<Option<AgentId>, Vec<u64>>,
     uncredited_bytes: BTreeMap<ClaimKey, u64>,
-    stderr_tail: Vec<u8>,
-    /// For a pool inside a task: until when it borrows that task's cpus.
-    borrows_until: Option<Instant>,
+    stderr: StderrTail,
+    /// For a pool inside a task: the cpus that it has from that task.
+    parents_loan: Loan,
 }
 
 /// What the pool's threads ask.
@@ -107,8 +107,8 @@ impl PoolDriver {
             pieces: AnswerPieces::default(),
             to_free: BTreeMap::new(),
             uncredited_bytes: BTreeMap::new(),
-            stderr_tail: Vec::new(),
-            borrows_until: None,
+            stderr: StderrTail::default(),
+            parents_loan: Loan::default(),
         })
     }
 
@@ -216,10 +216,10 @@ impl PoolDriver {
     pub fn send(&mut self, now: Instant) -> Instant {
         let due = self.step(now);
         let holder = &mut self.core.holder;
-        let has_news = !holder.events.is_empty()
+        let has_events = !holder.events.is_empty()
             || holder.claim_with_successes().is_some()
             || !self.core.events.is_empty();
-        if has_news { now } else { due }
+        if has_events { now } else { due }
     }
 
     /// Reads what is ready, and sends. Returns when it next needs a turn, or why the pool is over.
@@ -229,11 +229,11 @@ impl PoolDriver {
             .on_ready(ready, &mut core.client.link, now)
             .map_err(|error| Error::Link(error).to_string())?;
         // An end may make other calls ready, put items back, and make room for the next.
-        self.take_news(now)?;
+        self.take_events(now)?;
         loop {
             self.give_credit(is_behind, now);
             let due = self.step(now);
-            if !self.take_news(now)? {
+            if !self.take_events(now)? {
                 return Ok(due);
             }
         }
@@ -283,16 +283,12 @@ impl PoolDriver {
 
     /// The task that this pool is in counts as waiting while the pool has calls. Says when to look again.
     fn borrow_cpus(&mut self, now: Instant) -> Option<Instant> {
-        if self.unfinished() > 0 {
-            if self.borrows_until.replace(now + BORROWING_LINGER).is_none() {
-                self.core.client.lend(1);
-            }
-            return None;
+        let lent_before = self.parents_loan.slots;
+        let due = self.parents_loan.follow(u32::from(self.unfinished() > 0), now);
+        if self.parents_loan.slots != lent_before {
+            self.core.client.lend(self.parents_loan.slots);
         }
-        if self.borrows_until.take_if(|until| *until <= now).is_some() {
-            self.core.client.lend(0);
-        }
-        self.borrows_until
+        due
     }
 
     fn on_staged(&mut self, request: StagedRequest, next_call: u64, now: Instant) {
@@ -303,7 +299,7 @@ impl PoolDriver {
                 let agent = agent.filter(|&agent| self.core.holder.endpoint(agent).is_some());
                 values.put(index, NewValue::Stored(key), agent, Some(copy))
             }
-            StagedRequest::Track(index) => values.track(index),
+            StagedRequest::Track(index) => values.add_plain_value(index),
             StagedRequest::Answered(index, answer) if values.target_of(index).is_none() => {
                 values.on_end(index, None, answer.map(|bytes| vec![NewValue::Inline(bytes)]))
             }
@@ -422,8 +418,8 @@ impl PoolDriver {
 impl PoolDriver {
     /// Returns whether there were any.
     #[inline]
-    fn take_news(&mut self, now: Instant) -> Result<bool, String> {
-        let mut has_news = false;
+    fn take_events(&mut self, now: Instant) -> Result<bool, String> {
+        let mut has_events = false;
         while let Some(claim) = self.core.holder.claim_with_successes() {
             let (claim, mut successes) = (claim.key, std::mem::take(&mut claim.successes));
             for (agent, success) in successes.drain(..) {
@@ -437,14 +433,14 @@ impl PoolDriver {
             if let Some(claim) = self.core.holder.claim_mut(claim) {
                 claim.successes = successes;
             }
-            has_news = true;
+            has_events = true;
         }
         while let Some(event) = self.core.holder.events.pop_front() {
             self.on_event(event, now)?;
             self.carry_out_effects(&[], now);
-            has_news = true;
+            has_events = true;
         }
-        Ok(has_news)
+        Ok(has_events)
     }
 
     fn on_event(&mut self, event: HolderEvent, now: Instant) -> Result<(), String> {
@@ -485,9 +481,11 @@ impl PoolDriver {
             Message::Notice(notice) => self.core.events.push(PoolEvent::Notice(notice.message)),
             Message::Unfit(unfit) => self.on_unfit(claim, unfit, now)?,
             Message::JobEnd(end) if claim == FIRST_CLAIM => {
-                return Err(format!("the pool has stopped: {}", self.explain(end.rest, end.message)));
+                return Err(format!("the pool has stopped: {}", self.stderr.explain(end.rest, end.message)));
             }
-            Message::JobEnd(end) => self.on_claim_ended(claim, self.explain(end.rest, end.message), now)?,
+            Message::JobEnd(end) => {
+                self.on_claim_ended(claim, self.stderr.explain(end.rest, end.message), now)?
+            }
             _ => {}
         }
         Ok(())
@@ -506,9 +504,9 @@ impl PoolDriver {
             }
             Outcome::TimedOut => Err(CallError::TimedOut),
             outcome if self.actors.has_claim(claim) => {
-                Err(CallError::ActorLost(self.explain(outcome, report.message).into(), None))
+                Err(CallError::ActorLost(self.stderr.explain(outcome, report.message).into(), None))
             }
-            outcome => Err(CallError::Broke(self.explain(outcome, report.message).into())),
+            outcome => Err(CallError::Broke(self.stderr.explain(outcome, report.message).into())),
         };
         let blamed_item = matches!(outcome, Outcome::Crashed | Outcome::TimedOut).then_some(report.item);
         let run_time = Duration::from_micros(report.run_us);
@@ -600,7 +598,7 @@ impl PoolDriver {
         let Some(message) = wire::decode::<CallerMessage>(&body) else {
             return self.callers.remove(|it| it == id, &mut self.core);
         };
-        self.callers.on_message(id, claim, agent, body.len(), &mut self.core);
+        self.callers.on_message(id, claim, agent, self.actors.of_claim(claim), body.len(), &mut self.core);
         let is_sync = message == CallerMessage::Sync;
         match message {
             CallerMessage::Request(request) => {
@@ -635,8 +633,7 @@ impl PoolDriver {
     fn on_output(&mut self, claim: ClaimKey, chunk: Chunk) {
         *self.uncredited_bytes.entry(claim).or_default() += chunk.window_bytes();
         if chunk.stream == Stream::Stderr {
-            self.stderr_tail.extend(&chunk.bytes[chunk.bytes.len().saturating_sub(STDERR_TAIL_BYTES)..]);
-            self.stderr_tail.drain(..self.stderr_tail.len().saturating_sub(STDERR_TAIL_BYTES));
+            self.stderr.push(&chunk.bytes);
         }
         self.core.events.push(PoolEvent::Output(chunk));
     }
@@ -648,7 +645,7 @@ impl PoolDriver {
         }
         if self.actors.has_claim(claim) {
             let why = if why.ends_with("before it was ready") {
-                self.explain(Outcome::SpawnFailed, why)
+                self.stderr.explain(Outcome::SpawnFailed, why)
             } else {
                 why
             };
@@ -659,27 +656,17 @@ impl PoolDriver {
         Ok(())
     }
 
-    fn on_unfit(
-        &mut self,
-        claim: ClaimKey,
-        Unfit { nearest, reason, .. }: Unfit,
-        now: Instant,
-    ) -> Result<(), String> {
-        let why = match nearest {
-            _ if reason.obstacle == Obstacle::Ancestors => reason.message,
-            _ if !self.core.client.is_embedded() => {
-                self.core.events.push(PoolEvent::Notice(format!("calls wait, because {}", reason.message)));
-                return Ok(());
-            }
-            Some(AgentInfo { resources, .. }) => {
-                let slot = self.core.holder.claim(claim).map(|it| it.dispatcher.slot()).unwrap_or_default();
-                format!("each executor asks for {slot}, and the embedded agent has {resources}; ask for less")
-            }
-            None if reason.obstacle == Obstacle::Label => {
-                "the embedded agent doesn't meet `on`; drop that, or use a cluster".into()
-            }
-            // Its agent is about to join.
-            None => return Ok(()),
+    fn on_unfit(&mut self, claim: ClaimKey, unfit: Unfit, now: Instant) -> Result<(), String> {
+        let reason = &unfit.reason;
+        let why = if reason.obstacle == Obstacle::Ancestors {
+            reason.message.clone()
+        } else if self.core.client.is_embedded() {
+            let slot = self.core.holder.claim(claim).map(|it| it.dispatcher.slot()).unwrap_or_default();
+            let Some(why) = failures::unfit_for_embedded_agent(&unfit, slot) else { return Ok(()) };
+            why
+        } else {
+            self.core.events.push(PoolEvent::Notice(format!("calls wait, because {}", reason.message)));
+            return Ok(());
         };
         if self.actors.has_claim(claim) {
             self.actors.on_unfit(claim, &why, &mut self.core);
@@ -703,14 +690,6 @@ impl PoolDriver {
         for call in unsent {
             self.core.forget_input(call);
             self.core.values.fail(call, error.clone());
-        }
-    }
-
-    /// An executor that couldn't start has usually said why.
-    fn explain(&self, outcome: Outcome, message: String) -> String {
-        match String::from_utf8_lossy(&self.stderr_tail).trim_end().lines().last() {
-            Some(line) if outcome == Outcome::SpawnFailed => format!("{message}: {line}"),
-            _ => message,
         }
     }
 }

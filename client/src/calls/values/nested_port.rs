@@ -9,16 +9,22 @@ use kaon_runtime::{Link, LinkError};
 use kaon_schema::message::{Endpoint, Nested};
 use kaon_schema::{LeaseId, Message, limits};
 use kaon_values::wire::{
-    self, CallerMessage, CallerReply, INDEXES_PER_CALLER, Located, NewValue, PoolRequest, StoreAddress,
+    self, CallTarget, CallerMessage, CallerReply, INDEXES_PER_CALLER, Located, NewValue, PoolRequest,
+    StoreAddress,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::getpid;
+use rustix::thread::gettid;
 
 use super::arguments::LargeArguments;
 use super::own_port::cant_store;
 use super::port::FoundValue;
 use crate::stores::{self, Stores, ValueBytes};
 use crate::{CallError, locked};
+
+const WAITS_FOR_ITSELF: &str = "an actor can't wait for a call to itself, which starts only after the running call; call the \
+                                method directly";
 
 struct NestedState {
     link: Link,
@@ -34,6 +40,11 @@ struct NestedState {
     ended: FxHashMap<u64, Result<(Located, Vec<StoreAddress>), CallError>>,
     watched: FxHashSet<u64>,
     watched_and_ended: Vec<u64>,
+    /// The actor that this executor is, if it is one.
+    actor: Option<u64>,
+    /// The values that can't be made before the running call has ended: those of its calls to its own actor, and of the
+    /// calls that take those.
+    behind_running_call: FxHashSet<u64>,
     closed: Option<Arc<str>>,
 }
 
@@ -106,13 +117,17 @@ impl NestedPort {
             ended: FxHashMap::default(),
             watched: FxHashSet::default(),
             watched_and_ended: Vec::new(),
+            actor: None,
+            behind_running_call: FxHashSet::default(),
             closed: None,
         };
         state.send(&CallerMessage::Sync);
-        let CallerReply::Joined { first_index, store_secret } = reply_in(state.link.receive(None)?)? else {
+        let CallerReply::Joined { first_index, store_secret, actor } = reply_in(state.link.receive(None)?)?
+        else {
             return Err(LinkError::Unexpected("Nested"));
         };
         state.unused = first_index..first_index + INDEXES_PER_CALLER;
+        state.actor = actor;
         let port = Arc::new(Self {
             state: Mutex::new(state),
             changed: Condvar::new(),
@@ -146,6 +161,12 @@ impl NestedPort {
             ));
         }
         state.unused.start += u64::from(count);
+        if let PoolRequest::Call(_, call) = &request
+            && (state.actor.is_some_and(|actor| call.target == CallTarget::Actor(actor))
+                || call.arguments.iter().any(|argument| state.behind_running_call.contains(argument)))
+        {
+            state.behind_running_call.extend(index..index + u64::from(count));
+        }
         state.send(&CallerMessage::Request(request));
         state.needed_bytes = state.sent_bytes;
         Ok(index)
@@ -180,6 +201,12 @@ impl NestedPort {
             Ok(state) => state,
             Err(error) => return Some(Err(error)),
         };
+        // Any other thread may wait, since the running call can end without it.
+        if time == Duration::MAX && state.behind_running_call.contains(&index) && gettid() == getpid() {
+            state.send(&CallerMessage::Cancel { index, force: false });
+            state.awaited.remove(&index);
+            state.ended.insert(index, Err(CallError::Broke(WAITS_FOR_ITSELF.into())));
+        }
         state.start_awaiting(index);
         let state = self.wait_until(state, time, |state| !state.awaited.contains(&index));
         let Some(ended) = state.ended.get(&index).cloned() else { return state.check_open().err().map(Err) };
@@ -226,7 +253,9 @@ impl NestedPort {
     /// Returns once the pool has acted on what the running call has asked. Its answer takes another way, and could
     /// otherwise end the call's claim on its arguments and its blobs first.
     pub fn flush(&self) {
-        if let Some(state) = self.own_state().ok().filter(|state| state.taken_bytes < state.needed_bytes) {
+        let Ok(mut state) = self.own_state() else { return };
+        state.behind_running_call.clear();
+        if state.taken_bytes < state.needed_bytes {
             drop(self.sync(state));
         }
     }
