@@ -6,7 +6,7 @@ use std::time::Duration;
 use kaon_runtime::NewConnection;
 use kaon_runtime::http::HttpConnection;
 use kaon_schema::message::{AgentToLauncher, Checked, Freed, Installed, Joined, LogPiece, Resize};
-use kaon_schema::{AgentId, Resources};
+use kaon_schema::{AgentId, LeaseId, Resources};
 
 /// The shard that keeps the agent's session and ledger, beside its share of the leases.
 pub const PRIMARY_SHARD: u32 = 0;
@@ -62,6 +62,10 @@ pub enum AgentEvent {
     Stop,
     /// A message to pass on to the shard's launcher.
     ForLauncher(AgentToLauncher),
+    /// Tell the master's store shard, through the primary shard, of the attached jobs that are kept for it.
+    ListKeptRuns(SessionNumber),
+    /// A frame from the store shard about one of those.
+    FromStore(SessionNumber, Vec<u8>),
 
     // Only the primary shard gets the rest.
     /// How tasks reach the master, in the form of their variable. It comes before each `Joined`.
@@ -70,6 +74,10 @@ pub enum AgentEvent {
     Joined(Joined, NewConnection),
     /// The session can't go on, for this reason.
     Broken(SessionNumber, String),
+    /// Frames for the master's store shard.
+    ToStore(SessionNumber, Vec<Vec<u8>>),
+    /// The shard of this number lists these leases, in these frames.
+    KeptRuns(SessionNumber, u32, Vec<LeaseId>, Vec<Vec<u8>>),
     /// Recalled slots have come free.
     Freed(Freed),
     /// A direct lease is ready for its client.

@@ -1761,10 +1761,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 122;
+pub const ENUM_MAX_BODY: u8 = 124;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 123] = [
+pub const ENUM_VALUES_BODY: [Body; 125] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1888,6 +1888,8 @@ pub const ENUM_VALUES_BODY: [Body; 123] = [
   Body::ValueFiles,
   Body::Nested,
   Body::KillCall,
+  Body::Checkpoint,
+  Body::Delivered,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2018,9 +2020,11 @@ impl Body {
   pub const ValueFiles: Self = Self(120);
   pub const Nested: Self = Self(121);
   pub const KillCall: Self = Self(122);
+  pub const Checkpoint: Self = Self(123);
+  pub const Delivered: Self = Self(124);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 122;
+  pub const ENUM_MAX: u8 = 124;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2145,6 +2149,8 @@ impl Body {
     Self::ValueFiles,
     Self::Nested,
     Self::KillCall,
+    Self::Checkpoint,
+    Self::Delivered,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2272,6 +2278,8 @@ impl Body {
       Self::ValueFiles => Some("ValueFiles"),
       Self::Nested => Some("Nested"),
       Self::KillCall => Some("KillCall"),
+      Self::Checkpoint => Some("Checkpoint"),
+      Self::Delivered => Some("Delivered"),
       _ => None,
     }
   }
@@ -7277,6 +7285,7 @@ impl<'a> Join<'a> {
   pub const VT_ISOLATION: ::flatbuffers::VOffsetT = 18;
   pub const VT_LABELS: ::flatbuffers::VOffsetT = 20;
   pub const VT_CAN_ATTACH_LATER: ::flatbuffers::VOffsetT = 22;
+  pub const VT_KEEPS_RUNS: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7296,6 +7305,7 @@ impl<'a> Join<'a> {
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_keeps_runs(args.keeps_runs);
     builder.add_can_attach_later(args.can_attach_later);
     builder.add_has_past(args.has_past);
     builder.finish()
@@ -7376,6 +7386,14 @@ impl<'a> Join<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Join::VT_CAN_ATTACH_LATER, Some(false)).unwrap()}
   }
+  /// It knows Assign.run_key and Delivered.
+  #[inline]
+  pub fn keeps_runs(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Join::VT_KEEPS_RUNS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Join<'_> {
@@ -7394,6 +7412,7 @@ impl ::flatbuffers::Verifiable for Join<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Isolation>>("isolation", Self::VT_ISOLATION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("labels", Self::VT_LABELS, false)?
      .visit_field::<bool>("can_attach_later", Self::VT_CAN_ATTACH_LATER, false)?
+     .visit_field::<bool>("keeps_runs", Self::VT_KEEPS_RUNS, false)?
      .finish();
     Ok(())
   }
@@ -7409,6 +7428,7 @@ pub struct JoinArgs<'a> {
     pub isolation: Option<::flatbuffers::WIPOffset<Isolation<'a>>>,
     pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub can_attach_later: bool,
+    pub keeps_runs: bool,
 }
 impl<'a> Default for JoinArgs<'a> {
   #[inline]
@@ -7424,6 +7444,7 @@ impl<'a> Default for JoinArgs<'a> {
       isolation: None,
       labels: None,
       can_attach_later: false,
+      keeps_runs: false,
     }
   }
 }
@@ -7474,6 +7495,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JoinBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Join::VT_CAN_ATTACH_LATER, can_attach_later, false);
   }
   #[inline]
+  pub fn add_keeps_runs(&mut self, keeps_runs: bool) {
+    self.fbb_.push_slot::<bool>(Join::VT_KEEPS_RUNS, keeps_runs, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JoinBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     JoinBuilder {
@@ -7501,6 +7526,7 @@ impl ::core::fmt::Debug for Join<'_> {
       ds.field("isolation", &self.isolation());
       ds.field("labels", &self.labels());
       ds.field("can_attach_later", &self.can_attach_later());
+      ds.field("keeps_runs", &self.keeps_runs());
       ds.finish()
   }
 }
@@ -10147,6 +10173,7 @@ impl<'a> Assign<'a> {
   pub const VT_DURABLE: ::flatbuffers::VOffsetT = 10;
   pub const VT_TAKES_RINGS: ::flatbuffers::VOffsetT = 12;
   pub const VT_IS_ACTOR: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RUN_KEY: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -10158,6 +10185,7 @@ impl<'a> Assign<'a> {
     args: &'args AssignArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Assign<'bldr>> {
     let mut builder = AssignBuilder::new(_fbb);
+    builder.add_run_key(args.run_key);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
     if let Some(x) = args.template { builder.add_template(x); }
@@ -10213,6 +10241,15 @@ impl<'a> Assign<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Assign::VT_IS_ACTOR, Some(false)).unwrap()}
   }
+  /// The job's Submit.run_key. If it is not 0, the tasks outlast the connection, and what they send is kept until it is
+  /// Delivered.
+  #[inline]
+  pub fn run_key(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Assign::VT_RUN_KEY, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Assign<'_> {
@@ -10227,6 +10264,7 @@ impl ::flatbuffers::Verifiable for Assign<'_> {
      .visit_field::<bool>("durable", Self::VT_DURABLE, false)?
      .visit_field::<bool>("takes_rings", Self::VT_TAKES_RINGS, false)?
      .visit_field::<bool>("is_actor", Self::VT_IS_ACTOR, false)?
+     .visit_field::<u64>("run_key", Self::VT_RUN_KEY, false)?
      .finish();
     Ok(())
   }
@@ -10238,6 +10276,7 @@ pub struct AssignArgs<'a> {
     pub durable: bool,
     pub takes_rings: bool,
     pub is_actor: bool,
+    pub run_key: u64,
 }
 impl<'a> Default for AssignArgs<'a> {
   #[inline]
@@ -10249,6 +10288,7 @@ impl<'a> Default for AssignArgs<'a> {
       durable: false,
       takes_rings: false,
       is_actor: false,
+      run_key: 0,
     }
   }
 }
@@ -10283,6 +10323,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AssignBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Assign::VT_IS_ACTOR, is_actor, false);
   }
   #[inline]
+  pub fn add_run_key(&mut self, run_key: u64) {
+    self.fbb_.push_slot::<u64>(Assign::VT_RUN_KEY, run_key, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AssignBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AssignBuilder {
@@ -10306,6 +10350,7 @@ impl ::core::fmt::Debug for Assign<'_> {
       ds.field("durable", &self.durable());
       ds.field("takes_rings", &self.takes_rings());
       ds.field("is_actor", &self.is_actor());
+      ds.field("run_key", &self.run_key());
       ds.finish()
   }
 }
@@ -11491,6 +11536,7 @@ impl<'a> SurvivingTasks<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
   pub const VT_TASKS: ::flatbuffers::VOffsetT = 8;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 10;
+  pub const VT_RUN_KEY: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11502,6 +11548,7 @@ impl<'a> SurvivingTasks<'a> {
     args: &'args SurvivingTasksArgs<'args>
   ) -> ::flatbuffers::WIPOffset<SurvivingTasks<'bldr>> {
     let mut builder = SurvivingTasksBuilder::new(_fbb);
+    builder.add_run_key(args.run_key);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
     if let Some(x) = args.tasks { builder.add_tasks(x); }
@@ -11538,6 +11585,14 @@ impl<'a> SurvivingTasks<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(SurvivingTasks::VT_LAST, Some(false)).unwrap()}
   }
+  /// If not 0, the tasks are an attached job's. They have no inputs, and what the agent has kept of the lease follows.
+  #[inline]
+  pub fn run_key(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(SurvivingTasks::VT_RUN_KEY, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SurvivingTasks<'_> {
@@ -11550,6 +11605,7 @@ impl ::flatbuffers::Verifiable for SurvivingTasks<'_> {
      .visit_field::<u64>("job", Self::VT_JOB, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Task>>>>("tasks", Self::VT_TASKS, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<u64>("run_key", Self::VT_RUN_KEY, false)?
      .finish();
     Ok(())
   }
@@ -11559,6 +11615,7 @@ pub struct SurvivingTasksArgs<'a> {
     pub job: u64,
     pub tasks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Task<'a>>>>>,
     pub last: bool,
+    pub run_key: u64,
 }
 impl<'a> Default for SurvivingTasksArgs<'a> {
   #[inline]
@@ -11568,6 +11625,7 @@ impl<'a> Default for SurvivingTasksArgs<'a> {
       job: 0,
       tasks: None,
       last: false,
+      run_key: 0,
     }
   }
 }
@@ -11594,6 +11652,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SurvivingTasksBuilder<'a, 'b,
     self.fbb_.push_slot::<bool>(SurvivingTasks::VT_LAST, last, false);
   }
   #[inline]
+  pub fn add_run_key(&mut self, run_key: u64) {
+    self.fbb_.push_slot::<u64>(SurvivingTasks::VT_RUN_KEY, run_key, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SurvivingTasksBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SurvivingTasksBuilder {
@@ -11615,6 +11677,7 @@ impl ::core::fmt::Debug for SurvivingTasks<'_> {
       ds.field("job", &self.job());
       ds.field("tasks", &self.tasks());
       ds.field("last", &self.last());
+      ds.field("run_key", &self.run_key());
       ds.finish()
   }
 }
@@ -11646,6 +11709,8 @@ impl<'a> StreamCredit<'a> {
   pub const VT_BLOB: ::flatbuffers::VOffsetT = 20;
   pub const VT_RETURNED_BY: ::flatbuffers::VOffsetT = 22;
   pub const VT_IS_CLOSED: ::flatbuffers::VOffsetT = 24;
+  pub const VT_RESUMES_AT: ::flatbuffers::VOffsetT = 26;
+  pub const VT_HAS_ENDED: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -11657,6 +11722,7 @@ impl<'a> StreamCredit<'a> {
     args: &'args StreamCreditArgs<'args>
   ) -> ::flatbuffers::WIPOffset<StreamCredit<'bldr>> {
     let mut builder = StreamCreditBuilder::new(_fbb);
+    if let Some(x) = args.resumes_at { builder.add_resumes_at(x); }
     builder.add_returned_by(args.returned_by);
     builder.add_index(args.index);
     builder.add_limit(args.limit);
@@ -11666,6 +11732,7 @@ impl<'a> StreamCredit<'a> {
     builder.add_claim(args.claim);
     builder.add_job(args.job);
     if let Some(x) = args.blob { builder.add_blob(x); }
+    builder.add_has_ended(args.has_ended);
     builder.add_is_closed(args.is_closed);
     builder.add_is_task_data(args.is_task_data);
     builder.finish()
@@ -11756,6 +11823,22 @@ impl<'a> StreamCredit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(StreamCredit::VT_IS_CLOSED, Some(false)).unwrap()}
   }
+  /// The stream was open under an earlier master. Its agent has this many bytes, and the sender goes on from there.
+  #[inline]
+  pub fn resumes_at(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StreamCredit::VT_RESUMES_AT, None)}
+  }
+  /// With resumes_at: the agent has the stream's last data.
+  #[inline]
+  pub fn has_ended(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(StreamCredit::VT_HAS_ENDED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for StreamCredit<'_> {
@@ -11775,6 +11858,8 @@ impl ::flatbuffers::Verifiable for StreamCredit<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<ImageBlob>>("blob", Self::VT_BLOB, false)?
      .visit_field::<u64>("returned_by", Self::VT_RETURNED_BY, false)?
      .visit_field::<bool>("is_closed", Self::VT_IS_CLOSED, false)?
+     .visit_field::<u64>("resumes_at", Self::VT_RESUMES_AT, false)?
+     .visit_field::<bool>("has_ended", Self::VT_HAS_ENDED, false)?
      .finish();
     Ok(())
   }
@@ -11791,6 +11876,8 @@ pub struct StreamCreditArgs<'a> {
     pub blob: Option<::flatbuffers::WIPOffset<ImageBlob<'a>>>,
     pub returned_by: u64,
     pub is_closed: bool,
+    pub resumes_at: Option<u64>,
+    pub has_ended: bool,
 }
 impl<'a> Default for StreamCreditArgs<'a> {
   #[inline]
@@ -11807,6 +11894,8 @@ impl<'a> Default for StreamCreditArgs<'a> {
       blob: None,
       returned_by: 0,
       is_closed: false,
+      resumes_at: None,
+      has_ended: false,
     }
   }
 }
@@ -11861,6 +11950,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StreamCreditBuilder<'a, 'b, A
     self.fbb_.push_slot::<bool>(StreamCredit::VT_IS_CLOSED, is_closed, false);
   }
   #[inline]
+  pub fn add_resumes_at(&mut self, resumes_at: u64) {
+    self.fbb_.push_slot_always::<u64>(StreamCredit::VT_RESUMES_AT, resumes_at);
+  }
+  #[inline]
+  pub fn add_has_ended(&mut self, has_ended: bool) {
+    self.fbb_.push_slot::<bool>(StreamCredit::VT_HAS_ENDED, has_ended, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StreamCreditBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StreamCreditBuilder {
@@ -11889,6 +11986,8 @@ impl ::core::fmt::Debug for StreamCredit<'_> {
       ds.field("blob", &self.blob());
       ds.field("returned_by", &self.returned_by());
       ds.field("is_closed", &self.is_closed());
+      ds.field("resumes_at", &self.resumes_at());
+      ds.field("has_ended", &self.has_ended());
       ds.finish()
   }
 }
@@ -12450,6 +12549,8 @@ impl<'a> Submit<'a> {
   pub const VT_STREAMED: ::flatbuffers::VOffsetT = 10;
   pub const VT_HORIZON: ::flatbuffers::VOffsetT = 12;
   pub const VT_DETACH: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RUN_KEY: ::flatbuffers::VOffsetT = 16;
+  pub const VT_RESUMPTION: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12461,7 +12562,9 @@ impl<'a> Submit<'a> {
     args: &'args SubmitArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Submit<'bldr>> {
     let mut builder = SubmitBuilder::new(_fbb);
+    builder.add_run_key(args.run_key);
     if let Some(x) = args.horizon { builder.add_horizon(x); }
+    if let Some(x) = args.resumption { builder.add_resumption(x); }
     if let Some(x) = args.detach { builder.add_detach(x); }
     if let Some(x) = args.ranges { builder.add_ranges(x); }
     if let Some(x) = args.policy { builder.add_policy(x); }
@@ -12515,6 +12618,22 @@ impl<'a> Submit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Detach>>(Submit::VT_DETACH, None)}
   }
+  /// A random number that only this job has. If it is not 0, the client answers Checkpoints, and may resume the job
+  /// at a later master. It also says that the client has all of this connection's jobs that have ended.
+  #[inline]
+  pub fn run_key(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Submit::VT_RUN_KEY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn resumption(&self) -> Option<Resumption<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resumption>>(Submit::VT_RESUMPTION, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Submit<'_> {
@@ -12529,6 +12648,8 @@ impl ::flatbuffers::Verifiable for Submit<'_> {
      .visit_field::<bool>("streamed", Self::VT_STREAMED, false)?
      .visit_field::<u64>("horizon", Self::VT_HORIZON, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Detach>>("detach", Self::VT_DETACH, false)?
+     .visit_field::<u64>("run_key", Self::VT_RUN_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Resumption>>("resumption", Self::VT_RESUMPTION, false)?
      .finish();
     Ok(())
   }
@@ -12540,6 +12661,8 @@ pub struct SubmitArgs<'a> {
     pub streamed: bool,
     pub horizon: Option<u64>,
     pub detach: Option<::flatbuffers::WIPOffset<Detach<'a>>>,
+    pub run_key: u64,
+    pub resumption: Option<::flatbuffers::WIPOffset<Resumption<'a>>>,
 }
 impl<'a> Default for SubmitArgs<'a> {
   #[inline]
@@ -12551,6 +12674,8 @@ impl<'a> Default for SubmitArgs<'a> {
       streamed: false,
       horizon: None,
       detach: None,
+      run_key: 0,
+      resumption: None,
     }
   }
 }
@@ -12585,6 +12710,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubmitBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Detach>>(Submit::VT_DETACH, detach);
   }
   #[inline]
+  pub fn add_run_key(&mut self, run_key: u64) {
+    self.fbb_.push_slot::<u64>(Submit::VT_RUN_KEY, run_key, 0);
+  }
+  #[inline]
+  pub fn add_resumption(&mut self, resumption: ::flatbuffers::WIPOffset<Resumption<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resumption>>(Submit::VT_RESUMPTION, resumption);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubmitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SubmitBuilder {
@@ -12608,6 +12741,676 @@ impl ::core::fmt::Debug for Submit<'_> {
       ds.field("streamed", &self.streamed());
       ds.field("horizon", &self.horizon());
       ds.field("detach", &self.detach());
+      ds.field("run_key", &self.run_key());
+      ds.field("resumption", &self.resumption());
+      ds.finish()
+  }
+}
+pub enum ResumptionOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Where an attached job stood when its master was lost. The Submit's ranges are those after the first `issued` tasks.
+pub struct Resumption<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Resumption<'a> {
+  type Inner = Resumption<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Resumption<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ISSUED: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FAILURES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_STDIN_BYTES: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Resumption { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ResumptionArgs
+  ) -> ::flatbuffers::WIPOffset<Resumption<'bldr>> {
+    let mut builder = ResumptionBuilder::new(_fbb);
+    builder.add_stdin_bytes(args.stdin_bytes);
+    builder.add_failures(args.failures);
+    builder.add_issued(args.issued);
+    builder.add_job(args.job);
+    builder.add_epoch(args.epoch);
+    builder.finish()
+  }
+
+
+  /// 0 if the job was not Accepted.
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Resumption::VT_JOB, Some(0)).unwrap()}
+  }
+  /// That of the last Accepted or Checkpoint.
+  #[inline]
+  pub fn epoch(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Resumption::VT_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn issued(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Resumption::VT_ISSUED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn failures(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Resumption::VT_FAILURES, Some(0)).unwrap()}
+  }
+  /// How much of its stdin the task has read.
+  #[inline]
+  pub fn stdin_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Resumption::VT_STDIN_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Resumption<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
+     .visit_field::<u64>("issued", Self::VT_ISSUED, false)?
+     .visit_field::<u64>("failures", Self::VT_FAILURES, false)?
+     .visit_field::<u64>("stdin_bytes", Self::VT_STDIN_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ResumptionArgs {
+    pub job: u64,
+    pub epoch: u32,
+    pub issued: u64,
+    pub failures: u64,
+    pub stdin_bytes: u64,
+}
+impl<'a> Default for ResumptionArgs {
+  #[inline]
+  fn default() -> Self {
+    ResumptionArgs {
+      job: 0,
+      epoch: 0,
+      issued: 0,
+      failures: 0,
+      stdin_bytes: 0,
+    }
+  }
+}
+
+pub struct ResumptionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ResumptionBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Resumption::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u32) {
+    self.fbb_.push_slot::<u32>(Resumption::VT_EPOCH, epoch, 0);
+  }
+  #[inline]
+  pub fn add_issued(&mut self, issued: u64) {
+    self.fbb_.push_slot::<u64>(Resumption::VT_ISSUED, issued, 0);
+  }
+  #[inline]
+  pub fn add_failures(&mut self, failures: u64) {
+    self.fbb_.push_slot::<u64>(Resumption::VT_FAILURES, failures, 0);
+  }
+  #[inline]
+  pub fn add_stdin_bytes(&mut self, stdin_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Resumption::VT_STDIN_BYTES, stdin_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ResumptionBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ResumptionBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Resumption<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Resumption<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Resumption");
+      ds.field("job", &self.job());
+      ds.field("epoch", &self.epoch());
+      ds.field("issued", &self.issued());
+      ds.field("failures", &self.failures());
+      ds.field("stdin_bytes", &self.stdin_bytes());
+      ds.finish()
+  }
+}
+pub enum TaskRecordOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a client must know of a task that has no result yet, to resume its job.
+pub struct TaskRecord<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TaskRecord<'a> {
+  type Inner = TaskRecord<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TaskRecord<'a> {
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RETRIES_USED: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CRASHES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 12;
+  pub const VT_HAS_STARTED: ::flatbuffers::VOffsetT = 14;
+  pub const VT_INPUT: ::flatbuffers::VOffsetT = 16;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TaskRecord { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TaskRecordArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TaskRecord<'bldr>> {
+    let mut builder = TaskRecordBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.add_index(args.index);
+    if let Some(x) = args.input { builder.add_input(x); }
+    builder.add_crashes(args.crashes);
+    builder.add_retries_used(args.retries_used);
+    builder.add_attempt(args.attempt);
+    builder.add_has_started(args.has_started);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskRecord::VT_INDEX, Some(0)).unwrap()}
+  }
+  /// The one that is out, or that comes next.
+  #[inline]
+  pub fn attempt(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TaskRecord::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn retries_used(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TaskRecord::VT_RETRIES_USED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn crashes(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TaskRecord::VT_CRASHES, Some(0)).unwrap()}
+  }
+  /// Where the attempt was sent, if that matters.
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskRecord::VT_LEASE, Some(0)).unwrap()}
+  }
+  /// The next two come only from a client. This one says that it has seen the attempt at work.
+  #[inline]
+  pub fn has_started(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(TaskRecord::VT_HAS_STARTED, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn input(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(TaskRecord::VT_INPUT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TaskRecord<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<u32>("retries_used", Self::VT_RETRIES_USED, false)?
+     .visit_field::<u32>("crashes", Self::VT_CRASHES, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<bool>("has_started", Self::VT_HAS_STARTED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("input", Self::VT_INPUT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TaskRecordArgs<'a> {
+    pub index: u64,
+    pub attempt: u32,
+    pub retries_used: u32,
+    pub crashes: u32,
+    pub lease: u64,
+    pub has_started: bool,
+    pub input: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for TaskRecordArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TaskRecordArgs {
+      index: 0,
+      attempt: 0,
+      retries_used: 0,
+      crashes: 0,
+      lease: 0,
+      has_started: false,
+      input: None,
+    }
+  }
+}
+
+pub struct TaskRecordBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskRecordBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(TaskRecord::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u32) {
+    self.fbb_.push_slot::<u32>(TaskRecord::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn add_retries_used(&mut self, retries_used: u32) {
+    self.fbb_.push_slot::<u32>(TaskRecord::VT_RETRIES_USED, retries_used, 0);
+  }
+  #[inline]
+  pub fn add_crashes(&mut self, crashes: u32) {
+    self.fbb_.push_slot::<u32>(TaskRecord::VT_CRASHES, crashes, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(TaskRecord::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_has_started(&mut self, has_started: bool) {
+    self.fbb_.push_slot::<bool>(TaskRecord::VT_HAS_STARTED, has_started, false);
+  }
+  #[inline]
+  pub fn add_input(&mut self, input: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskRecord::VT_INPUT, input);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskRecordBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TaskRecordBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskRecord<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TaskRecord<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TaskRecord");
+      ds.field("index", &self.index());
+      ds.field("attempt", &self.attempt());
+      ds.field("retries_used", &self.retries_used());
+      ds.field("crashes", &self.crashes());
+      ds.field("lease", &self.lease());
+      ds.field("has_started", &self.has_started());
+      ds.field("input", &self.input());
+      ds.finish()
+  }
+}
+pub enum CheckpointOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// From the master: the client is to record these tasks, and to answer the `last` with an empty one, which says that it
+/// has all that came before. From a client that resumes its job: every issued task that has no result.
+pub struct Checkpoint<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Checkpoint<'a> {
+  type Inner = Checkpoint<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Checkpoint<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TASKS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Checkpoint { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CheckpointArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Checkpoint<'bldr>> {
+    let mut builder = CheckpointBuilder::new(_fbb);
+    builder.add_job(args.job);
+    builder.add_epoch(args.epoch);
+    if let Some(x) = args.tasks { builder.add_tasks(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Checkpoint::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn tasks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskRecord<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskRecord>>>>(Checkpoint::VT_TASKS, None)}
+  }
+  #[inline]
+  pub fn epoch(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Checkpoint::VT_EPOCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Checkpoint::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Checkpoint<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TaskRecord>>>>("tasks", Self::VT_TASKS, false)?
+     .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CheckpointArgs<'a> {
+    pub job: u64,
+    pub tasks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskRecord<'a>>>>>,
+    pub epoch: u32,
+    pub last: bool,
+}
+impl<'a> Default for CheckpointArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CheckpointArgs {
+      job: 0,
+      tasks: None,
+      epoch: 0,
+      last: false,
+    }
+  }
+}
+
+pub struct CheckpointBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CheckpointBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Checkpoint::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_tasks(&mut self, tasks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<TaskRecord<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Checkpoint::VT_TASKS, tasks);
+  }
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u32) {
+    self.fbb_.push_slot::<u32>(Checkpoint::VT_EPOCH, epoch, 0);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(Checkpoint::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CheckpointBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CheckpointBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Checkpoint<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Checkpoint<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Checkpoint");
+      ds.field("job", &self.job());
+      ds.field("tasks", &self.tasks());
+      ds.field("epoch", &self.epoch());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum DeliveredOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An attached job's client has this many more of the Output and Reports that the agent keeps of a lease.
+pub struct Delivered<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Delivered<'a> {
+  type Inner = Delivered<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Delivered<'a> {
+  pub const VT_RUN_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_FRAMES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_LAST: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Delivered { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DeliveredArgs
+  ) -> ::flatbuffers::WIPOffset<Delivered<'bldr>> {
+    let mut builder = DeliveredBuilder::new(_fbb);
+    builder.add_frames(args.frames);
+    builder.add_lease(args.lease);
+    builder.add_run_key(args.run_key);
+    builder.add_is_last(args.is_last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn run_key(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Delivered::VT_RUN_KEY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Delivered::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn frames(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Delivered::VT_FRAMES, Some(0)).unwrap()}
+  }
+  /// Nothing more is to be kept of the lease, or with no lease, of the job. Tasks from an earlier session are killed.
+  #[inline]
+  pub fn is_last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Delivered::VT_IS_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Delivered<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("run_key", Self::VT_RUN_KEY, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("frames", Self::VT_FRAMES, false)?
+     .visit_field::<bool>("is_last", Self::VT_IS_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DeliveredArgs {
+    pub run_key: u64,
+    pub lease: u64,
+    pub frames: u64,
+    pub is_last: bool,
+}
+impl<'a> Default for DeliveredArgs {
+  #[inline]
+  fn default() -> Self {
+    DeliveredArgs {
+      run_key: 0,
+      lease: 0,
+      frames: 0,
+      is_last: false,
+    }
+  }
+}
+
+pub struct DeliveredBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeliveredBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_run_key(&mut self, run_key: u64) {
+    self.fbb_.push_slot::<u64>(Delivered::VT_RUN_KEY, run_key, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Delivered::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_frames(&mut self, frames: u64) {
+    self.fbb_.push_slot::<u64>(Delivered::VT_FRAMES, frames, 0);
+  }
+  #[inline]
+  pub fn add_is_last(&mut self, is_last: bool) {
+    self.fbb_.push_slot::<bool>(Delivered::VT_IS_LAST, is_last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeliveredBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DeliveredBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Delivered<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Delivered<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Delivered");
+      ds.field("run_key", &self.run_key());
+      ds.field("lease", &self.lease());
+      ds.field("frames", &self.frames());
+      ds.field("is_last", &self.is_last());
       ds.finish()
   }
 }
@@ -12628,6 +13431,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Accepted<'a> {
 
 impl<'a> Accepted<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12640,6 +13444,7 @@ impl<'a> Accepted<'a> {
   ) -> ::flatbuffers::WIPOffset<Accepted<'bldr>> {
     let mut builder = AcceptedBuilder::new(_fbb);
     builder.add_job(args.job);
+    builder.add_epoch(args.epoch);
     builder.finish()
   }
 
@@ -12651,6 +13456,14 @@ impl<'a> Accepted<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Accepted::VT_JOB, Some(0)).unwrap()}
   }
+  /// For a new job that can be resumed: the master's epoch.
+  #[inline]
+  pub fn epoch(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Accepted::VT_EPOCH, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Accepted<'_> {
@@ -12660,18 +13473,21 @@ impl ::flatbuffers::Verifiable for Accepted<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
      .finish();
     Ok(())
   }
 }
 pub struct AcceptedArgs {
     pub job: u64,
+    pub epoch: u32,
 }
 impl<'a> Default for AcceptedArgs {
   #[inline]
   fn default() -> Self {
     AcceptedArgs {
       job: 0,
+      epoch: 0,
     }
   }
 }
@@ -12684,6 +13500,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AcceptedBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_job(&mut self, job: u64) {
     self.fbb_.push_slot::<u64>(Accepted::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u32) {
+    self.fbb_.push_slot::<u32>(Accepted::VT_EPOCH, epoch, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AcceptedBuilder<'a, 'b, A> {
@@ -12704,6 +13524,7 @@ impl ::core::fmt::Debug for Accepted<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Accepted");
       ds.field("job", &self.job());
+      ds.field("epoch", &self.epoch());
       ds.finish()
   }
 }
@@ -29023,6 +29844,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_checkpoint(&self) -> Option<Checkpoint<'a>> {
+    if self.body_type() == Body::Checkpoint {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Checkpoint::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_delivered(&self) -> Option<Delivered<'a>> {
+    if self.body_type() == Body::Delivered {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Delivered::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -29155,6 +30006,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::ValueFiles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ValueFiles>>("Body::ValueFiles", pos),
           Body::Nested => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Nested>>("Body::Nested", pos),
           Body::KillCall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KillCall>>("Body::KillCall", pos),
+          Body::Checkpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checkpoint>>("Body::Checkpoint", pos),
+          Body::Delivered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Delivered>>("Body::Delivered", pos),
           _ => Ok(()),
         }
      })?
@@ -30058,6 +30911,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::KillCall => {
           if let Some(x) = self.body_as_kill_call() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Checkpoint => {
+          if let Some(x) = self.body_as_checkpoint() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Delivered => {
+          if let Some(x) = self.body_as_delivered() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -32,6 +32,10 @@ impl StreamWindow {
 
     /// Takes a credit, as far as it can be true: a window never shrinks, and never exceeds its bound.
     pub fn on_credit(&mut self, credit: &StreamCredit) {
+        if let Some(sent) = credit.resumes_at {
+            let consumed = sent.saturating_sub(limits::STREAM_WINDOW_BYTES);
+            *self = Self { sent, consumed, limit: sent, has_ended: credit.has_ended };
+        }
         self.consumed = credit.consumed.clamp(self.consumed, self.sent);
         self.limit =
             credit.limit.clamp(self.limit, self.consumed.saturating_add(limits::STREAM_WINDOW_BYTES));

@@ -212,6 +212,7 @@ pub fn serve(
         endpoint,
         has_past: false,
         can_attach_later: !logs_dir.exists(),
+        keeps_runs: true,
         isolation: None,
         labels,
     };

@@ -36,6 +36,10 @@ pub(super) struct AgentLease {
     pub is_former: bool,
     pub kind: LeaseKind,
     job: Option<JobId>,
+    /// Not 0 while its attached job is kept for a later master.
+    pub run_key: u64,
+    /// Whether the holder has said that others wait for slots which its blocked tasks hold.
+    pub is_contended: bool,
     /// The longest time from SIGTERM to SIGKILL of any job that it has had.
     pub grace: Duration,
     /// Whether its job has agreed to evictions.
@@ -56,6 +60,8 @@ impl AgentLease {
             is_former: false,
             kind: LeaseKind::Tasks(TaskLease::default()),
             job: None,
+            run_key: 0,
+            is_contended: false,
             grace: Duration::ZERO,
             may_be_evicted: false,
             deadline: None,
@@ -108,6 +114,7 @@ impl AgentLease {
     /// Forgets its holder, with what was spooled for it and the calls that it had queued.
     pub fn disconnect(&mut self) {
         self.holder = None;
+        self.is_contended = false;
         if let Some(output) = self.output() {
             *output = OutputFlow::default();
         }
@@ -165,6 +172,8 @@ impl AgentLease {
         let template = &assign.template;
         self.grace = self.grace.max(Duration::from_micros(template.grace_us.unwrap_or_default()));
         self.may_be_evicted = template.may_be_evicted();
+        self.run_key =
+            if self.order.direct || assign.durable || template.executor { 0 } else { assign.run_key };
         let earlier_job = self.job.replace(assign.job);
         let one_job = || dropped("a lease that serves calls has one job for all its life");
         match &mut self.kind {

@@ -27,8 +27,8 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::{ConnId, ConnectionPurpose, Io, LinkError};
 use kaon_schema::message::{
-    Checked, Evict, ExecutorToAgent, Freed, Heartbeat, Hello, HolderToAgent, Installed, Kill,
-    LauncherToAgent, LeaseEnd, Nested, OpenSession, Recall, Resize, Returned, Window,
+    Checked, Delivered, Evict, ExecutorToAgent, Freed, Heartbeat, Hello, HolderToAgent, Installed, Kill,
+    LauncherToAgent, LeaseEnd, Nested, OpenSession, Recall, Resize, Returned, TakeBack, Window,
 };
 use kaon_schema::{LeaseId, STORE_SHARD};
 use rustc_hash::FxHashMap;
@@ -42,7 +42,8 @@ use self::peers::NESTED_BACKLOG_BYTES;
 pub(crate) use self::peers::{LeasePeers, WorkerRequest};
 use self::schedule::StepSchedule;
 use self::services::logs::{self, LogRequest};
-use self::tasks::DurableOutbox;
+pub(crate) use self::sessions::VIA_PRIMARY;
+use self::tasks::{DurableOutbox, KeptRuns};
 use crate::provision::TaskDataRequest;
 use crate::usage::UsageEvent;
 use crate::values::StoreRequest;
@@ -59,6 +60,7 @@ pub(crate) struct LeaseTable {
     /// Leases whose output may be waiting for their holder's credit.
     blocked: BTreeSet<LeaseId>,
     outbox: DurableOutbox,
+    kept: KeptRuns,
     /// Absent while there is no service here.
     next_log_sweep: Option<Instant>,
     /// How long the host of a master or of a direct client may be silent.
@@ -83,6 +85,7 @@ impl LeaseTable {
             ending: Vec::new(),
             blocked: BTreeSet::new(),
             outbox: DurableOutbox::default(),
+            kept: KeptRuns::default(),
             next_log_sweep: None,
             silence_limit: kaon_runtime::DEFAULT_SILENCE_LIMIT,
             is_stopping: false,
@@ -177,6 +180,11 @@ impl LeaseTable {
         }
         let Some(lease) = lease.filter(|_| self.peers.launcher.is_some()) else { return Ok(()) };
         let is_assign = matches!(message, HolderToAgent::Assign(_));
+        lease.is_contended |=
+            lease.is_former && matches!(message, HolderToAgent::TakeBack(TakeBack { count: u32::MAX, .. }));
+        if lease.run_key != 0 && !is_assign {
+            self.kept.on_holder_message(lease.run_key, id, &message);
+        }
         let forward = lease.on_holder_message(message, &mut self.outbox, io.now())?;
         self.peers.unspool(lease, io);
         self.peers.forward(lease, forward, frame, io);
@@ -264,6 +272,9 @@ impl LeaseTable {
             _ => {}
         }
         let frame = rewritten_frame.as_deref().unwrap_or(frame);
+        if lease.run_key != 0 {
+            self.kept.on_launcher_message(lease.run_key, id, &message, frame);
+        }
         let forward = lease.on_launcher_message(message, frame, &mut self.outbox, self.is_stopping, io.now());
         self.peers.forward(lease, forward, frame, io);
         if lease.output().is_some_and(|output| output.is_blocked()) {
@@ -324,13 +335,22 @@ impl LeaseTable {
         for id in self.schedule.take_due(io.now()) {
             self.step(id, io);
         }
+        for delivered in self.kept.take_expired(io.now()) {
+            self.on_delivered(&delivered, io);
+        }
         self.remove_ended(io);
         self.sweep_logs(io.now());
         self.metrics.end_turn(self.leases.len());
-        [self.unblock(io), self.schedule.next_deadline(), self.next_log_sweep, sessions_due]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.unblock(io),
+            self.schedule.next_deadline(),
+            self.next_log_sweep,
+            sessions_due,
+            self.kept.deadline(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     fn step(&mut self, id: LeaseId, io: &mut Io) {
@@ -373,6 +393,10 @@ impl LeaseTable {
             let Some(lease) = self.leases.get_mut(&id).filter(|it| it.held_slots > it.order.slots) else {
                 continue;
             };
+            // A restart of the master has recalled its slots, and nobody may want them.
+            if lease.is_former && lease.run_key != 0 && !lease.is_contended {
+                continue;
+            }
             let is_direct = lease.order.direct;
             let (Some(holder), Some(output)) = (lease.holder, lease.output()) else { continue };
             match output.step(is_direct, spooled_bytes < SHARD_SPOOL_BYTES, io.now()) {
@@ -412,6 +436,45 @@ impl LeaseTable {
             self.next_log_sweep = Some(now + logs::SWEEP_INTERVAL);
             self.peers.worker_requests.push(WorkerRequest::Log(LogRequest::Sweep(present)));
         }
+    }
+}
+
+/// Attached jobs that are kept for a later master.
+impl LeaseTable {
+    /// Tells a new master's store shard of each, which from now on holds their leases. Returns those.
+    pub fn send_kept_runs(&mut self, holder: ConnId, io: &mut Io) -> Vec<LeaseId> {
+        let is_present = |run_key, id| self.leases.get(&id).is_some_and(|lease| lease.run_key == run_key);
+        let mut listed = Vec::new();
+        for (id, frames) in self.kept.list(is_present) {
+            for frame in frames {
+                self.peers.sessions.forward(holder, &frame, io);
+            }
+            if let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.run_key != 0) {
+                lease.holder = Some(holder);
+                // Any credit that was on its way is lost.
+                self.peers.send_to_launcher(Window { lease: id, bytes: u64::MAX }, io);
+            }
+            listed.push(id);
+        }
+        listed
+    }
+
+    pub fn on_delivered(&mut self, delivered: &Delivered, io: &mut Io) {
+        for id in self.kept.on_delivered(delivered) {
+            let Some(lease) = self.leases.get_mut(&id).filter(|it| it.run_key == delivered.run_key) else {
+                continue;
+            };
+            lease.run_key = 0;
+            if lease.is_former {
+                lease.disconnect();
+                self.peers.send_to_launcher(Kill { lease: id, gently: true, index: None }, io);
+                self.peers.send_to_launcher(Window { lease: id, bytes: u64::MAX }, io);
+            }
+        }
+    }
+
+    pub fn take_frames_via_primary(&mut self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut self.peers.sessions.via_primary)
     }
 }
 
@@ -479,6 +542,7 @@ impl LeaseTable {
             }
             if let Some(holder) = lease.holder {
                 self.peers.sessions.send(holder, LeaseEnd { lease: id, claim: lease.order.claim }, io);
+                self.kept.on_lease_end(lease.run_key, id);
             }
             self.peers.clients.on_lease_end(lease.secret);
         }
@@ -506,7 +570,8 @@ impl LeaseTable {
         if !self.is_stopping {
             self.peers.close_masters(io);
         }
-        self.outbox.on_launcher_lost();
+        self.outbox.on_launcher_lost(true);
+        self.kept.on_launcher_lost();
         self.peers.worker_requests.push(WorkerRequest::TaskData(TaskDataRequest::LauncherLost));
         self.metrics.on_launcher_lost();
         self.schedule = StepSchedule::default();
@@ -517,9 +582,11 @@ impl LeaseTable {
         }
     }
 
-    /// Whether a new master's store shard has to hear of a detached task or a service here.
+    /// Whether a new master's store shard has to hear of a task or a service here.
     pub fn has_work_for_store(&self) -> bool {
-        !self.outbox.is_empty() || self.leases.values().any(|it| !it.order.direct && it.outlasts_sessions())
+        !self.outbox.is_empty()
+            || !self.kept.is_empty()
+            || self.leases.values().any(|it| !it.order.direct && it.outlasts_sessions())
     }
 
     /// `is_rejoin` is whether the agent has had a session before this one.
@@ -530,7 +597,7 @@ impl LeaseTable {
             self.send_surviving_tasks(conn, io);
         }
         for (&id, lease) in &mut self.leases {
-            if lease.order.holder != shard || lease.order.direct {
+            if lease.order.holder != shard || lease.order.direct || (lease.is_former && lease.run_key != 0) {
                 continue;
             }
             if !lease.is_former {
@@ -672,8 +739,11 @@ impl LeaseTable {
         }
     }
 
-    /// Attached tasks are killed. Detached ones run to their end, services go on, and direct clients keep their leases.
+    /// Tasks that a later master can adopt run on, and the other attached ones are killed. Services go on, and direct clients
+    /// keep their leases.
     pub fn on_session_ended(&mut self, io: &mut Io) {
+        self.kept.on_session_ended(io.now());
+        self.peers.sessions.via_primary.clear();
         self.peers.close_masters(io);
         if self.peers.launcher.is_none() {
             return self.drop_launcher(io);
@@ -686,7 +756,7 @@ impl LeaseTable {
             lease.disconnect();
             self.peers.recall(lease, io);
             self.schedule.on_changed(lease);
-            if !lease.outlasts_sessions() {
+            if !lease.outlasts_sessions() && lease.run_key == 0 {
                 self.peers.send_to_launcher(Kill { lease: id, gently: false, index: None }, io);
             }
         }

@@ -17,6 +17,9 @@ use super::effect::dropped;
 const REPLAY_BYTES: usize = 256 << 20;
 const SECRET_LENGTHS: std::ops::RangeInclusive<usize> = 32..=256;
 
+/// The holder of a lease that the master's store shard has adopted, on a shard that has no connection to that.
+pub(crate) const VIA_PRIMARY: ConnId = ConnId(u64::MAX);
+
 enum SessionLink {
     Connected(ConnId),
     /// It ends at this time, unless its client is back.
@@ -38,6 +41,8 @@ pub(super) struct DirectSessions {
     /// The holder ids of the connections that have resumed a session.
     resumed: FxHashMap<ConnId, ConnId>,
     suspended: Vec<ConnId>,
+    /// The frames for [`VIA_PRIMARY`], for the shard to hand over at the end of its turn.
+    pub via_primary: Vec<Vec<u8>>,
 }
 
 impl DirectSessions {
@@ -122,6 +127,7 @@ impl DirectSessions {
             Some(DirectSession { replay: Some(_), .. }) => {
                 self.keep_and_send(holder, kaon_schema::encode(&message.into()), io)
             }
+            _ if holder == VIA_PRIMARY => self.via_primary.push(kaon_schema::encode(&message.into())),
             _ => io.send(self.conn_of(holder), message),
         }
     }
@@ -130,6 +136,7 @@ impl DirectSessions {
     pub fn forward(&mut self, holder: ConnId, frame: &[u8], io: &mut Io) {
         match self.by_holder.get(&holder) {
             Some(DirectSession { replay: Some(_), .. }) => self.keep_and_send(holder, frame.to_vec(), io),
+            _ if holder == VIA_PRIMARY => self.via_primary.push(frame.to_vec()),
             _ => io.forward(self.conn_of(holder), frame),
         }
     }

@@ -53,17 +53,29 @@ impl MasterSource {
         self.link = None;
     }
 
-    /// A detached job's tasks outlast a master, so a read of their files waits for the next one.
+    /// Tasks outlast a master, so a read of their files waits for the next one. It also waits for an attached job's client to
+    /// send the files there.
     fn exchange(&mut self, request: impl Into<Message>) -> io::Result<Message> {
         let (request, started) = (request.into(), Instant::now());
+        let mut failed_at = None::<Instant>;
         loop {
             let was_connected = self.is_connected();
             match self.try_exchange(request.clone()) {
                 Err(error) if !self.is_for_bundles || started.elapsed() > RECONNECT_TIMEOUT => {
                     return Err(error);
                 }
-                Err(_) if was_connected => {}
-                Err(_) => std::thread::sleep(RETRY_PAUSE),
+                Err(_) => {
+                    failed_at = Some(Instant::now());
+                    if !was_connected {
+                        std::thread::sleep(RETRY_PAUSE);
+                    }
+                }
+                Ok(Message::Denied(denied))
+                    if denied.kind == Denial::NotFound
+                        && failed_at.is_some_and(|at| at.elapsed() < DEFAULT_SILENCE_LIMIT) =>
+                {
+                    std::thread::sleep(RETRY_PAUSE)
+                }
                 answer => return answer,
             }
         }

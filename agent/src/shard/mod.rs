@@ -1,6 +1,7 @@
 //! An agent's shard. It turns each message into the type of its link, and hands it to the lease table. The primary shard
 //! also has the agent's session and its extension.
 
+mod relay;
 mod workers;
 
 use std::time::{Duration, Instant};
@@ -8,14 +9,16 @@ use std::time::{Duration, Instant};
 use http::Request;
 use kaon_runtime::{ConnId, Io, LinkError, NewConnection, Shard, ShardSenders};
 use kaon_schema::message::{
-    AgentToLauncher, AgentToMaster, Class, Evict, Heartbeat, Join, Joined, Retire, UnexpectedMessage,
+    AgentToLauncher, AgentToMaster, Class, Evict, Heartbeat, Join, Joined, Retire, SurvivingTasks,
+    UnexpectedMessage,
 };
 use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
 
+use self::relay::StoreRelay;
 pub use self::workers::WorkerSenders;
 use crate::extension::AgentExtension;
-use crate::leases::LeaseTable;
 use crate::leases::services::logs::LogRequest;
+use crate::leases::{LeaseTable, VIA_PRIMARY};
 use crate::mailbox::{AgentEvent, PRIMARY_SHARD, SessionNumber};
 use crate::session::ledger::BadOrder;
 use crate::session::retirement::{MasterStatus, RetirementStep, Workload};
@@ -39,6 +42,7 @@ pub struct AgentShard {
     has_stopped: bool,
     /// Whether the master may ask for a log, even of an instance that has left.
     has_service_logs: bool,
+    relay: StoreRelay,
     shards: ShardSenders<AgentEvent>,
     workers: WorkerSenders,
 }
@@ -72,7 +76,31 @@ impl Shard for AgentShard {
             }
             AgentEvent::SessionEnded(next) => {
                 self.session_number = next;
+                self.relay.shards.clear();
                 self.leases.on_session_ended(io);
+            }
+            AgentEvent::ListKeptRuns(session)
+            | AgentEvent::FromStore(session, _)
+            | AgentEvent::ToStore(session, _)
+            | AgentEvent::KeptRuns(session, ..)
+                if session != self.session_number => {}
+            AgentEvent::ListKeptRuns(session) => {
+                let leases = self.leases.send_kept_runs(VIA_PRIMARY, io);
+                let frames = self.leases.take_frames_via_primary();
+                self.tell(PRIMARY_SHARD, AgentEvent::KeptRuns(session, self.index, leases, frames), io);
+            }
+            AgentEvent::KeptRuns(_, shard, leases, frames) => {
+                self.relay.shards.extend(leases.into_iter().map(|lease| (lease, shard)));
+                self.forward_to_store(&frames, io);
+                self.on_shard_listed(io);
+            }
+            AgentEvent::ToStore(_, frames) => self.forward_to_store(&frames, io),
+            AgentEvent::FromStore(session, frame) => {
+                let message = kaon_schema::decode(&frame).map_err(LinkError::from);
+                if let Err(error) = message.and_then(|it| self.on_master_message(VIA_PRIMARY, it, &frame, io))
+                {
+                    self.tell(PRIMARY_SHARD, AgentEvent::Broken(session, format!("the master: {error}")), io);
+                }
             }
             AgentEvent::RecallFormerLeases => self.leases.recall_former_leases(io),
             AgentEvent::SilenceLimit(limit) => self.leases.silence_limit = limit,
@@ -198,6 +226,7 @@ impl AgentShard {
             shutdown: None,
             has_stopped: false,
             has_service_logs: !join.can_attach_later,
+            relay: StoreRelay::default(),
             shards,
             workers,
         }
@@ -251,6 +280,10 @@ impl AgentShard {
         frame: &[u8],
         io: &mut Io,
     ) -> Result<(), LinkError> {
+        if let Some(shard) = self.relay.shard_for(&message) {
+            self.tell(shard, AgentEvent::FromStore(self.session_number, frame.to_vec()), io);
+            return Ok(());
+        }
         let gives_orders = self.master() == Some(conn);
         let is_store = || self.leases.peers.store() == Some(conn);
         let refused = |bad_order: BadOrder| LinkError::Dropped(bad_order.to_string());
@@ -260,6 +293,7 @@ impl AgentShard {
                 let shards = self.shards.shards();
                 if !self.session().is_obsolete(&order) {
                     let (shard, agent) = self.session().on_resize(&order, shards).map_err(refused)?;
+                    self.relay.is_needed |= shard != PRIMARY_SHARD && !order.direct;
                     self.tell(shard, AgentEvent::Resize(agent, order), io);
                 }
             }
@@ -279,6 +313,7 @@ impl AgentShard {
                 self.workers.dialer.push(DialRequest::Masters(masters))
             }
             Message::Stored(stored) if is_store() => self.leases.on_stored(stored.count),
+            Message::Delivered(delivered) => self.leases.on_delivered(&delivered, io),
             Message::ReadLog(read) if is_store() => self.workers.logs.push(LogRequest::Read(read)),
             Message::Retire(echo) => self.on_retire_echo(conn, &echo),
             Message::Tunnel(tunnel) => {
@@ -331,19 +366,44 @@ impl AgentShard {
         if let (STORE_SHARD, Some(extension), Some(session)) = (shard, &mut self.extension, &self.session) {
             extension.on_master_connected(conn, &session.ledger, io);
         }
-        self.leases.on_master_connected(shard, conn, !self.session_number.is_first(), io);
+        let is_rejoin = !self.session_number.is_first();
+        self.leases.on_master_connected(shard, conn, is_rejoin, io);
+        if shard == STORE_SHARD && is_rejoin {
+            self.leases.send_kept_runs(conn, io);
+            self.relay.unlisted_shards = if self.relay.is_needed { self.shards.shards() } else { 1 };
+            for shard in (0..self.relay.unlisted_shards).filter(|&shard| shard != PRIMARY_SHARD) {
+                self.tell(shard, AgentEvent::ListKeptRuns(self.session_number), io);
+            }
+            self.on_shard_listed(io);
+        }
+    }
+
+    fn on_shard_listed(&mut self, io: &mut Io) {
+        self.relay.unlisted_shards -= 1;
+        if self.relay.unlisted_shards == 0 {
+            self.leases.peers.send_to_store(SurvivingTasks { last: true, ..SurvivingTasks::default() }, io);
+        }
+    }
+
+    fn forward_to_store(&self, frames: &[Vec<u8>], io: &mut Io) {
+        if let Some(store) = self.leases.peers.store() {
+            for frame in frames {
+                io.forward(store, frame);
+            }
+        }
     }
 
     fn end_session(&mut self, number: SessionNumber, why: &str, io: &mut Io) {
         let Some(next) = self.session().end(number) else { return };
         tracing::warn!(
-            "left the cluster: {why}; services, detached tasks and direct leases go on, and it joins again"
+            "left the cluster: {why}; services, tasks and direct leases go on, and it joins again"
         );
         if let Some(extension) = &mut self.extension {
             extension.on_session_ended();
         }
         self.tell_all(|| AgentEvent::SessionEnded(next), io);
-        let can_attach_later = !self.has_service_logs && !self.leases.has_work_for_store();
+        let can_attach_later =
+            !self.has_service_logs && !self.relay.is_needed && !self.leases.has_work_for_store();
         self.workers.dialer.push(DialRequest::Rejoin { can_attach_later });
         if self.session().retirement.is_retiring {
             self.announce_retirement(io);
@@ -361,6 +421,10 @@ impl AgentShard {
 
     fn end_leases_turn(&mut self, io: &mut Io) -> Option<Instant> {
         let deadline = self.leases.end_turn(io);
+        let frames = self.leases.take_frames_via_primary();
+        if !frames.is_empty() {
+            self.tell(PRIMARY_SHARD, AgentEvent::ToStore(self.session_number, frames), io);
+        }
         for installed in std::mem::take(&mut self.leases.installed) {
             self.tell(PRIMARY_SHARD, AgentEvent::Installed(installed), io);
         }

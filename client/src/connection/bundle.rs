@@ -52,6 +52,33 @@ impl Bundle {
     }
 }
 
+/// The files of a run or a pool. The master keeps them while this lives, and a later master can be sent them again.
+pub(super) struct HeldBundle {
+    pub bundle: Bundle,
+    packed: (File, Blob),
+    name: PathBuf,
+    purpose: BlobUse,
+    connection: RetryingConnection,
+}
+
+impl HeldBundle {
+    /// There must be at least one path.
+    pub fn send(paths: &[PathBuf], purpose: BlobUse, connection: RetryingConnection) -> Result<Self, Error> {
+        let packed = kaon_image::bundle::pack(Path::new(""), paths, &connection.connector().token)
+            .map_err(BadJob::image)?;
+        let mut held =
+            Self { bundle: Bundle(to_wire(&packed.1)), packed, name: paths[0].clone(), purpose, connection };
+        held.upload()?;
+        Ok(held)
+    }
+
+    /// Sends what the master lacks.
+    pub fn upload(&mut self) -> Result<(), Error> {
+        let packed = (self.packed.0.try_clone().map_err(Error::Exhausted)?, self.packed.1.clone());
+        Bundle::upload(packed, &self.name, self.purpose, &mut self.connection).map(drop)
+    }
+}
+
 struct PackedBundle(File);
 
 impl BlobSource for PackedBundle {

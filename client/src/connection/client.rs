@@ -5,19 +5,20 @@
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{GREETING_TIMEOUT, Link};
-use kaon_schema::Message;
 use kaon_schema::message::{AgentInfo, Lend, ListAgents, Submit};
+use kaon_schema::{Message, STORE_SHARD};
 
+use super::bundle::HeldBundle;
 use super::embedded::{EmbeddedCluster, Keys};
-use super::{BlobUse, Bundle, Connector, Options, RetryingConnection};
+use super::{BlobUse, Connector, Options, RetryingConnection};
 use crate::{Error, Job};
 
 /// A connection to a cluster. Dropping it cancels its job, and ends an embedded cluster.
 pub struct Client {
     pub(crate) link: Link,
     pub(crate) connector: Connector,
-    /// The files of its job, and the connection that keeps them at the master.
-    bundle: Option<(Bundle, RetryingConnection)>,
+    /// The files of its job.
+    bundle: Option<HeldBundle>,
     /// Only the client that started an embedded cluster has it.
     _embedded: Option<EmbeddedCluster>,
     /// The id of the process that connected. A forked child's copy must not end the connection.
@@ -109,8 +110,8 @@ impl Client {
         if let Some(parent) = &self.connector.parent {
             parent.confine(&mut submit);
         }
-        if let Some((bundle, _)) = &self.bundle {
-            bundle.attach_to(&mut submit.template);
+        if let Some(held) = &self.bundle {
+            held.bundle.attach_to(&mut submit.template);
         }
         submit
     }
@@ -125,10 +126,20 @@ impl Client {
         let files = job.shared_files()?;
         if !files.is_empty() {
             job.check()?;
-            let mut connection = self.line()?;
-            self.bundle = Bundle::send_from("".as_ref(), &files, purpose, &mut connection)?
-                .map(|bundle| (bundle, connection));
+            self.bundle = Some(HeldBundle::send(&files, purpose, self.line()?)?);
         }
+        Ok(())
+    }
+
+    /// Tries once to replace a lost connection with one to the shard that resumes jobs, and sends its job's files there.
+    pub(crate) fn redial(&mut self) -> Result<(), Error> {
+        self.link.hang_up();
+        self.connector = self.connector.reloaded();
+        let link = self.connector.dial(STORE_SHARD)?;
+        if let Some(held) = &mut self.bundle {
+            held.upload()?;
+        }
+        self.link = link;
         Ok(())
     }
 }

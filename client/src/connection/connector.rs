@@ -10,6 +10,8 @@ use kaon_schema::message::{Credential, Endpoint};
 
 use crate::Error;
 
+/// How long a client waits for a master that has gone, when it can do nothing without one.
+pub(crate) const MASTER_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a first connection waits for standby masters to elect a leader.
 const ELECTION_TIMEOUT: Duration = Duration::from_secs(15);
 const ELECTION_PAUSE: Duration = Duration::from_millis(100);

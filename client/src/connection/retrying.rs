@@ -7,7 +7,7 @@ use kaon_schema::message::{AgentInfo, Denial, Endpoint};
 use kaon_schema::{Message, STORE_SHARD};
 
 use super::client::list_agents;
-use super::connector::{Connector, busy_pause, is_busy};
+use super::connector::{Connector, MASTER_TIMEOUT, busy_pause, is_busy};
 use crate::{Error, Options};
 
 /// The longest that a request goes without a [`Pause`].
@@ -122,7 +122,7 @@ impl RetryingConnection {
         Ok(Self {
             connector,
             link,
-            reconnect_timeout: Duration::from_secs(60),
+            reconnect_timeout: MASTER_TIMEOUT,
             hook: Box::new(|_| true),
             warning: None,
         })

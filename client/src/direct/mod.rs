@@ -30,13 +30,11 @@ use self::agent_links::{AgentLinks, LinkEvent};
 use self::claim::ClaimKind;
 pub(crate) use self::claim::{ClaimKey, HeldClaim, HolderEvent};
 pub(crate) use self::poller::{ReadySockets, SocketPoller};
-use crate::connection::Connector;
+use crate::connection::{Connector, MASTER_TIMEOUT};
 use crate::{Denial, Error};
 
 /// The claim that a holder is opened with.
 pub(crate) const FIRST_CLAIM: ClaimKey = ClaimKey(0);
-/// How long a client that has no lease waits for a master that has gone.
-const MASTER_TIMEOUT: Duration = Duration::from_secs(60);
 /// How often a client that withholds credit tells its agents that it is alive.
 const PAUSED_HEARTBEAT: Duration = Duration::from_secs(1);
 

@@ -24,6 +24,8 @@ pub(crate) struct InputSender {
     /// Inputs that were sent and have no result yet, by index.
     pub held: BTreeMap<u64, Vec<u8>>,
     held_bytes: usize,
+    /// Why some of those were refused.
+    refusals: BTreeMap<u64, String>,
     /// How many were taken from the source.
     pub taken: u64,
     indexes: std::iter::Flatten<std::vec::IntoIter<Range>>,
@@ -75,6 +77,7 @@ impl InputSender {
             are_named,
             held: BTreeMap::new(),
             held_bytes: 0,
+            refusals: BTreeMap::new(),
             taken: 0,
             indexes,
             is_full: false,
@@ -87,7 +90,12 @@ impl InputSender {
     }
 
     /// Sends what has been read, as far as the window allows.
-    pub fn send(&mut self, job: JobId, mailbox: &Mailbox<ReadInput>, scheduler: &mut RunScheduler<'_>) {
+    pub(super) fn send(
+        &mut self,
+        job: JobId,
+        mailbox: &Mailbox<ReadInput>,
+        scheduler: &mut RunScheduler<'_>,
+    ) {
         self.is_full &= !self.is_within(3);
         while !self.is_full && !self.has_ended {
             let (mut inputs, mut bytes) = (Vec::new(), 0);
@@ -101,6 +109,9 @@ impl InputSender {
                 bytes += input.len() + refusal.len() + limits::RESULT_BYTES as usize;
                 self.held_bytes += input.len();
                 self.held.insert(index, input.clone());
+                if !refusal.is_empty() {
+                    self.refusals.insert(index, refusal.clone());
+                }
                 self.is_full = !self.is_within(4);
                 inputs.push(Input { bytes: input, refusal });
             }
@@ -117,10 +128,17 @@ impl InputSender {
         self.open(batch)
     }
 
+    /// What was sent for a task that has no result.
+    pub fn held_input(&self, index: u64) -> Input {
+        let bytes = self.held.get(&index).cloned().unwrap_or_default();
+        Input { bytes, refusal: self.refusals.get(&index).cloned().unwrap_or_default() }
+    }
+
     /// Takes back the input of a task that has its result.
     pub fn release(&mut self, index: u64) -> Option<Vec<u8>> {
         let input = self.held.remove(&index)?;
         self.blocks.remove(&index);
+        self.refusals.remove(&index);
         self.held_bytes -= input.len();
         Some(input)
     }

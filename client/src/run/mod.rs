@@ -1,8 +1,10 @@
 //! An attached job, as a stream of events. The job ends with its client.
 //!
-//! Taking events sends credit to the job's dispatcher, so the job never runs far ahead of its reader.
+//! Taking events sends credit to the job's dispatcher, so the job never runs far ahead of its reader. If the master is lost,
+//! [`Run::wait`] dials until there is another, and has that resume the job.
 
 mod input_sender;
+mod outage;
 mod rest;
 mod returns;
 mod scheduler;
@@ -21,6 +23,7 @@ use kaon_schema::message::{Cancel, Credit, Results, Unfit};
 use kaon_schema::{Chunk, JobId, Message, Range, Row, limits};
 
 use self::input_sender::{InputSender, ReadInput};
+use self::outage::Outage;
 pub use self::rest::Rest;
 use self::returns::ReturnReceiver;
 use self::scheduler::RunScheduler;
@@ -88,6 +91,10 @@ pub struct Run<'a> {
     /// The job's `most_ahead`, and the horizon that the master knows.
     horizon: Option<(u64, u64)>,
     is_held: bool,
+    is_canceled: bool,
+    /// For the next event.
+    notice: Option<String>,
+    resumptions: u32,
     has_ended: bool,
 }
 
@@ -148,6 +155,9 @@ impl<'a> Run<'a> {
             taken_bytes: 0,
             horizon,
             is_held: false,
+            is_canceled: false,
+            notice: None,
+            resumptions: 0,
             has_ended: false,
         };
         if let Tasks::Inputs(inputs) = job.tasks {
@@ -217,6 +227,21 @@ impl<'a> Run<'a> {
         }
     }
 
+    /// How often a later master has taken over the job.
+    pub fn resumptions(&self) -> u32 {
+        self.resumptions
+    }
+
+    /// Moves the job to the master that has [resumed](Self::resumptions) another run of the same cluster. A master waits only
+    /// 30 s for a job's client, and a run that nobody [waits](Self::wait) on doesn't notice that it has lost its own.
+    pub fn follow_new_master(&mut self) -> Result<(), Error> {
+        if self.scheduler.record.is_none() || self.has_ended {
+            return Ok(());
+        }
+        self.scheduler.outage = Some(Outage::of("another has taken over".into()));
+        self.try_to_resume(None)
+    }
+
     /// Waits for the next event. There is none after [`Event::Ended`].
     pub fn next_event(&mut self) -> Result<Option<Event>, Error> {
         loop {
@@ -237,12 +262,18 @@ impl<'a> Run<'a> {
             if self.has_ended {
                 return Ok(None);
             }
+            if let Some(notice) = self.notice.take() {
+                return Ok(Some(Event::Notice(notice)));
+            }
             let Some(message) = self.scheduler.pop()? else { return Ok(None) };
             if let (Message::StreamCredit(credit), Some(stdin)) = (&message, &mut self.stdin)
                 && credit.job == self.job
                 && !credit.is_task_data
             {
                 stdin.on_credit(credit).map_err(Error::Stdin)?;
+                if let Some(record) = &mut self.scheduler.record {
+                    record.on_stdin_read(credit.consumed);
+                }
             }
             if let Some(event) = self.on_message(message) {
                 return Ok(Some(event));
@@ -252,11 +283,15 @@ impl<'a> Run<'a> {
 
     /// Sleeps until more events may be [ready](Self::ready_event), or until the deadline.
     pub fn wait(&mut self, mut deadline: Option<Instant>) -> Result<(), Error> {
+        if self.scheduler.outage.is_some() {
+            return self.try_to_resume(deadline);
+        }
         if self.taken_bytes >= limits::JOB_WINDOW_BYTES / 4 {
             self.send_credit();
         }
         if let Some((remote, mailbox)) = &self.mailbox {
             if remote.wants_cancel.swap(false, Ordering::AcqRel) {
+                self.is_canceled = true;
                 self.scheduler.send(Cancel { job: self.job });
             }
             if let Some(input_sender) = &mut self.input_sender {
@@ -273,13 +308,35 @@ impl<'a> Run<'a> {
             deadline = deadline.into_iter().chain([Instant::now() + FULL_SOCKET_PAUSE]).min();
         }
         let also = self.stdin.as_ref().map(AsFd::as_fd).or(mailbox.map(AsFd::as_fd));
-        if self.scheduler.wait(also, deadline)? {
-            if let Some(stdin) = &self.stdin {
-                stdin.acknowledge();
+        match self.scheduler.wait(also, deadline) {
+            Ok(true) => {
+                if let Some(stdin) = &self.stdin {
+                    stdin.acknowledge();
+                }
+                if let Some(mailbox) = mailbox {
+                    mailbox.acknowledge();
+                }
             }
-            if let Some(mailbox) = mailbox {
-                mailbox.acknowledge();
-            }
+            Ok(false) => {}
+            Err(cause) => self.notice = Some(self.scheduler.on_lost(cause)?),
+        }
+        Ok(())
+    }
+
+    fn try_to_resume(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+        if !self.scheduler.try_to_resume(self.allowed_tasks(), self.input_sender.as_ref(), deadline)? {
+            return Ok(());
+        }
+        self.resumptions += 1;
+        self.taken_bytes = 0;
+        if let Some(stdin) = &mut self.stdin {
+            stdin.is_suspended = true;
+        }
+        if let Some(task_data) = &mut self.task_data {
+            task_data.close_streams();
+        }
+        if self.is_canceled {
+            self.scheduler.send(Cancel { job: self.job });
         }
         Ok(())
     }
@@ -289,6 +346,9 @@ impl<'a> Run<'a> {
             Message::Results(results) if results.job == self.job => self.on_results(results),
             Message::JobOutput(output) if output.job == self.job => {
                 self.taken_bytes += output.chunk.window_bytes();
+                if self.scheduler.record.as_mut().is_some_and(|record| !record.on_output(&output.chunk)) {
+                    return None;
+                }
                 if !output.chunk.is_of_files {
                     return Some(Event::Output(output.chunk));
                 }
@@ -296,6 +356,10 @@ impl<'a> Run<'a> {
             }
             Message::StreamCredit(credit) if credit.job == self.job && credit.is_task_data => {
                 self.task_data.as_mut()?.on_credit(&credit)
+            }
+            Message::Checkpoint(checkpoint) if checkpoint.job == self.job => {
+                let answer = self.scheduler.record.as_mut()?.on_checkpoint(checkpoint)?;
+                self.scheduler.send(answer);
             }
             Message::Unfit(unfit) if unfit.job == self.job && self.total() != Some(0) => {
                 return Some(Event::Unfit(Box::new(unfit)));
@@ -320,6 +384,9 @@ impl<'a> Run<'a> {
     fn on_results(&mut self, Results { job, agent, reports }: Results) {
         let agent: Option<Arc<str>> = (!agent.is_empty()).then(|| agent.into());
         self.results.extend(reports.into_iter().map(|mut report| {
+            if let Some(record) = &mut self.scheduler.record {
+                record.on_result(&report);
+            }
             if let Some(task_data) = &mut self.task_data {
                 task_data.on_result(report.index);
             }
@@ -336,8 +403,12 @@ impl<'a> Run<'a> {
 
     fn send_credit(&mut self) {
         let bytes = std::mem::take(&mut self.taken_bytes);
-        let horizon = if self.is_held { Some(0) } else { self.horizon.map(|(_, known)| known) };
-        self.scheduler.send(Credit { job: self.job, bytes, horizon });
+        self.scheduler.send(Credit { job: self.job, bytes, horizon: self.allowed_tasks() });
+    }
+
+    /// How many tasks may be issued for now, if there is a limit.
+    fn allowed_tasks(&self) -> Option<u64> {
+        if self.is_held { Some(0) } else { self.horizon.map(|(_, known)| known) }
     }
 }
 

@@ -3,43 +3,108 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{Lend, Submit};
+use kaon_dispatch::{RunRecord, SentInputs};
+use kaon_runtime::LinkError;
+use kaon_schema::message::{Accepted, Input, Lend, Submit};
 use kaon_schema::{JobId, Message};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::input_sender::InputSender;
+use super::outage::{Outage, submit_to};
 use crate::direct::{DirectHolder, FIRST_CLAIM};
 use crate::{Client, Error};
 
-pub(crate) struct RunScheduler<'a> {
-    master: &'a mut Link,
+pub(super) struct RunScheduler<'a> {
+    client: &'a mut Client,
     holder: Option<Box<DirectHolder>>,
     /// `Some` inside a task: whether that has lent its cpus to the run.
     is_lending: Option<bool>,
+    /// Present if a later master could resume the job.
+    pub record: Option<Box<RunRecord>>,
+    /// Present while the job waits for that master.
+    pub outage: Option<Outage>,
 }
 
 impl<'a> RunScheduler<'a> {
     pub fn start(client: &'a mut Client, submit: Submit, is_direct: bool) -> Result<(JobId, Self), Error> {
-        let submit = client.with_files(submit);
+        let mut submit = client.with_files(submit);
         let is_lending = client.is_nested().then_some(false);
-        let (connector, master) = (&client.connector, &mut client.link);
+        let mut scheduler = Self { client, holder: None, is_lending, record: None, outage: None };
+        let client = &mut *scheduler.client;
         if is_direct {
-            let holder = DirectHolder::open(master, submit, connector.clone(), String::new())?;
-            return Ok((holder.job(), Self { master, holder: Some(Box::new(holder)), is_lending }));
+            let holder =
+                DirectHolder::open(&mut client.link, submit, client.connector.clone(), String::new())?;
+            return Ok((scheduler.holder.insert(Box::new(holder)).job(), scheduler));
         }
-        master.send(submit);
-        loop {
-            // Anything else is about a run that was dropped.
-            if let Message::Accepted(accepted) = master.receive(None)? {
-                return Ok((accepted.job, Self { master, holder: None, is_lending }));
+        if client.is_embedded() {
+            return Ok((submit_to(&mut client.link, submit)?.job, scheduler));
+        }
+        submit.run_key = u64::from_le_bytes(kaon_runtime::tls::random()).max(1);
+        let (mut record, horizon, is_streamed) = (RunRecord::new(&submit), submit.horizon, submit.streamed);
+        let job = match submit_to(&mut client.link, submit) {
+            // A master of an older release can't resume a job.
+            Ok(Accepted { job, epoch: 0 }) => return Ok((job, scheduler)),
+            Ok(Accepted { job, epoch }) => {
+                record.on_accepted(job, epoch);
+                job
             }
+            // Its first tasks may have started all the same.
+            Err(cause) => {
+                let mut outage = Outage::begin(cause, client)?;
+                let job = loop {
+                    if let Some(accepted) = outage.try_to_resume(client, || record.resume(horizon), None)? {
+                        break accepted.job;
+                    }
+                };
+                record.on_accepted(job, 0);
+                let inputs = SentInputs { count: 0, has_ended: false, input_of: &|_| Input::default() };
+                for request in record.unfinished_tasks(is_streamed.then_some(inputs)) {
+                    client.link.send(request);
+                }
+                job
+            }
+        };
+        scheduler.record = Some(Box::new(record));
+        Ok((job, scheduler))
+    }
+
+    /// Takes the end of the master's connection. Returns a notice for the user if the job can be resumed.
+    pub fn on_lost(&mut self, cause: LinkError) -> Result<String, Error> {
+        if self.record.is_none() {
+            return Err(cause.into());
         }
+        Ok(self.outage.insert(Outage::begin(cause, self.client)?).notice())
+    }
+
+    /// During an outage, dials once or waits until the deadline. Returns whether a master has taken the job.
+    pub fn try_to_resume(
+        &mut self,
+        horizon: Option<u64>,
+        inputs: Option<&InputSender>,
+        deadline: Option<Instant>,
+    ) -> Result<bool, Error> {
+        let (Some(outage), Some(record)) = (&mut self.outage, &mut self.record) else { return Ok(false) };
+        if outage.try_to_resume(self.client, || record.resume(horizon), deadline)?.is_none() {
+            return Ok(false);
+        }
+        self.outage = None;
+        let input_of = |index| inputs.map(|it| it.held_input(index)).unwrap_or_default();
+        let inputs =
+            inputs.map(|it| SentInputs { count: it.taken, has_ended: it.has_ended, input_of: &input_of });
+        for request in record.unfinished_tasks(inputs) {
+            self.client.link.send(request);
+        }
+        if self.is_lending == Some(true) {
+            self.client.link.send(Lend { slots: 1, ..Lend::default() });
+        }
+        self.client.link.flush();
+        Ok(true)
     }
 
     pub fn send(&mut self, message: impl Into<Message>) {
         match &mut self.holder {
             Some(holder) => holder.send(FIRST_CLAIM, message.into(), Instant::now()),
-            None => self.master.send(message),
+            None => self.client.link.send(message),
         }
     }
 
@@ -49,20 +114,21 @@ impl<'a> RunScheduler<'a> {
             return false;
         }
         self.is_lending = Some(true);
-        self.master.send(Lend { slots: 1, ..Lend::default() });
+        self.client.link.send(Lend { slots: 1, ..Lend::default() });
         true
     }
 
     /// Writes what can be written now. Returns whether more may be sent, without piling up here.
     pub fn has_room(&mut self) -> bool {
         // A direct run's streams are bounded by their agents' credit.
-        self.holder.is_some() || !self.master.flush()
+        self.holder.is_some() || !self.client.link.flush()
     }
 
     pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
         match &mut self.holder {
             Some(holder) => Ok(holder.next_message()),
-            None => self.master.pop(),
+            None if self.outage.is_some() => Ok(None),
+            None => self.client.link.pop(),
         }
     }
 
@@ -73,13 +139,13 @@ impl<'a> RunScheduler<'a> {
         deadline: Option<Instant>,
     ) -> Result<bool, LinkError> {
         let Some(holder) = &mut self.holder else {
-            return match self.master.wait(also, deadline) {
+            return match self.client.link.wait(also, deadline) {
                 Err(LinkError::Silent) => Ok(false),
                 other => other,
             };
         };
         let now = Instant::now();
-        let due = holder.step(self.master, now);
+        let due = holder.step(&mut self.client.link, now);
         if !holder.events.is_empty() {
             return Ok(false);
         }
@@ -89,8 +155,8 @@ impl<'a> RunScheduler<'a> {
         let _ = poll(&mut fds, Timespec::try_from(left).ok().as_ref());
         let also_ready = also.is_some() && !fds[1].revents().is_empty();
         let now = Instant::now();
-        holder.on_ready(&holder.poller().wait(Duration::ZERO), self.master, now)?;
-        holder.step(self.master, now);
+        holder.on_ready(&holder.poller().wait(Duration::ZERO), &mut self.client.link, now)?;
+        holder.step(&mut self.client.link, now);
         Ok(also_ready)
     }
 }
@@ -98,11 +164,11 @@ impl<'a> RunScheduler<'a> {
 impl Drop for RunScheduler<'_> {
     fn drop(&mut self) {
         if let Some(holder) = &mut self.holder {
-            holder.close(self.master);
+            holder.close(&mut self.client.link);
         }
         if self.is_lending == Some(true) {
-            self.master.send(Lend::default());
+            self.client.link.send(Lend::default());
         }
-        self.master.flush();
+        self.client.link.flush();
     }
 }

@@ -63,9 +63,13 @@ impl TaskDataSender {
         Self { source, streams: BTreeMap::new(), ready: BTreeSet::new() }
     }
 
-    /// Only a stream's first credit says that nothing is consumed. A later one may cross the stream's end.
+    /// After the loss of a master, each stream that its agent still has is opened again.
+    pub fn close_streams(&mut self) {
+        self.streams.clear();
+    }
+
     pub fn on_credit(&mut self, credit: &StreamCredit) {
-        if credit.consumed == 0 {
+        if credit.opens_stream() {
             self.streams.insert(
                 credit.index,
                 OpenStream { credit: credit.clone(), window: StreamWindow::default(), packer: None },
@@ -137,14 +141,23 @@ impl DataSource {
         let Self::Files(names, dir) = self else {
             let block =
                 inputs.and_then(|inputs| inputs.blocks.get(&index)).ok_or("its client has no such block")?;
-            let rest = &block[stream.window.sent() as usize..];
+            let rest = block.get(stream.window.sent() as usize..).unwrap_or_default();
             return Ok((rest[..most.min(rest.len())].to_vec(), rest.len() <= most));
         };
         let packer = match &mut stream.packer {
             Some(packer) => packer,
             none => {
                 let input = inputs.and_then(|inputs| inputs.held.get(&index)).map_or(&[][..], Vec::as_slice);
-                none.insert(Packer::of_sent(dir, &names.of(index, input)).map_err(|error| error.to_string())?)
+                let packer = none.insert(
+                    Packer::of_sent(dir, &names.of(index, input)).map_err(|error| error.to_string())?,
+                );
+                // A stream that was resumed starts where its agent is.
+                let mut to_skip = stream.window.sent() as usize;
+                while to_skip > 0 && !packer.has_ended() {
+                    let piece = packer.next_piece(to_skip.min(limits::PIECE_BYTES));
+                    to_skip -= piece.map_err(|error| error.to_string())?.len();
+                }
+                packer
             }
         };
         Ok((packer.next_piece(most).map_err(|error| error.to_string())?, packer.has_ended()))

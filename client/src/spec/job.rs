@@ -155,7 +155,7 @@ impl Job {
             return Err(BadJob::UnusedInput);
         }
         let horizon = self.most_ahead.map(|most| most.max(1));
-        Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon, detach: None })
+        Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon, ..Submit::default() })
     }
 
     /// The same for a pool: the command is an executor, and the tasks are the calls to come. [`TaskSpec::for_executors`]

@@ -250,9 +250,16 @@ impl Backlog {
     }
 
     fn take_fresh(&mut self, now: Instant) -> Option<TrackedTask> {
-        if self.fresh_in_horizon() == 0 {
-            return None;
-        }
+        if self.fresh_in_horizon() == 0 { None } else { self.issue(now) }
+    }
+
+    /// Whether the task is yet to be issued.
+    pub fn has_index(&self, index: u64) -> bool {
+        self.ranges.iter().any(|range| range.contains(index))
+    }
+
+    /// The next task that was never sent, whatever the horizon.
+    pub fn issue(&mut self, now: Instant) -> Option<TrackedTask> {
         if let Some(task) = self.picked.pop_front() {
             self.fresh -= 1;
             self.issued += 1;

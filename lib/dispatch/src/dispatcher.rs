@@ -7,16 +7,17 @@ use std::collections::hash_map::Entry;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    self, Assign, Credit, Inputs, Kill, KillCall, Leased, OpenClaim, Output, Reports, Returned, StreamCredit,
-    StreamData, Submit, TakeBack, Tasks, Window,
+    self, Assign, Credit, Inputs, Kill, KillCall, Leased, OpenClaim, Output, Reports, Resumption, Returned,
+    StreamCredit, StreamData, Submit, TakeBack, TaskRecord, Tasks, Window,
 };
 use kaon_schema::{AgentId, ClaimId, Constraint, JobId, LeaseId, Outcome, Resources, limits};
 use rustc_hash::FxHashSet;
 
 use crate::backlog::TrackedTask;
 use crate::demand::DemandTracker;
-use crate::job::{CallLimits, DispatchError, JobProgress, StoredTasks};
+use crate::job::{CallLimits, DispatchError, JobProgress, MOST_RESUMED_TASKS, StoredTasks};
 use crate::leases::{HeldLease, HeldLeases, LeaseCondition};
+use crate::resumption::{SurvivingLease, Survivors, TaskFate, TaskPlace};
 use crate::streaks::StreakContext;
 use crate::{AllocatorRequest, CallPreference, DispatchAction, History, JobEvent};
 
@@ -220,6 +221,74 @@ impl Dispatcher {
             lease.is_adopted = true;
             lease.tasks.insert(task.index, TrackedTask::new(task.index, task.input, history, now));
         });
+    }
+
+    /// Checks some of the tasks that a client has for [`Self::resume`], and adds them to `all`.
+    pub fn check_resumed(
+        &mut self,
+        tasks: Vec<TaskRecord>,
+        all: &mut Vec<TaskRecord>,
+    ) -> Result<(), DispatchError> {
+        if all.len() + tasks.len() > MOST_RESUMED_TASKS {
+            return Err(DispatchError::TooManyResumed);
+        }
+        for task in &tasks {
+            if self.job.is_streamed {
+                self.job.hold_input(&task.input)?;
+            } else if !task.input.is_empty() {
+                return Err(DispatchError::Closed);
+            }
+        }
+        all.extend(tasks);
+        Ok(())
+    }
+
+    /// Goes on with an attached job of an earlier master, before the first step. `tasks` are those that its client knows to
+    /// have been issued. Returns the tasks that it has adopted.
+    pub fn resume(
+        &mut self,
+        resumption: &Resumption,
+        mut tasks: Vec<TaskRecord>,
+        leases: &[SurvivingLease],
+        now: Instant,
+        out: &mut Vec<DispatchAction>,
+    ) -> Vec<TaskRecord> {
+        let survivors = Survivors::new(leases, resumption.epoch);
+        let mut unissued: FxHashSet<_> =
+            survivors.first_attempts().filter(|&index| self.job.backlog.has_index(index)).collect();
+        while !unissued.is_empty()
+            && tasks.len() < MOST_RESUMED_TASKS
+            && let Some(task) = self.job.backlog.issue(now)
+        {
+            unissued.remove(&task.index);
+            if let Some(TrackedTask { index, input, .. }) = self.job.unless_refused(task, out) {
+                tasks.push(TaskRecord { input: input.into(), ..History::FRESH.to_record(index, LeaseId(0)) });
+            }
+        }
+        if let Some(stdin) = &mut self.job.stdin {
+            stdin.on_resumed(resumption.stdin_bytes);
+        }
+        self.job.count_failures(resumption.failures);
+        self.job.must_end_tasks |= self.job.is_canceled();
+        let mut adopted = Vec::new();
+        for record in tasks {
+            let (fate, history) = (survivors.fate_of(&record), History::of(&record));
+            let TaskRecord { index, attempt, input, .. } = record;
+            match fate {
+                TaskFate::Adopted(TaskPlace { agent, lease, slot }) => {
+                    self.adopt(agent, lease, message::Task { index, attempt, input, slot }, history, now);
+                    adopted.push(history.to_record(index, lease));
+                }
+                TaskFate::Waiting => self.job.on_returned(TrackedTask::new(index, input, history, now), now),
+                TaskFate::Lost => {
+                    let result = self.job.on_lost(TrackedTask::new(index, input, history, now), now, out);
+                    out.extend(
+                        result.map(|result| DispatchAction::Tell(JobEvent::Finished(None, vec![result]))),
+                    );
+                }
+            }
+        }
+        adopted
     }
 
     /// Whether this agent may bring tasks in that lease: it is new, or the agent's own and adopted.
@@ -695,6 +764,7 @@ fn send(
                 durable: job.is_detached,
                 takes_rings: false,
                 is_actor: false,
+                run_key: job.run_key,
             };
             out.push(DispatchAction::Send(lease.agent, assign.into()));
         }

@@ -1,6 +1,7 @@
 //! What a task has used up of its retries and of its crash budget. A detached job stores it.
 
-use kaon_schema::{Outcome, Policy, Report};
+use kaon_schema::message::TaskRecord;
+use kaon_schema::{LeaseId, Outcome, Policy, Report};
 
 /// How often a task runs again after its agent was lost.
 pub(crate) const CRASH_BUDGET: u32 = 3;
@@ -18,6 +19,17 @@ pub struct History {
 impl History {
     /// That of a task which has never run.
     pub const FRESH: Self = Self { attempt: 1, retries_used: 0, crashes: 0 };
+
+    /// That which a client has recorded.
+    pub fn of(record: &TaskRecord) -> Self {
+        Self { attempt: record.attempt.max(1), retries_used: record.retries_used, crashes: record.crashes }
+    }
+
+    /// For a client to record. `lease` is 0 unless it matters where the attempt is.
+    pub fn to_record(self, index: u64, lease: LeaseId) -> TaskRecord {
+        let Self { attempt, retries_used, crashes } = self;
+        TaskRecord { index, attempt, retries_used, crashes, lease, ..TaskRecord::default() }
+    }
 
     /// What it is once the attempt has gone with its agent, or the task's result if that was its last.
     pub fn after_loss(self, index: u64, policy: &Policy) -> Result<Self, Box<Report>> {

@@ -18,6 +18,8 @@ use crate::{DispatchAction, History, JobEvent};
 /// A task that can't start on this many agents is taken to be at fault itself.
 const MOST_AGENTS_TRIED: usize = 32;
 const REFUSAL_BYTES: usize = 512;
+/// The most tasks of one job that are taken over from an earlier master.
+pub(crate) const MOST_RESUMED_TASKS: usize = 1 << 21;
 
 /// Why a dispatcher refuses what a client sent.
 #[derive(Debug, thiserror::Error)]
@@ -29,6 +31,8 @@ pub enum DispatchError {
     Closed,
     #[error("more inputs were sent than the window allows")]
     Window,
+    #[error("a job that is resumed may have at most {MOST_RESUMED_TASKS} tasks under way")]
+    TooManyResumed,
     #[error(transparent)]
     Stream(#[from] kaon_schema::BadStreamData),
 }
@@ -82,12 +86,15 @@ pub(crate) struct JobProgress {
     rest: Option<(Outcome, String)>,
     failures: u64,
     pub is_detached: bool,
+    pub is_streamed: bool,
+    /// Not 0 for an attached job that a later master can resume.
+    pub run_key: u64,
     pub age_us: u64,
     pub round_us: u64,
     /// What a detached job's driver has yet to add, and to adopt.
     pub expected: StoredTasks,
     pub limits: CallLimits,
-    /// Of a detached job: the tasks that have come back since the last review.
+    /// Of a job that outlasts its master: the tasks that have come back since the last review.
     requeued: Vec<(u64, History)>,
     ever_started: bool,
     has_reported_wait: bool,
@@ -109,8 +116,11 @@ impl JobProgress {
         if submit.template.stdin.is_some() && submit.detach.is_some() {
             return Err(InvalidJob::Stdin.into());
         }
+        let mut backlog = Backlog::new(ranges, submit.streamed, submit.horizon, now);
+        backlog.issued = submit.resumption.map_or(0, |it| it.issued.min(limits::TASKS));
         Ok(Self {
             id,
+            run_key: if submit.detach.is_some() { 0 } else { submit.run_key },
             prefetch: Prefetch::new(submit.template.executor),
             stdin: submit.template.stdin.as_ref().map(StdinRelay::new),
             task_data: TaskDataRelay::default(),
@@ -119,11 +129,12 @@ impl JobProgress {
             must_end_tasks: false,
             template: submit.template,
             policy: submit.policy,
-            backlog: Backlog::new(ranges, submit.streamed, submit.horizon, now),
+            backlog,
             health: AgentHealth::default(),
             rest: None,
             failures: 0,
             is_detached: submit.detach.is_some(),
+            is_streamed: submit.streamed,
             age_us: 0,
             round_us: 0,
             expected: StoredTasks::default(),
@@ -146,14 +157,7 @@ impl JobProgress {
             return Err(DispatchError::Closed);
         }
         for input in inputs.inputs {
-            self.template.check_input(&input.bytes)?;
-            self.inputs_held += 1;
-            self.input_bytes_held += input.bytes.len();
-            if self.inputs_held > limits::INPUT_WINDOW_TASKS
-                || self.input_bytes_held > limits::INPUT_WINDOW_BYTES
-            {
-                return Err(DispatchError::Window);
-            }
+            self.hold_input(&input.bytes)?;
             if !input.refusal.is_empty() {
                 let why = &input.refusal[..input.refusal.floor_char_boundary(REFUSAL_BYTES)];
                 self.refusals.push_back((self.backlog.issued_and_fresh(), why.into()));
@@ -227,20 +231,47 @@ impl JobProgress {
         }
         while self.rest.is_none() {
             let task = self.take_any(lease, now)?;
-            let is_refused = self.refusals.front().is_some_and(|(before, _)| *before < self.backlog.issued);
-            let Some((_, message)) = is_refused.then(|| self.refusals.pop_front()).flatten() else {
-                self.health.streaks.on_sent(lease.agent);
-                if self.policy.delay_us > 0 {
-                    self.next_start = now.checked_add(Duration::from_micros(self.policy.delay_us));
-                }
-                return Some(task);
-            };
-            let mut report =
-                Report { attempt: 1, outcome: Outcome::BadDirectory, message, ..Report::default() };
-            self.finish(task, &mut report, out);
-            out.push(DispatchAction::Tell(JobEvent::Finished(None, vec![report])));
+            let Some(task) = self.unless_refused(task, out) else { continue };
+            self.health.streaks.on_sent(lease.agent);
+            if self.policy.delay_us > 0 {
+                self.next_start = now.checked_add(Duration::from_micros(self.policy.delay_us));
+            }
+            return Some(task);
         }
         None
+    }
+
+    /// Takes a task that has just left the backlog, and fails it if its client has refused it.
+    #[inline]
+    pub fn unless_refused(
+        &mut self,
+        task: TrackedTask,
+        out: &mut Vec<DispatchAction>,
+    ) -> Option<TrackedTask> {
+        let is_refused = self.refusals.front().is_some_and(|(before, _)| *before < self.backlog.issued);
+        let Some((_, message)) = is_refused.then(|| self.refusals.pop_front()).flatten() else {
+            return Some(task);
+        };
+        let mut report = Report { attempt: 1, outcome: Outcome::BadDirectory, message, ..Report::default() };
+        self.finish(task, &mut report, out);
+        out.push(DispatchAction::Tell(JobEvent::Finished(None, vec![report])));
+        None
+    }
+
+    /// Counts an input toward the window, until its task has a result.
+    pub fn hold_input(&mut self, input: &[u8]) -> Result<(), DispatchError> {
+        self.template.check_input(input)?;
+        self.inputs_held += 1;
+        self.input_bytes_held += input.len();
+        if self.inputs_held > limits::INPUT_WINDOW_TASKS || self.input_bytes_held > limits::INPUT_WINDOW_BYTES
+        {
+            return Err(DispatchError::Window);
+        }
+        Ok(())
+    }
+
+    pub fn is_canceled(&self) -> bool {
+        matches!(self.rest, Some((Outcome::Canceled, _)))
     }
 
     fn take_any(&mut self, lease: &HeldLease, now: Instant) -> Option<TrackedTask> {
@@ -392,7 +423,7 @@ impl JobProgress {
     }
 
     pub fn count_failures(&mut self, more: u64) {
-        self.failures += more;
+        self.failures = self.failures.saturating_add(more);
         if self.policy.max_failures.is_some_and(|most| self.failures >= most) {
             self.must_end_tasks |= self.policy.fails_fast && self.rest.is_none();
             self.give_up(Outcome::Skipped, "the job reached its limit of failures".into());
@@ -473,7 +504,7 @@ impl JobProgress {
         if let Some(numbers) = &mut self.slot_numbers {
             numbers.release(task.index);
         }
-        if self.is_detached {
+        if self.is_detached || (self.run_key != 0 && (task.attempt > 1 || self.policy.at_most_once)) {
             self.requeued.push((task.index, task.history()));
         }
         self.backlog.push_retry(task, now);
@@ -524,7 +555,7 @@ impl JobProgress {
         failures.placement =
             Placement { avoid, is_required: false, crash_risk: failures.placement.crash_risk };
         failures.retries_used += 1;
-        task.attempt += 1;
+        task.attempt = task.attempt.saturating_add(1);
         true
     }
 

@@ -16,6 +16,8 @@
 //! | `health`, `streaks` | Which agents the job stops using, because its tasks fail there |
 //! | `history` | How often a task may run again |
 //! | `streams` | Which of a client's data goes on to an agent, and whether a task's stdin can be replayed |
+//! | `resumption` | What becomes of the unfinished tasks of an attached job that an earlier master ran |
+//! | `run_record` | What such a job's client remembers for that |
 //! | `slot_numbers` | The value of `{%}` for each task |
 
 mod backlog;
@@ -28,6 +30,8 @@ mod job;
 mod leases;
 mod preferred;
 mod prefetch;
+mod resumption;
+mod run_record;
 mod slot_numbers;
 mod streaks;
 mod streams;
@@ -43,6 +47,8 @@ pub use dispatcher::Dispatcher;
 pub use history::History;
 pub use job::{CallLimits, DispatchError, StoredTasks};
 pub use preferred::CallPreference;
+pub use resumption::SurvivingLease;
+pub use run_record::{RunRecord, SentInputs};
 
 /// What a dispatcher asks its driver to do.
 #[derive(Debug, PartialEq, Eq)]
@@ -53,7 +59,7 @@ pub enum DispatchAction {
     Ask(AllocatorRequest),
     /// Tell the job's client.
     Tell(JobEvent),
-    /// Tell a detached job's store that the task of this index waits again.
+    /// Tell a detached job's store, or the client of a job that can be resumed, that the task of this index waits again.
     Requeued(u64, History),
 }
 

@@ -25,6 +25,11 @@ impl StdinRelay {
         }
     }
 
+    /// Takes what the task has read under earlier masters.
+    pub fn on_resumed(&mut self, consumed: u64) {
+        self.is_spent |= consumed > self.replay_bytes;
+    }
+
     /// The client lets go of bytes only for a credit that has passed here, so no attempt can start in between.
     pub fn on_credit(&mut self, credit: &StreamCredit) {
         let stream = Some((credit.lease, credit.stream));
@@ -50,10 +55,9 @@ impl StdinRelay {
 pub(crate) struct TaskDataRelay(BTreeMap<(LeaseId, u64), (u64, StreamWindow)>);
 
 impl TaskDataRelay {
-    /// Only a stream's first credit says that nothing is consumed. A later one may cross the stream's end.
     pub fn on_credit(&mut self, credit: &StreamCredit) {
         let key = (credit.lease, credit.stream);
-        if credit.consumed == 0 {
+        if credit.opens_stream() {
             self.0.entry(key).or_insert((credit.index, StreamWindow::default()));
         }
         if let Some((_, window)) = self.0.get_mut(&key) {

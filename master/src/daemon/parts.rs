@@ -100,7 +100,6 @@ impl Parts {
             );
             shards.push(MasterShard::new(
                 state,
-                epoch,
                 membership,
                 agent_timeout,
                 to_allocator.clone(),

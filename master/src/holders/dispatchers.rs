@@ -3,21 +3,26 @@
 //! An attached job's dispatcher sends to agents and to its client at once. A detached job's actions are left in
 //! `detached_actions`, so that [`jobs`](crate::jobs) can store them first. A claim lingers for a moment after its job has
 //! ended, and the user's next job takes over its leases if they fit.
+//!
+//! An attached job outlasts the master through its [`checkpoints`](super::checkpoints), and a later one finds its
+//! [`survivors`](super::survivors).
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Instant;
 
-use kaon_dispatch::{DispatchAction, DispatchError, Dispatcher};
+use kaon_dispatch::{DispatchAction, DispatchError, Dispatcher, SurvivingLease};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    Accepted, Credential, Denial, Denied, JobOutput, LessConfined, Obstacle, OpenClaim, Output, Reason,
-    RunRequest, StreamCredit, Submit, Unfit,
+    Accepted, AgentToHolder, Checkpoint, Credential, Denial, Denied, JobOutput, Kill, LessConfined, Obstacle,
+    OpenClaim, Reason, Resumption, RunRequest, Submit, SurvivingTasks, TaskRecord, Unfit,
 };
-use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Resources};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Report, Resources, STORE_SHARD};
 
+use super::checkpoints::RunCheckpoints;
+use super::survivors::{SurvivingRun, SurvivingRuns};
 use super::wait_notice::WaitNotice;
-use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
+use super::{Caller, ClusterEvent, DEPOSAL_TIME, LeaseHolder, ShardState};
 use crate::allocator::{self, ClaimTerms};
 use crate::auth::UserId;
 use crate::blobs::check_image;
@@ -41,6 +46,10 @@ pub(crate) enum RunRefusal {
     TooManyClaims,
     #[error("calls to an executor are scheduled by their client, under a claim")]
     Calls,
+    #[error("a job is resumed once, on shard 0, and with its key")]
+    BadResumption,
+    #[error("the job's connection broke while the master ran, so its tasks were killed")]
+    Canceled,
     #[error("{}", .0.message)]
     Quota(Denied),
     #[error(transparent)]
@@ -51,7 +60,9 @@ impl RunRefusal {
     pub fn into_denied(self) -> Denied {
         match self {
             Self::Quota(denied) => denied,
-            Self::Invalid(_) | Self::Calls => Denied::new(Denial::Invalid, self.to_string()),
+            Self::Invalid(_) | Self::Calls | Self::BadResumption | Self::Canceled => {
+                Denied::new(Denial::Invalid, self.to_string())
+            }
             Self::TooManyJobs | Self::TooManyClaims | Self::LessConfined(_) => {
                 Denied::new(Denial::Forbidden, self.to_string())
             }
@@ -68,12 +79,29 @@ struct JobClaim {
     client: Option<ConnId>,
     /// Its job, if that is detached.
     detached: Option<JobId>,
+    /// For an attached job that a later master can resume, while it has a client.
+    checkpoints: Option<Box<RunCheckpoints>>,
+    /// Its dispatcher takes no step while this is present.
+    resuming: Option<Box<ResumingRun>>,
     unfit: Unfitness,
     wait_notice: WaitNotice,
     deadline: Option<Instant>,
     actions: Vec<DispatchAction>,
     /// The numbers of waiting and running tasks that the metrics were last given.
     depths: [u64; 2],
+}
+
+/// What a client has said of a job that an earlier master ran.
+struct ResumingRun {
+    resumption: Resumption,
+    tasks: Vec<TaskRecord>,
+}
+
+#[derive(Clone, Copy)]
+enum Departure {
+    Client(ConnId),
+    /// From one claim.
+    Agent(AgentId, ClaimId),
 }
 
 /// Whether any agent can run the job's tasks, and if none can, whether the client knows.
@@ -92,6 +120,13 @@ pub(crate) struct Dispatchers {
     running: BTreeMap<(ConnId, JobId), ClaimId>,
     /// The claims whose job has ended.
     lingering: BTreeSet<ClaimId>,
+    /// The jobs that have ended, until their clients show that they know: by leaving, or by submitting another.
+    ended: BTreeMap<ConnId, Vec<RunCheckpoints>>,
+    survivors: SurvivingRuns,
+    /// The claims whose clients have said all about the jobs that they resume.
+    ready_to_resume: BTreeSet<ClaimId>,
+    /// Those that were put off, each with its time.
+    departures: VecDeque<(Instant, Departure)>,
     /// The claims that must step in this turn.
     changed: BTreeSet<ClaimId>,
     deadlines: BTreeSet<(Instant, ClaimId)>,
@@ -110,6 +145,10 @@ impl Dispatchers {
             by_agent: AgentIndex::default(),
             running: BTreeMap::new(),
             lingering: BTreeSet::new(),
+            ended: BTreeMap::new(),
+            survivors: SurvivingRuns::default(),
+            ready_to_resume: BTreeSet::new(),
+            departures: VecDeque::new(),
             changed: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             supply_changed: false,
@@ -142,7 +181,12 @@ impl Dispatchers {
             }
             RunRequest::Cancel(cancel) => {
                 self.with_job(client, cancel.job, Dispatcher::cancel);
+                let claim = self.running.get(&(client, cancel.job)).and_then(|id| self.claims.get_mut(id));
+                if let Some(JobClaim { checkpoints: Some(checkpoints), dispatcher, .. }) = claim {
+                    checkpoints.stop_holding(dispatcher, shard);
+                }
             }
+            RunRequest::Checkpoint(checkpoint) => self.on_checkpoint(client, checkpoint, shard)?,
         }
         Ok(())
     }
@@ -168,18 +212,33 @@ impl Dispatchers {
             parent.check_claim(&OpenClaim::of(&submit.template, &submit.policy))?;
             parent.check_template(&submit.template)?;
         }
-        let job = shard.ids.new_job_id();
+        self.check_resumption(client, &submit, shard)?;
+        let (run_key, resumption) = (submit.run_key, submit.resumption.clone());
+        let checkpoints =
+            (run_key != 0).then(|| Box::new(RunCheckpoints::new(run_key, submit.policy.at_most_once)));
+        if run_key != 0 {
+            self.discard_ended(client, shard);
+        }
+        // A job that is resumed keeps its id, which this master may give out again.
+        let mut job = resumption.as_ref().map_or(JobId(0), |it| it.job);
+        while job == JobId(0) || self.running.contains_key(&(client, job)) {
+            job = shard.ids.new_job_id();
+        }
+        let epoch = if run_key != 0 && resumption.is_none() { shard.epoch } else { 0 };
         let fits = shard.agents.fitting(submit.policy.needs, &submit.template.on) > 0;
         let id = self.take_over_or_open(job, user.id, parent, submit, shard)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
         if let Some(claim) = self.claims.get_mut(&id) {
             claim.client = Some(client);
+            claim.checkpoints = checkpoints;
+            claim.resuming =
+                resumption.map(|resumption| Box::new(ResumingRun { resumption, tasks: Vec::new() }));
             claim.unfit = if fits { Unfitness::Fits } else { Unfitness::Untold };
             claim.wait_notice = WaitNotice::default();
         }
         self.running.insert((client, job), id);
         self.changed.insert(id);
-        shard.effects.tell_client(client, Accepted { job });
+        shard.effects.tell_client(client, Accepted { job, epoch });
         Ok(())
     }
 
@@ -211,7 +270,9 @@ impl Dispatchers {
         shard.pin_image(&mut submit.template);
         let parent_lease = parent.map(|it| it.lease);
         let suits = |claim: &JobClaim| {
-            (claim.user, claim.parent) == (user, parent_lease) && claim.dispatcher.suits(&submit)
+            (claim.user, claim.parent) == (user, parent_lease)
+                && submit.resumption.is_none()
+                && claim.dispatcher.suits(&submit)
         };
         if let Some(id) = self.lingering.iter().copied().find(|id| suits(&self.claims[id])) {
             self.with_claim(id, |dispatcher, _| dispatcher.take_over(job, submit, shard.now)).transpose()?;
@@ -227,6 +288,8 @@ impl Dispatchers {
             parent: parent_lease,
             client: None,
             detached: None,
+            checkpoints: None,
+            resuming: None,
             unfit: Unfitness::Fits,
             wait_notice: WaitNotice::default(),
             deadline: None,
@@ -266,22 +329,59 @@ impl Dispatchers {
         self.with_claim(*self.running.get(&(client, job))?, event)
     }
 
-    pub fn on_output(&mut self, agent: AgentId, output: Output, effects: &mut Effects) {
-        if self.with_claim(output.claim, |dispatcher, _| dispatcher.on_output(agent, &output)) == Some(true) {
-            let claim = &self.claims[&output.claim];
-            if let (Some(client), Some(job)) = (claim.client, claim.dispatcher.job()) {
-                effects.tell_client(client, JobOutput { job, chunk: output.chunk });
+    /// Takes an agent's message about one of a claim's leases.
+    pub fn on_lease_message(
+        &mut self,
+        agent: AgentId,
+        id: ClaimId,
+        message: AgentToHolder,
+        shard: &mut ShardState,
+    ) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        let (dispatcher, now) = (&mut claim.dispatcher, shard.now);
+        let listener = claim.client.zip(dispatcher.job());
+        match message {
+            AgentToHolder::Reports(reports) => {
+                if let Some(checkpoints) = &mut claim.checkpoints {
+                    checkpoints.on_frame(
+                        agent,
+                        reports.lease,
+                        reports.reports.iter().map(Report::window_bytes).sum(),
+                    );
+                }
+                dispatcher.on_reports(agent, reports, now, &mut claim.actions)
             }
+            AgentToHolder::Output(output) => {
+                if let Some(checkpoints) = &mut claim.checkpoints {
+                    checkpoints.on_frame(agent, output.lease, output.chunk.window_bytes());
+                }
+                if dispatcher.on_output(agent, &output)
+                    && let Some((client, job)) = listener
+                {
+                    shard.effects.tell_client(client, JobOutput { job, chunk: output.chunk });
+                }
+            }
+            AgentToHolder::StreamCredit(mut credit) => {
+                // A job that was resumed before its client had heard of its id has another now.
+                if let Some((_, job)) = listener.filter(|_| credit.claim != id) {
+                    credit.job = job;
+                }
+                if dispatcher.on_stream_credit(agent, &credit)
+                    && let Some(client) = claim.client
+                {
+                    shard.effects.tell_client(client, credit);
+                }
+                return;
+            }
+            AgentToHolder::Leased(leased) => {
+                dispatcher.on_leased(agent, &leased);
+                self.by_agent.add(agent, id);
+            }
+            AgentToHolder::LeaseEnd(end) => dispatcher.on_lease_emptied(agent, end.lease, now),
+            AgentToHolder::Returned(returned) => dispatcher.on_returned(agent, &returned, now),
+            _ => {}
         }
-    }
-
-    pub fn on_stream_credit(&mut self, agent: AgentId, credit: StreamCredit, effects: &mut Effects) {
-        if let Some(claim) = self.claims.get_mut(&credit.claim)
-            && claim.dispatcher.on_stream_credit(agent, &credit)
-            && let Some(client) = claim.client
-        {
-            effects.tell_client(client, credit);
-        }
+        self.changed.insert(id);
     }
 
     fn on_wait_reason(&mut self, id: ClaimId, reason: &Reason, effects: &mut Effects) {
@@ -298,12 +398,19 @@ impl Dispatchers {
     }
 
     /// An attached job lives as long as its client.
-    fn on_client_left(&mut self, client: ConnId) {
+    fn on_client_left(&mut self, client: ConnId, shard: &mut ShardState) {
         for (job, id) in self.jobs_of(client).collect::<Vec<_>>() {
             self.with_claim(id, Dispatcher::cancel);
             self.running.remove(&(client, job));
-            self.claims.entry(id).and_modify(|claim| claim.client = None);
+            let Some(claim) = self.claims.get_mut(&id) else { continue };
+            claim.client = None;
+            let was_resuming = claim.resuming.take().is_some();
+            if let Some(mut checkpoints) = claim.checkpoints.take().filter(|_| !was_resuming) {
+                checkpoints.stop_holding(&mut claim.dispatcher, shard);
+                self.ended.entry(client).or_default().push(*checkpoints);
+            }
         }
+        self.discard_ended(client, shard);
     }
 
     fn tell_supply(&mut self, agent_table: &AgentTable) {
@@ -324,7 +431,7 @@ impl Dispatchers {
 
     fn step_claim(&mut self, id: ClaimId, shard: &mut ShardState) {
         let now = shard.now;
-        let Some(claim) = self.claims.get_mut(&id) else { return };
+        let Some(claim) = self.claims.get_mut(&id).filter(|claim| claim.resuming.is_none()) else { return };
         let job = claim.dispatcher.job();
         let due = claim.dispatcher.step(
             now,
@@ -350,20 +457,35 @@ impl Dispatchers {
         let listener = claim.client.zip(job);
         for action in claim.actions.drain(..) {
             match (action, listener) {
-                (DispatchAction::Send(agent, message), _) => {
-                    shard.effects.push(Effect::Lease(agent, message))
+                (DispatchAction::Send(agent, message), _) => match &mut claim.checkpoints {
+                    Some(checkpoints) => checkpoints.send(agent, message, shard),
+                    None => shard.effects.push(Effect::Lease(agent, message)),
+                },
+                (DispatchAction::Requeued(index, history), _) => {
+                    if let Some(checkpoints) = &mut claim.checkpoints {
+                        checkpoints.on_requeued(index, history);
+                    }
                 }
                 (DispatchAction::Ask(request), _) => shard.ask_allocator(id, request),
                 (DispatchAction::Tell(event), Some((client, job))) => {
                     let message = event.into_message(job, |agent| shard.agents.name(agent));
                     shard.effects.tell_client(client, message);
                 }
-                (DispatchAction::Tell(_), None) | (DispatchAction::Requeued(..), _) => {}
+                (DispatchAction::Tell(_), None) => {}
             }
         }
+        if let (Some(checkpoints), Some((client, job))) =
+            (&mut claim.checkpoints, claim.client.zip(claim.dispatcher.job()))
+        {
+            checkpoints.step(client, job, shard);
+        }
         if claim.dispatcher.job().is_none() {
-            if let Some(listener) = listener {
-                self.running.remove(&listener);
+            if let Some((client, job)) = listener {
+                self.running.remove(&(client, job));
+                if let Some(mut checkpoints) = claim.checkpoints.take() {
+                    checkpoints.stop_holding(&mut claim.dispatcher, shard);
+                    self.ended.entry(client).or_default().push(*checkpoints);
+                }
             }
             claim.client = None;
             self.lingering.insert(id);
@@ -389,20 +511,158 @@ impl Dispatchers {
     }
 }
 
+/// Attached jobs of an earlier master.
+impl Dispatchers {
+    pub fn on_surviving_tasks(&mut self, agent: AgentId, surviving: SurvivingTasks, shard: &mut ShardState) {
+        self.survivors.on_surviving_tasks(agent, surviving, shard);
+    }
+
+    #[inline]
+    pub fn has_surviving_lease(&self, lease: LeaseId, agent: AgentId) -> bool {
+        self.survivors.has(lease, agent)
+    }
+
+    pub fn on_surviving_lease_message(
+        &mut self,
+        agent: AgentId,
+        message: AgentToHolder,
+        shard: &mut ShardState,
+    ) {
+        if let Some((id, message)) = self.survivors.route(agent, message) {
+            self.on_lease_message(agent, id, message, shard);
+        }
+    }
+
+    /// The master that runs a job cancels it when its connection ends, so only a later one can resume it.
+    fn check_resumption(
+        &self,
+        client: ConnId,
+        submit: &Submit,
+        shard: &ShardState,
+    ) -> Result<(), RunRefusal> {
+        let Some(resumption) = &submit.resumption else { return Ok(()) };
+        if submit.run_key == 0
+            || shard.index != STORE_SHARD
+            || self.running.contains_key(&(client, resumption.job))
+        {
+            return Err(RunRefusal::BadResumption);
+        }
+        if resumption.epoch == shard.epoch || self.survivors.is_resumed(submit.run_key) {
+            return Err(RunRefusal::Canceled);
+        }
+        Ok(())
+    }
+
+    /// A client's answer, or some of the tasks of a job that it resumes.
+    fn on_checkpoint(
+        &mut self,
+        client: ConnId,
+        checkpoint: Checkpoint,
+        shard: &mut ShardState,
+    ) -> Result<(), RunRefusal> {
+        let Some(&id) = self.running.get(&(client, checkpoint.job)) else { return Ok(()) };
+        let Some(claim) = self.claims.get_mut(&id) else { return Ok(()) };
+        if let Some(resuming) = &mut claim.resuming {
+            claim.dispatcher.check_resumed(checkpoint.tasks, &mut resuming.tasks)?;
+            if checkpoint.last {
+                self.ready_to_resume.insert(id);
+            }
+        } else if let Some(checkpoints) = &mut claim.checkpoints {
+            checkpoints.on_answer(shard);
+            self.changed.insert(id);
+        }
+        Ok(())
+    }
+
+    /// Any agent may have any of the job's tasks, so this waits until all are back or given up.
+    fn resume(&mut self, id: ClaimId, shard: &mut ShardState) {
+        let Some(claim) = self.claims.get_mut(&id) else { return };
+        let (Some(resuming), Some(checkpoints)) = (claim.resuming.take(), &mut claim.checkpoints) else {
+            return;
+        };
+        let SurvivingRun { leases, messages } = self.survivors.adopt(checkpoints.run_key(), id);
+        let adopted = claim.dispatcher.resume(
+            &resuming.resumption,
+            resuming.tasks,
+            &leases,
+            shard.now,
+            &mut claim.actions,
+        );
+        // A kill names only an index. So it must spare one that has ended, since the lease may have another job by now.
+        let mut spared = BTreeSet::from_iter(adopted.iter().map(|task| (task.lease, task.index)));
+        for (_, message) in &messages {
+            if let AgentToHolder::Reports(reports) = message {
+                spared.extend(reports.reports.iter().map(|report| (reports.lease, report.index)));
+            }
+        }
+        checkpoints.on_resumed(adopted, leases.iter().map(|it| (it.agent, it.lease)));
+        for SurvivingLease { agent, lease, tasks } in leases {
+            self.by_agent.add(agent, id);
+            for task in tasks.iter().filter(|task| !spared.contains(&(lease, task.index))) {
+                checkpoints.send(agent, Kill { lease, gently: false, index: Some(task.index) }.into(), shard);
+            }
+        }
+        self.changed.insert(id);
+        for (agent, message) in messages {
+            self.on_lease_message(agent, id, message, shard);
+        }
+    }
+
+    /// Lets the agents drop what they keep of a client's jobs that have ended.
+    fn discard_ended(&mut self, client: ConnId, shard: &mut ShardState) {
+        for checkpoints in self.ended.remove(&client).unwrap_or_default() {
+            self.survivors.on_run_discarded(checkpoints.run_key());
+            checkpoints.discard(shard);
+        }
+    }
+
+    fn on_departure(&mut self, departure: Departure, shard: &mut ShardState) {
+        match departure {
+            Departure::Client(client) => self.on_client_left(client, shard),
+            Departure::Agent(agent, id) => {
+                self.with_claim(id, |dispatcher, out| dispatcher.on_agent_lost(agent, shard.now, out));
+            }
+        }
+    }
+
+    /// A peer that has moved to a later leader takes its part of the job along. So a leader that may have been deposed
+    /// waits to find out, before it kills the job's tasks or runs them elsewhere.
+    fn on_departure_from_run(&mut self, departure: Departure, shard: &mut ShardState) {
+        if shard.may_be_deposed() {
+            self.departures.push_back((shard.now + DEPOSAL_TIME, departure));
+        } else {
+            self.on_departure(departure, shard);
+        }
+    }
+}
+
 impl LeaseHolder for Dispatchers {
     fn on_event(&mut self, event: ClusterEvent<'_>, shard: &mut ShardState) {
         // Every claim must hear of the supply, so that happens once in a turn, however many agents come or go.
         self.supply_changed |= event.changes_supply();
         match event {
             ClusterEvent::AgentDisconnected(agent) => {
+                self.survivors.on_agent_lost(agent);
                 for id in self.by_agent.remove_agent(agent) {
-                    self.with_claim(id, |dispatcher, out| dispatcher.on_agent_lost(agent, shard.now, out));
+                    if self.claims.get(&id).is_some_and(|claim| claim.checkpoints.is_some()) {
+                        self.on_departure_from_run(Departure::Agent(agent, id), shard);
+                    } else {
+                        self.on_departure(Departure::Agent(agent, id), shard);
+                    }
                 }
             }
             // Only claims with idle slots care, and each of those has a deadline for giving them back.
             ClusterEvent::ContentionChanged => self.changed.extend(self.deadlines.iter().map(|&(_, id)| id)),
             ClusterEvent::WaitReason(claim, reason) => self.on_wait_reason(claim, reason, &mut shard.effects),
-            ClusterEvent::ClientLeft(client) => self.on_client_left(client),
+            ClusterEvent::ClientLeft(client) => {
+                let is_resumable =
+                    |id| self.claims.get(&id).is_some_and(|claim: &JobClaim| claim.checkpoints.is_some());
+                if self.ended.contains_key(&client) || self.jobs_of(client).any(|(_, id)| is_resumable(id)) {
+                    self.on_departure_from_run(Departure::Client(client), shard);
+                } else {
+                    self.on_client_left(client, shard);
+                }
+            }
             _ => {}
         }
     }
@@ -411,12 +671,28 @@ impl LeaseHolder for Dispatchers {
         if std::mem::take(&mut self.supply_changed) {
             self.tell_supply(&shard.agents);
         }
+        while let Some(&(due, departure)) = self.departures.front()
+            && due <= shard.now
+        {
+            self.departures.pop_front();
+            self.on_departure(departure, shard);
+        }
+        while !shard.awaits_agents
+            && let Some(id) = self.ready_to_resume.pop_first()
+        {
+            self.resume(id, shard);
+        }
+        let survivors_due = self.survivors.step(shard);
         self.changed
             .extend(self.deadlines.iter().take_while(|(due, _)| *due <= shard.now).map(|&(_, id)| id));
         while let Some(id) = self.changed.pop_first() {
             self.step_claim(id, shard);
         }
         self.meter.flush();
-        self.deadlines.first().map(|&(due, _)| due)
+        let departure_due = self.departures.front().map(|&(due, _)| due);
+        [self.deadlines.first().map(|&(due, _)| due), survivors_due, departure_due]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }

@@ -9,16 +9,18 @@
 //! | [`services`](crate::services) | Instances of services |
 //! | A [`gateway`] | The tasks of another scheduler's clients |
 
+mod checkpoints;
 pub(crate) mod direct;
 pub(crate) mod dispatchers;
 pub(crate) mod gateway;
 mod shard_state;
+mod survivors;
 #[cfg(test)]
 mod tests;
 mod wait_notice;
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
 use kaon_schema::message::{Credential, Reason};
@@ -27,6 +29,9 @@ use kaon_schema::{AgentId, ClaimId};
 pub use self::shard_state::{MIN_BULK_LEASE, ShardState};
 use crate::auth::User;
 use crate::mailbox::member::JoinedAgent;
+
+/// A leader that has been replaced finds out within this time, even if it waits for etcd meanwhile.
+pub(crate) const DEPOSAL_TIME: Duration = Duration::from_secs(5);
 
 /// Who sent a request.
 #[derive(Clone, Copy)]

@@ -23,6 +23,9 @@ pub const MIN_BULK_LEASE: Resources = LEAST_BULK;
 /// The state that a shard lends to its holders.
 pub struct ShardState {
     pub(crate) index: u32,
+    pub(crate) epoch: u32,
+    /// For one of several masters: until when no other can have taken over.
+    pub(crate) sure_until: Option<Instant>,
     /// The time of the event that is being handled.
     pub now: Instant,
     /// An instant, and the same time in microseconds since 1970.
@@ -57,6 +60,8 @@ impl ShardState {
         };
         Self {
             index,
+            epoch,
+            sure_until: None,
             now: clock.0,
             clock,
             users,
@@ -78,6 +83,11 @@ impl ShardState {
     /// `now`, in microseconds since 1970.
     pub fn now_us(&self) -> u64 {
         self.clock.1 + self.now.saturating_duration_since(self.clock.0).as_micros() as u64
+    }
+
+    /// Whether a peer that leaves may have moved to a later leader.
+    pub(crate) fn may_be_deposed(&self) -> bool {
+        self.sure_until.is_some_and(|until| until <= self.now)
     }
 
     /// Ties a template to the imported image that its name means now.

@@ -126,7 +126,7 @@ impl TaskRecovery {
     ) {
         let Some(joined) = cx.shard.agents.get(agent) else { return };
         let now = cx.shard.now;
-        let SurvivingTasks { lease, job: id, tasks, last } = surviving;
+        let SurvivingTasks { lease, job: id, tasks, last, .. } = surviving;
         let sessions = Vec::from_iter(
             self.sessions_named(&joined.info.name)
                 .filter(|(_, session)| is_same(session, joined))

@@ -31,6 +31,8 @@ pub struct JoinedAgent {
     pub has_past: bool,
     /// Whether its `Join` has said that there are no such tasks, so that no report follows.
     pub can_attach_later: bool,
+    /// Whether it keeps attached jobs for a later master. An agent of an older release doesn't.
+    pub keeps_runs: bool,
     /// The resources of its leases, and their number. The allocator writes this, and it is only for display.
     pub leased: Mutex<(Resources, u32)>,
 }
@@ -48,6 +50,7 @@ impl JoinedAgent {
             endpoint: join.endpoint,
             has_past: join.has_past,
             can_attach_later: join.can_attach_later,
+            keeps_runs: join.keeps_runs,
             leased: Mutex::default(),
         }
     }

@@ -4,7 +4,6 @@
 //! with that one.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::message::{Attach, Heartbeat, Join, Joined, Retire};
@@ -12,12 +11,9 @@ use kaon_schema::{AgentId, Message};
 
 use super::{MasterShard, dropped};
 use crate::allocator::AllocatorMail;
-use crate::holders::ClusterEvent;
+use crate::holders::{ClusterEvent, DEPOSAL_TIME};
 use crate::jobs::{DurableMessage, JobContext};
 use crate::mailbox::member::{DrainState, JoinedAgent};
-
-/// A leader that has been replaced finds out within this time, even if it waits for etcd meanwhile.
-const GATEWAY_PAUSE: Duration = Duration::from_secs(5);
 
 impl MasterShard {
     pub(super) fn on_join(&mut self, conn: ConnId, mut join: Join, io: &mut Io) -> Result<(), LinkError> {
@@ -47,7 +43,7 @@ impl MasterShard {
     pub(super) fn on_agent_joined(&mut self, agent: Arc<JoinedAgent>, io: &mut Io) {
         let joined = Joined {
             agent: agent.id,
-            epoch: self.epoch,
+            epoch: self.state.epoch,
             shard: self.state.index,
             heartbeat_us: self.membership.heartbeat.as_micros() as u64,
             readers: self.state.users.readers(),
@@ -106,32 +102,16 @@ impl MasterShard {
         io: &mut Io,
     ) -> Result<(), LinkError> {
         self.membership.on_heard(agent);
+        let Some(message) = self.offer_to_surviving_runs(agent, message) else { return Ok(()) };
         let Some(message) = self.offer_to_control_plane(conn, agent, message) else { return Ok(()) };
-        let (dispatchers, now) = (&mut self.dispatchers, self.state.now);
+        let (dispatchers, shard) = (&mut self.dispatchers, &mut self.state);
         match message {
-            Message::Reports(reports) => {
-                dispatchers.with_claim(reports.claim, |dispatcher, out| {
-                    dispatcher.on_reports(agent, reports, now, out)
-                });
-            }
-            Message::Output(output) => dispatchers.on_output(agent, output, &mut self.state.effects),
-            Message::StreamCredit(credit) => {
-                dispatchers.on_stream_credit(agent, credit, &mut self.state.effects)
-            }
-            Message::Leased(leased) => {
-                dispatchers
-                    .with_claim_on(agent, leased.claim, |dispatcher| dispatcher.on_leased(agent, &leased));
-            }
-            Message::LeaseEnd(end) => {
-                dispatchers.with_claim(end.claim, |dispatcher, _| {
-                    dispatcher.on_lease_emptied(agent, end.lease, now)
-                });
-            }
-            Message::Returned(returned) => {
-                dispatchers.with_claim(returned.claim, |dispatcher, _| {
-                    dispatcher.on_returned(agent, &returned, now)
-                });
-            }
+            Message::Reports(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
+            Message::Output(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
+            Message::StreamCredit(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
+            Message::Leased(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
+            Message::LeaseEnd(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
+            Message::Returned(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
             Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
             Message::Freed(freed) => self.allocator.push(AllocatorMail::Freed(agent, freed)),
             Message::Vacant(vacant) => self.allocator.push(AllocatorMail::Vacant(agent, vacant)),
@@ -151,6 +131,27 @@ impl MasterShard {
             other => return Err(LinkError::Unexpected(other.name())),
         }
         Ok(())
+    }
+
+    /// Hands over a message about an attached job of an earlier master. Returns any other.
+    fn offer_to_surviving_runs(&mut self, agent: AgentId, message: Message) -> Option<Message> {
+        let lease = match message {
+            Message::SurvivingTasks(surviving) if surviving.run_key != 0 && self.control.is_some() => {
+                self.dispatchers.on_surviving_tasks(agent, surviving, &mut self.state);
+                return None;
+            }
+            Message::Reports(ref it) => it.lease,
+            Message::Output(ref it) => it.lease,
+            Message::StreamCredit(ref it) => it.lease,
+            Message::LeaseEnd(ref it) => it.lease,
+            Message::Returned(ref it) => it.lease,
+            other => return Some(other),
+        };
+        if !self.dispatchers.has_surviving_lease(lease, agent) {
+            return Some(message);
+        }
+        self.dispatchers.on_surviving_lease_message(agent, message.try_into().ok()?, &mut self.state);
+        None
     }
 
     /// Hands over a message about a service or a detached task. Returns any other.
@@ -192,8 +193,8 @@ impl MasterShard {
 
     fn disconnect_agent(&mut self, agent: AgentId, why: String, io: &mut Io) {
         // The agent may have moved to a new leader. The gateway must then not report its tasks as lost.
-        if self.term.as_ref().is_some_and(|term| term.sure_until <= io.now()) {
-            self.gateway_paused_until = Some(io.now() + GATEWAY_PAUSE);
+        if self.state.may_be_deposed() {
+            self.gateway_paused_until = Some(io.now() + DEPOSAL_TIME);
         }
         self.membership.remove(agent);
         self.tell_holders(ClusterEvent::AgentDisconnected(agent));

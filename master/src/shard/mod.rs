@@ -50,7 +50,6 @@ pub(crate) struct ConnectedControlPlane {
 /// The logic of one shard.
 pub struct MasterShard {
     state: ShardState,
-    epoch: u32,
     /// `Some` if this master was elected among several.
     term: Option<Arc<Term>>,
     http_routes: HttpRoutes,
@@ -77,7 +76,6 @@ pub struct MasterShard {
 impl MasterShard {
     pub(crate) fn new(
         state: ShardState,
-        epoch: u32,
         membership: Membership,
         agent_timeout: Duration,
         allocator: Sender<allocator::AllocatorMail>,
@@ -87,7 +85,6 @@ impl MasterShard {
             dispatchers: Dispatchers::new(state.index),
             direct: DirectClaims::new(membership.heartbeat),
             state,
-            epoch,
             term: None,
             http_routes: HttpRoutes::default(),
             peers: FxHashMap::default(),
@@ -179,6 +176,7 @@ impl MasterShard {
             }
         }
         self.with_control_plane(|plane| plane.journal.shortage.clone_from(&term.shortage));
+        self.state.sure_until = Some(term.sure_until);
         self.term = Some(term);
     }
 

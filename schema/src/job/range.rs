@@ -20,6 +20,12 @@ impl Range {
         Self { first: 0, step: 1, count }
     }
 
+    /// Whether this is one of its indexes.
+    pub fn contains(self, index: u64) -> bool {
+        let offset = index.checked_sub(self.first).filter(|offset| offset.is_multiple_of(self.step));
+        offset.and_then(|offset| offset.checked_div(self.step)).is_some_and(|place| place < self.count)
+    }
+
     fn last_index(self) -> Option<u64> {
         self.step.checked_mul(self.count.saturating_sub(1))?.checked_add(self.first)
     }

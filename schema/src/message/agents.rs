@@ -30,6 +30,8 @@ table! {
         labels: Vec<String>,
         /// Whether it has no detached task, service or service log, and so nothing to report to the store shard.
         can_attach_later: bool,
+        /// Whether it keeps attached jobs for a later master, and so knows [`Delivered`](super::Delivered).
+        keeps_runs: bool,
     }
 }
 

@@ -50,6 +50,8 @@ table! {
         job: JobId,
         tasks: Vec<Task>,
         last: bool,
+        /// If not 0, the tasks are an attached job's. They have no inputs, and what the agent has kept of the lease follows.
+        run_key: u64,
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{AgentInfo, Detach, Reason};
+use super::{AgentInfo, Detach, Reason, Resumption};
 use crate::pack::table;
 use crate::{Chunk, JobId, Outcome, Policy, Range, Report, Template};
 
@@ -16,6 +16,10 @@ table! {
         streamed: bool,
         horizon: Option<u64>,
         detach: Option<Detach>,
+        /// A random number that only this job has. If it is not 0, the client answers [`Checkpoint`](super::Checkpoint)s,
+        /// and may resume the job at a later master.
+        run_key: u64,
+        resumption: Option<Resumption>,
     }
 }
 
@@ -23,6 +27,8 @@ table! {
     /// Answers the oldest unanswered [`Submit`].
     Accepted, AcceptedArgs {
         job: JobId,
+        /// For a new job that can be resumed: the master's epoch.
+        epoch: u32,
     }
 }
 

@@ -99,6 +99,8 @@ table! {
         takes_rings: bool,
         /// For a lease of calls: it has one executor for all its life, whose [end](super::ExecutorEnd) the client hears of.
         is_actor: bool,
+        /// If not 0, its tasks outlast the connection, and what they send is kept until it is [`Delivered`](super::Delivered).
+        run_key: u64,
     }
 }
 

@@ -46,7 +46,7 @@ macro_rules! links {
 links! {
     /// What a client hears from the master. What it may send is a [`ClientToMaster`].
     MasterToClient {
-        Accepted, JobOutput, Results, StreamCredit, Unfit, Notice, JobEnd, Agents,
+        Accepted, JobOutput, Results, StreamCredit, Unfit, Notice, JobEnd, Agents, Checkpoint,
         ClaimOpened, Supply, Granted, AgentLost,
         Staged, Denied, Done, JobInfo, JobList, ResultPage, OutputPage, TaskStates, Explanation,
         ServiceList, LogPiece, ImageList, BlobPiece, UserList,
@@ -64,7 +64,7 @@ links! {
     }
 
     /// From a master's shard to an agent, in addition to [`HolderToAgent`].
-    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, ReadLog, Tunnel }
+    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, Delivered, ReadLog, Tunnel }
 
     /// From an agent to a master's shard, in addition to [`AgentToHolder`].
     AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, SurvivingTasks, Instances, LogPiece, Tunnel }

@@ -13,6 +13,7 @@ mod leases;
 #[macro_use]
 mod links;
 mod requests;
+mod resumption;
 mod services;
 mod streams;
 mod users;
@@ -32,6 +33,7 @@ pub use self::launcher::*;
 pub use self::leases::*;
 pub use self::links::*;
 pub use self::requests::*;
+pub use self::resumption::*;
 pub use self::services::*;
 pub use self::streams::*;
 pub use self::users::*;
@@ -198,4 +200,6 @@ messages! {
     ValueFiles: body_as_value_files,
     Nested: body_as_nested,
     KillCall: body_as_kill_call,
+    Checkpoint: body_as_checkpoint,
+    Delivered: body_as_delivered,
 }

@@ -113,6 +113,7 @@ requests! {
         Credit: Run,
         StreamData: Run,
         Cancel: Run,
+        Checkpoint: Run,
     }
 
     /// From a client that schedules its own tasks. Any shard takes these.

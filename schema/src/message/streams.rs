@@ -26,6 +26,17 @@ table! {
         returned_by: JobId,
         /// Whether no more is wanted.
         is_closed: bool,
+        /// For a stream that was open under an earlier master: how many bytes its agent has. The sender goes on from there.
+        resumes_at: Option<u64>,
+        /// With that: whether the agent has the stream's last data.
+        has_ended: bool,
+    }
+}
+
+impl StreamCredit {
+    /// Whether it opens a stream of a task's data. A later credit may cross the stream's end.
+    pub fn opens_stream(&self) -> bool {
+        self.consumed == 0 || self.resumes_at.is_some()
     }
 }
 

@@ -45,15 +45,11 @@ fn a_task_that_kills_every_launcher_fails_and_the_cluster_lives() {
 
 #[test]
 fn a_restarted_master_keeps_its_credentials_and_its_agents_come_back() {
-    let (mut cluster, sleep) = (cluster(&[1]), Sleep::new());
-    let run = on(&cluster, "--shell", &[&sleep.to_string()]).start();
-    sleep.wait_for(1);
+    let mut cluster = cluster(&[1]);
     let before = std::fs::read(cluster.access()).unwrap();
     cluster.restart_master();
-    run.finish().exits(125).says("lost the master");
     assert_eq!(std::fs::read(cluster.access()).unwrap(), before);
     on(&cluster, "", &["true"]).finish().exits(0);
-    assert_eq!(sleep.running(), 0);
 }
 
 #[test]

@@ -102,13 +102,13 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
         [Viewer, User, Agent, Admin]: AskImages;
         [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers;
         [User, Admin]: Submit Inputs Credit Cancel Control ReadResults ReadOutput OpenClaim Demand Release CloseClaim
-            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend;
+            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend Checkpoint;
         [User, Agent, Admin]: ReadReturned;
         [Agent, Admin]: Join Attach ReadBlob;
         [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
         []: Hello Welcome Refused Joined Resize Freed Leased Assign Tasks TakeBack Returned Kill Window Output Reports
             Accepted JobOutput Results Unfit Notice JobEnd Agents Installed ClaimOpened Supply Granted AgentLost Present
-            LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored SurvivingTasks Staged Denied JobInfo JobList ResultPage
+            LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored Delivered SurvivingTasks Staged Denied JobInfo JobList ResultPage
             OutputPage TaskStates Instances ServiceList LogPiece Slack ImageList BlobPiece WantImage ImageRoot Watch
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
             ResizeBulk Tunnel Started EndRun Masters StreamCredit Rings Wake Pause Paused Resume WantExecutors

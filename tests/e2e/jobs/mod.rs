@@ -3,5 +3,6 @@
 mod detached;
 mod graphs;
 mod restarts;
+mod resumption;
 mod store;
 mod traces;

@@ -134,6 +134,8 @@ pub fn samples() -> Vec<Message> {
             streamed,
             horizon: Some(9),
             detach,
+            run_key: u64::from(!is_detached),
+            resumption: (streamed && !is_detached).then(|| Resumption { job, issued: 2, ..Resumption::default() }),
         }
         .into()
     };
@@ -198,7 +200,10 @@ pub fn samples() -> Vec<Message> {
         Leased { lease, claim, slots: 2 }.into(),
         Freed { lease, slots: 1 }.into(),
         Returned { lease, claim, indexes: vec![1] }.into(),
-        SurvivingTasks { lease, job, tasks: tasks.clone(), last: true }.into(),
+        SurvivingTasks { lease, job, tasks: tasks.clone(), last: true, run_key: 0 }.into(),
+        SurvivingTasks { lease, job, tasks: tasks.clone(), last: false, run_key: 1 }.into(),
+        Delivered { run_key: 1, lease, frames: 1, is_last: false }.into(),
+        Checkpoint { job, tasks: vec![TaskRecord { index: 1, attempt: 2, lease, ..TaskRecord::default() }], epoch: 0, last: true }.into(),
         Credit { job, bytes: 1, horizon: one }.into(),
         Cancel { job }.into(),
         OpenClaim { slot: CPU, priority: 1, preemptible: true, ..OpenClaim::default() }.into(),
@@ -281,7 +286,7 @@ pub fn samples() -> Vec<Message> {
         }
         .into(),
         run.into(),
-        Assign { lease, job, template: service, durable: false, takes_rings: false, is_actor: true }.into(),
+        Assign { lease, job, template: service, durable: false, takes_rings: false, is_actor: true, run_key: 0 }.into(),
         Resize {
             lease,
             epoch: 1,
@@ -329,6 +334,7 @@ pub fn samples() -> Vec<Message> {
             identity: 1,
             resources: with_gpu * 2,
             can_attach_later: true,
+            keeps_runs: true,
             ..Join::default()
         }
         .into(),
@@ -347,6 +353,7 @@ pub fn samples() -> Vec<Message> {
                 durable: flag,
                 takes_rings: false,
                 is_actor: flag,
+                run_key: u64::from(!flag),
             }
             .into(),
         );

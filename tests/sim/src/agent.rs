@@ -19,6 +19,8 @@ use crate::truth::{Truth, gpus};
 
 /// The numbers of the dialer's wakes: this one, or that of a shard whose launcher is to start.
 const JOIN: u64 = u64::MAX;
+/// How long a store that works may take for a write.
+const STORE_TIME: Duration = Duration::from_secs(1);
 const GPUS: u32 = 2;
 
 pub struct SimAgent {
@@ -44,6 +46,7 @@ impl SimAgent {
             incarnation,
             resources,
             can_attach_later: true,
+            keeps_runs: true,
             ..Join::default()
         };
         let (senders, mailboxes): (Vec<_>, Vec<_>) =
@@ -78,6 +81,10 @@ impl SimAgent {
 
     pub fn name_of(number: usize) -> String {
         format!("agent-{number}")
+    }
+
+    pub fn has_joined(&self) -> bool {
+        self.join.has_past
     }
 
     pub fn name(&self) -> &str {
@@ -177,7 +184,11 @@ impl SimAgent {
                 self.post.to(shard).send_blocking(AgentEvent::Launcher(NewConnection::new(shards)));
             }
             (_, SimEvent::Frame(conn, frame)) => {
-                self.on_answer(conn, kaon_schema::decode(&frame).expect("it is sound"), net)
+                let had_past = self.join.has_past;
+                self.on_answer(conn, kaon_schema::decode(&frame).expect("it is sound"), net);
+                if self.join.has_past != had_past {
+                    truth.has_unstored_agent_until = truth.has_unstored_agent_until.max(net.now + STORE_TIME);
+                }
             }
             (_, SimEvent::Closed(conn)) => {
                 self.dialing.remove(&conn).into_iter().for_each(|request| self.on_failed(request, net))

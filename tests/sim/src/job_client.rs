@@ -5,15 +5,19 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use kaon_dispatch::{RunRecord, SentInputs};
 use kaon_schema::message::{
-    AskJob, Control, Cursor, Denial, Denied, Dependency, Detach, Input, Inputs, JobInfo, JobState, ListJobs,
-    ReadOutput, ReadResults, Record, Submit, Verb,
+    AskJob, Control, Cursor, Denial, Denied, Dependency, Detach, Input, Inputs, JobInfo, JobOutput, JobState,
+    ListJobs, ReadOutput, ReadResults, Record, Submit, Verb,
 };
 use kaon_schema::{JobId, Message, Outcome, Report, STORE_SHARD, TaskState, Template, Word};
 
 use crate::net::{Net, SimNode};
 use crate::script::{ScriptLink, ScriptedClient};
 use crate::truth::{FIRST_STEP, JobPlan, JobTruth, TaskAttempt, Truth, letter};
+
+/// That many tries take longer than any master stays away.
+const MOST_REFUSALS: u32 = 100;
 
 pub fn start(plan: JobPlan, only_watches: bool, truth: &Rc<RefCell<Truth>>, net: &mut Net) -> ScriptedClient {
     let number = truth.borrow_mut().add(plan.clone());
@@ -85,22 +89,109 @@ impl JobScript {
     }
 
     async fn run_attached(&mut self) {
-        self.link.send(self.description(self.number));
-        if self.plan.is_endless() {
-            return self.link.pause(5000).await;
-        }
+        let submit = Submit { run_key: 1 + self.number as u64, ..self.description(self.number) };
+        let mut record = RunRecord::new(&submit);
         let leaves_after = if self.link.rng.u8(..4) == 0 { self.link.rng.usize(..5) } else { usize::MAX };
-        while let Some(message) = self.link.receive().await.filter(|_| self.seen.len() < leaves_after) {
-            match message {
-                Message::Results(results) => results.reports.into_iter().for_each(|report| {
-                    self.truth.borrow().check(self.number, &report);
-                    assert!(self.seen.insert(report.index, report).is_none(), "a task has two results");
-                }),
-                Message::JobEnd(end) => {
-                    return assert_eq!(end.issued, self.seen.len() as u64, "a task has no result");
+        // Its tasks end only when it leaves: at once, or after a number of masters.
+        let masters = if self.plan.is_endless() { self.link.rng.usize(..3) } else { usize::MAX };
+        let mut outputs = BTreeMap::<_, Vec<u8>>::new();
+        let (mut request, mut has_sent_inputs, mut refusals) = (submit, false, 0);
+        for accepted_by in 0.. {
+            let is_resumed = request.resumption.is_some();
+            let job = match self.link.exchange(request.into()).await {
+                Some(Message::Accepted(accepted)) => {
+                    record.on_accepted(accepted.job, accepted.epoch);
+                    Some(accepted.job)
                 }
-                _ => {}
+                Some(other) => panic!("an attached job got {other:?}"),
+                None => None,
+            };
+            // A master that has seen the job's connection break refuses to resume it.
+            refusals = if job.is_some() { 0 } else { refusals + 1 };
+            if refusals > MOST_REFUSALS && self.truth.borrow().jobs[self.number].is_disturbed {
+                return;
             }
+            if let Some(job) = job {
+                let input_of = |index| Input { bytes: self.plan.input(index), ..Input::default() };
+                let inputs = SentInputs {
+                    count: if has_sent_inputs { self.plan.indexes.count } else { 0 },
+                    has_ended: has_sent_inputs,
+                    input_of: &input_of,
+                };
+                if is_resumed {
+                    let requests = record.unfinished_tasks(self.plan.has_inputs.then_some(inputs));
+                    requests.into_iter().for_each(|request| self.link.send(request));
+                }
+                if self.plan.has_inputs && !has_sent_inputs {
+                    self.link.send(Inputs {
+                        job,
+                        inputs: self.plan.indexes.map(input_of).collect(),
+                        last: true,
+                    });
+                    has_sent_inputs = true;
+                }
+                if self.plan.is_endless() && (accepted_by >= masters || self.truth.borrow().is_calm) {
+                    self.link.pause(5000).await;
+                    break;
+                }
+                while self.seen.len() < leaves_after {
+                    let message = match self.plan.is_endless() {
+                        true => self.link.receive_within(20_000).await,
+                        false => Some(self.link.receive().await),
+                    };
+                    match message {
+                        None => return self.note(|job| job.is_disturbed = true),
+                        Some(None) => break,
+                        Some(Some(Message::JobEnd(end))) => {
+                            return assert_eq!(end.issued, self.seen.len() as u64, "a task has no result");
+                        }
+                        Some(Some(message)) => self.on_run_message(message, &mut record, &mut outputs),
+                    }
+                }
+                if self.seen.len() >= leaves_after {
+                    break;
+                }
+            }
+            self.link.pause(300).await;
+            self.link.move_to_store_shard();
+            request = record.resume(None);
+        }
+        self.note(|job| job.is_disturbed = true);
+    }
+
+    fn on_run_message(
+        &mut self,
+        message: Message,
+        record: &mut RunRecord,
+        outputs: &mut BTreeMap<(u64, u32), Vec<u8>>,
+    ) {
+        match message {
+            Message::Results(results) => {
+                for report in results.reports {
+                    record.on_result(&report);
+                    self.truth.borrow().check(self.number, &report);
+                    if report.outcome == Outcome::Exited {
+                        let attempt =
+                            TaskAttempt { client: self.number, index: report.index, number: report.attempt };
+                        let first_words = outputs.remove(&(report.index, report.attempt)).unwrap_or_default();
+                        assert_eq!(
+                            [first_words, report.stdout.clone()],
+                            attempt.output(),
+                            "output is lost or repeated"
+                        );
+                    }
+                    assert!(self.seen.insert(report.index, report).is_none(), "a task has two results");
+                }
+            }
+            Message::JobOutput(JobOutput { chunk, .. }) if record.on_output(&chunk) => {
+                outputs.entry((chunk.index, chunk.attempt)).or_default().extend(chunk.bytes)
+            }
+            Message::Checkpoint(checkpoint) => {
+                if let Some(answer) = record.on_checkpoint(checkpoint) {
+                    self.link.send(answer);
+                }
+            }
+            _ => {}
         }
     }
 
@@ -245,8 +336,8 @@ impl JobScript {
             policy: self.plan.policy.clone(),
             ranges: vec![self.plan.indexes],
             streamed: self.plan.has_inputs,
-            horizon: None,
             detach,
+            ..Submit::default()
         }
     }
 }

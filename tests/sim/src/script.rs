@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use kaon_runtime::ConnId;
-use kaon_schema::Message;
 use kaon_schema::message::{Denial, Denied};
+use kaon_schema::{Message, STORE_SHARD};
 
 use crate::master::SimMaster;
 use crate::net::{Net, SimEvent, SimNode};
@@ -18,7 +18,9 @@ use crate::net::{Net, SimEvent, SimNode};
 /// What a script and its driver share.
 #[derive(Default)]
 struct ScriptChannel {
-    outgoing: Option<Message>,
+    outgoing: Vec<Message>,
+    /// Whether its next connections go to the store shard.
+    wants_store_shard: bool,
     /// `None` is the end of the connection.
     incoming: VecDeque<Option<Message>>,
     pause: Option<Duration>,
@@ -73,6 +75,7 @@ impl ScriptedClient {
         while let Some(script) = &mut self.script {
             if script.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_ready() {
                 self.script = None;
+                self.channel.borrow_mut().outgoing.clear();
                 if let Some(conn) = self.conn.take() {
                     net.close(conn);
                 }
@@ -81,12 +84,16 @@ impl ScriptedClient {
             if let Some(time) = channel.pause.take() {
                 net.wake(self.node, time, 0);
             }
-            let Some(message) = channel.outgoing.take() else { return };
+            if channel.outgoing.is_empty() {
+                return;
+            }
+            let messages = std::mem::take(&mut channel.outgoing);
+            let shard = if channel.wants_store_shard { STORE_SHARD } else { self.shard };
             if let (None, Some(master)) = (self.conn, &mut master) {
-                self.conn = Some(master.dial(self.node, self.shard, net));
+                self.conn = Some(master.dial(self.node, shard, net));
             }
             match self.conn {
-                Some(conn) => return net.send(conn, message),
+                Some(conn) => return messages.into_iter().for_each(|message| net.send(conn, message)),
                 None => channel.incoming.push_back(None),
             }
         }
@@ -101,7 +108,12 @@ pub struct ScriptLink {
 
 impl ScriptLink {
     pub fn send(&self, message: impl Into<Message>) {
-        self.channel.borrow_mut().outgoing = Some(message.into());
+        self.channel.borrow_mut().outgoing.push(message.into());
+    }
+
+    /// After its connection has ended.
+    pub fn move_to_store_shard(&self) {
+        self.channel.borrow_mut().wants_store_shard = true;
     }
 
     /// Until it is answered. Only the store may refuse: a job that was acknowledged exists.
@@ -118,13 +130,28 @@ impl ScriptLink {
 
     pub async fn exchange(&mut self, request: Message) -> Option<Message> {
         self.channel.borrow_mut().incoming.clear();
-        self.channel.borrow_mut().outgoing = Some(request);
+        self.channel.borrow_mut().outgoing = vec![request];
         self.receive().await
     }
 
     pub async fn receive(&self) -> Option<Message> {
         std::future::poll_fn(|_| {
             self.channel.borrow_mut().incoming.pop_front().map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// The same, or nothing if no message has come after a pause.
+    pub async fn receive_within(&mut self, most_ms: u64) -> Option<Option<Message>> {
+        if !std::mem::replace(&mut self.channel.borrow_mut().is_asleep, true) {
+            self.channel.borrow_mut().pause = Some(Duration::from_millis(self.rng.u64(1..most_ms)));
+        }
+        std::future::poll_fn(|_| {
+            let mut channel = self.channel.borrow_mut();
+            match channel.incoming.pop_front() {
+                None if channel.is_asleep => Poll::Pending,
+                message => Poll::Ready(message),
+            }
         })
         .await
     }

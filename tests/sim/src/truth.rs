@@ -18,7 +18,7 @@ pub const FIRST_STEP: usize = 13;
 pub enum JobKind {
     /// The master, for a job that outlives its client.
     Detached,
-    /// The master, for as long as the client is connected.
+    /// The master, for as long as the client lives.
     Attached,
     /// The client, for commands.
     Direct,
@@ -43,14 +43,14 @@ pub struct JobPlan {
 impl JobPlan {
     pub fn new(rng: &mut Rng) -> Self {
         let kind = match rng.u8(..8) {
-            0 => JobKind::Attached,
+            0 | 4 => JobKind::Attached,
             1 | 2 => JobKind::Direct,
             3 => JobKind::Pool,
             _ => JobKind::Detached,
         };
         let is_detached = kind == JobKind::Detached;
         let at_most_once = kind != JobKind::Pool && rng.u8(..4) == 0;
-        let has_inputs = kind == JobKind::Pool || (is_detached && rng.bool());
+        let has_inputs = kind == JobKind::Pool || (kind != JobKind::Direct && rng.bool());
         let (first, step) = if has_inputs { (0, 1) } else { (rng.u64(..9), rng.u64(1..4)) };
         let needs = Resources {
             named: gpus(MilliItems([0, 0, 0, 0, 250, 600, 1000][rng.usize(..7)])),
@@ -121,6 +121,8 @@ pub struct JobTruth {
     /// How often a retry of the whole job has been asked for.
     pub rounds: usize,
     pub may_be_canceled: bool,
+    /// For an attached job: whether it has met more than a restart of the master, such as the loss of its connection.
+    pub is_disturbed: bool,
     running: u32,
 }
 
@@ -132,6 +134,8 @@ pub struct Truth {
     pub is_gentle: bool,
     /// Whether the faults have stopped.
     pub is_calm: bool,
+    /// Until then, the master may not have stored that some agent has joined. A later master doesn't wait for that one.
+    pub has_unstored_agent_until: Duration,
     /// How many instances of the service run.
     pub instances: u32,
     /// Whether the service was changed, or an agent has retired.
@@ -151,6 +155,7 @@ impl Truth {
             jobs: Default::default(),
             is_gentle,
             is_calm: false,
+            has_unstored_agent_until: Duration::ZERO,
             instances: 0,
             starts: [0; 6],
             lease_tokens: BTreeMap::new(),
@@ -166,6 +171,12 @@ impl Truth {
         self.plans.len() - 1
     }
 
+    pub fn disturb_attached_jobs(&mut self) {
+        for (plan, job) in self.plans.iter().zip(&mut self.jobs) {
+            job.is_disturbed |= plan.kind == JobKind::Attached;
+        }
+    }
+
     pub fn running(&self) -> u32 {
         self.instances + self.jobs.iter().map(|job| job.running).sum::<u32>()
     }
@@ -179,14 +190,17 @@ impl Truth {
                 .range(TaskAttempt { number: 0, ..attempt }..=TaskAttempt { number: u32::MAX, ..attempt }),
         );
         assert_eq!(input, plan.input(attempt.index), "{attempt:?} got another's input");
-        assert!(!self.attempts.contains_key(&attempt), "{attempt:?} started twice");
+        let is_gentle = self.is_gentle && !job.is_disturbed;
+        // Nobody knows of an attempt that was lost together with the master.
+        let may_repeat = plan.kind == JobKind::Attached && !is_gentle;
+        assert!(may_repeat || !self.attempts.contains_key(&attempt), "{attempt:?} started twice");
         assert!(
             !plan.policy.at_most_once || earlier.len() <= job.rounds,
             "{attempt:?} was to run at most once"
         );
         job.running += 1;
         self.starts[plan.kind as usize] += 1;
-        if self.is_gentle {
+        if is_gentle {
             let most = (job.rounds + 1) * (plan.policy.retries as usize + 1);
             let has_succeeded =
                 !job.may_be_canceled && earlier.iter().any(|&(&it, &exited)| exited && !fails(plan, it));
@@ -196,7 +210,7 @@ impl Truth {
                 "{attempt:?} is one too many at once"
             );
         }
-        self.attempts.insert(attempt, false);
+        self.attempts.entry(attempt).or_insert(false);
         let [first_words, _] = attempt.output();
         (first_words, run_time(plan, attempt))
     }
@@ -221,8 +235,9 @@ impl Truth {
     pub fn on_killed(&mut self, attempt: TaskAttempt) {
         let job = &mut self.jobs[attempt.client];
         job.running -= 1;
-        let is_protected =
-            self.is_gentle && self.plans[attempt.client % FIRST_STEP].is_detached() && !job.may_be_canceled;
+        let is_masters =
+            matches!(self.plans[attempt.client % FIRST_STEP].kind, JobKind::Detached | JobKind::Attached);
+        let is_protected = self.is_gentle && is_masters && !job.may_be_canceled && !job.is_disturbed;
         assert!(!is_protected, "a restart of the master killed {attempt:?}");
     }
 
@@ -269,7 +284,9 @@ impl Truth {
                 self.attempts.get(&attempt) == Some(&true)
                     && report.exit_code == Some(fails(plan, attempt).into())
             }
-            Outcome::Lost => !self.is_gentle && (plan.policy.at_most_once || report.attempt > 3),
+            Outcome::Lost => {
+                (!self.is_gentle || job.is_disturbed) && (plan.policy.at_most_once || report.attempt > 3)
+            }
             Outcome::Crashed => !self.is_gentle && plan.kind == JobKind::Pool,
             Outcome::Canceled => job.may_be_canceled,
             Outcome::Skipped => plan.policy.max_failures.is_some(),

@@ -281,6 +281,18 @@ impl SimWorld {
         {
             etcd.deliver_late_writes();
         }
+        let ends_master =
+            matches!(fault, SimFault::CutOffLeader | SimFault::PauseLeader | SimFault::KillMaster);
+        let may_miss_agent = net.now < truth.borrow().has_unstored_agent_until
+            || self.agents.iter().any(|(_, agent)| agent.as_ref().is_none_or(|agent| !agent.has_joined()));
+        match fault {
+            SimFault::ResetClientLinks | SimFault::RetireAgent => truth.borrow_mut().disturb_attached_jobs(),
+            _ if ends_master && may_miss_agent => truth.borrow_mut().disturb_attached_jobs(),
+            SimFault::FailDisk | SimFault::StallMaster if may_miss_agent => {
+                truth.borrow_mut().has_unstored_agent_until = Duration::MAX
+            }
+            _ => {}
+        }
         let running_agent = self.agents[at].1.as_mut().filter(|agent| !agent.is_stopping);
         match (fault, master.as_mut(), running_agent) {
             (SimFault::CutOffLeader | SimFault::PauseLeader, Some(leader), _)

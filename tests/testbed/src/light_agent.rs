@@ -45,7 +45,12 @@ impl LightAgent {
         let mut resources = self.join.resources;
         for (&lease, Lease { order, assign, sleepers }) in &self.leases {
             resources -= order.slot * sleepers.len() as u32;
-            let surviving = SurvivingTasks { lease, job: assign.job, tasks: sleepers.clone(), last: false };
+            let surviving = SurvivingTasks {
+                lease,
+                job: assign.job,
+                tasks: sleepers.clone(),
+                ..SurvivingTasks::default()
+            };
             out.push((STORE_SHARD, surviving.into()));
         }
         out.push((STORE_SHARD, SurvivingTasks { last: true, ..SurvivingTasks::default() }.into()));

@@ -1,5 +1,5 @@
-//! A lease for an attached job's tasks or a direct client's. They are killed when the holder's connection ends, and
-//! their output goes only as fast as the holder reads it. No I/O.
+//! A lease for an attached job's tasks or a direct client's. Their output goes only as fast as the holder reads it. They
+//! are killed when the holder's connection ends, unless they are [kept](super::kept) for a later master. No I/O.
 
 use std::time::Instant;
 

@@ -2,6 +2,7 @@
 
 mod attached;
 mod durable;
+mod kept;
 mod outbox;
 
 use kaon_runtime::LinkError;
@@ -10,6 +11,7 @@ use kaon_schema::{InvalidJob, Outcome, Report, limits};
 
 pub(super) use self::attached::TaskLease;
 pub(super) use self::durable::DurableTaskLease;
+pub(super) use self::kept::KeptRuns;
 pub(super) use self::outbox::DurableOutbox;
 use super::effect::dropped;
 

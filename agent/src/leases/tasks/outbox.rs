@@ -1,5 +1,6 @@
 //! What a shard keeps of detached jobs until the master has stored it: each task, and each frame of output or reports.
-//! A master that has restarted rebuilds its view from this, so it outlasts leases and sessions. No I/O.
+//! A master that has restarted rebuilds its view from this, so it outlasts leases and sessions. An attached job has
+//! [one for each lease](super::kept). No I/O.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -79,9 +80,11 @@ impl DurableOutbox {
 
     /// The master has stored the first `count` frames of the present connection.
     pub fn on_stored(&mut self, count: u64) {
-        while self.stored < count
-            && let Some(frame) = self.frames.pop_front()
-        {
+        self.drop_frames(count.saturating_sub(self.stored));
+    }
+
+    pub fn drop_frames(&mut self, count: u64) {
+        for frame in self.frames.drain(..self.frames.len().min(count as usize)) {
             self.stored += 1;
             for key in frame.reported {
                 // A task that is no longer marked as reported has been sent here again since.
@@ -91,7 +94,7 @@ impl DurableOutbox {
     }
 
     /// Reports as lost every task that has no report yet.
-    pub fn on_launcher_lost(&mut self) {
+    pub fn on_launcher_lost(&mut self, durable: bool) {
         let lost: Vec<_> =
             self.tasks.iter().filter(|(_, task)| !task.is_reported).map(|(&key, _)| key).collect();
         let by_lease = lost.chunk_by(|one, other| one.lease == other.lease);
@@ -105,7 +108,7 @@ impl DurableOutbox {
             let reports = Reports {
                 lease: keys[0].lease,
                 reports: keys.iter().map(report).collect(),
-                durable: true,
+                durable,
                 ..Reports::default()
             };
             self.hold_reports(&reports, &kaon_schema::encode(&reports.clone().into()));
@@ -128,10 +131,14 @@ impl DurableOutbox {
                 open.tasks.push(task);
             } else {
                 bytes = input.len();
-                surviving.push(SurvivingTasks { lease, job: *job, tasks: vec![task], last: false });
+                surviving.push(SurvivingTasks {
+                    lease,
+                    job: *job,
+                    tasks: vec![task],
+                    ..SurvivingTasks::default()
+                });
             }
         }
-        surviving.push(SurvivingTasks { last: true, ..SurvivingTasks::default() });
         (surviving, self.frames.iter().map(|it| &it.frame[..]))
     }
 }

@@ -76,8 +76,12 @@ impl RunFollower {
                 self.remotes.each(Remote::cancel);
             }
             // The jobs run at the same time. The master holds each one's output until its turn here.
-            for (run, agent) in &mut runs {
-                let Some(rest) = self.follow(run, agent.as_deref())? else { return Ok(status::TASK_FAILED) };
+            let mut unfinished = &mut runs[..];
+            while let [(run, agent), later @ ..] = unfinished {
+                let Some(rest) = self.follow(run, agent.as_deref(), later)? else {
+                    return Ok(status::TASK_FAILED);
+                };
+                unfinished = later;
                 last_rest = Some(rest);
             }
         }
@@ -86,7 +90,12 @@ impl RunFollower {
 
     /// Follows one job. Returns `None` if the output can't be written. `agent` is the job's agent, with
     /// `--each-agent`.
-    fn follow(&mut self, run: &mut Run<'_>, agent: Option<&str>) -> Result<Option<Rest>, Failure> {
+    fn follow(
+        &mut self,
+        run: &mut Run<'_>,
+        agent: Option<&str>,
+        later: &mut [(Run<'_>, Option<String>)],
+    ) -> Result<Option<Rest>, Failure> {
         let printed_before = self.printer.printed;
         self.given_up = None;
         loop {
@@ -126,7 +135,13 @@ impl RunFollower {
             }
             run.advance(self.printer.printed - printed_before);
             run.hold(self.printer.writer.is_behind());
+            let resumptions = run.resumptions();
             run.wait(self.next_tick).map_err(|error| self.connection_failure(error))?;
+            if run.resumptions() > resumptions {
+                for (other, _) in &mut *later {
+                    other.follow_new_master().map_err(|error| self.connection_failure(error))?;
+                }
+            }
         }
     }
 

@@ -27,6 +27,8 @@ pub(crate) struct StdinSender {
     reopened: Option<OwnedFd>,
     /// The credit that opened the latest stream, and its window.
     stream: Option<(StreamCredit, StreamWindow)>,
+    /// From the loss of a master until the next credit, which says what the agent has.
+    pub is_suspended: bool,
     /// It is readable when the offer, the source or anything that is [watched](Self::watch) has something to read.
     poller: OwnedFd,
 }
@@ -36,7 +38,15 @@ impl StdinSender {
     pub fn new(descriptor: OwnedFd, runs_once: bool) -> io::Result<Self> {
         let (source, poller) = (PeekableStdin::new(descriptor)?, epoll::create(CreateFlags::CLOEXEC)?);
         let offer = (source.is_seekable() || runs_once).then(DescriptorOffer::new).and_then(Result::ok);
-        let sender = Self { source, offer, was_opened: false, reopened: None, stream: None, poller };
+        let sender = Self {
+            source,
+            offer,
+            was_opened: false,
+            reopened: None,
+            stream: None,
+            is_suspended: false,
+            poller,
+        };
         if let Some(offer) = &sender.offer {
             sender.watch(offer.as_fd())?;
         }
@@ -75,13 +85,14 @@ impl StdinSender {
         self.stream.take_if(|(first, _)| (first.lease, first.stream) != (credit.lease, credit.stream));
         let (_, window) = self.stream.get_or_insert_with(|| (credit.clone(), StreamWindow::default()));
         window.on_credit(credit);
+        self.is_suspended = false;
         self.was_opened = true;
         self.reopened = None;
         self.source.consume_up_to(window.consumed())
     }
 
     /// Answers a request for the descriptor, and sends what the stream has room for.
-    pub fn send(&mut self, scheduler: &mut RunScheduler<'_>) -> io::Result<()> {
+    pub(super) fn send(&mut self, scheduler: &mut RunScheduler<'_>) -> io::Result<()> {
         while let Some(offer) = &self.offer
             && let Some(request) = offer.next_request()
         {
@@ -92,7 +103,7 @@ impl StdinSender {
             let _ = offer.answer(&request, self.reopened.as_ref().map_or(self.source.as_fd(), AsFd::as_fd));
         }
         let Some((StreamCredit { job, lease, stream, .. }, window)) = &mut self.stream else { return Ok(()) };
-        while !window.has_ended() && window.room() > 0 {
+        while !self.is_suspended && !window.has_ended() && window.room() > 0 {
             let (offset, most) = (window.sent(), limits::PIECE_BYTES.min(window.room() as usize));
             let (bytes, last) = match self.source.peek(offset, most)? {
                 Peeked::Bytes(bytes) => (bytes, false),

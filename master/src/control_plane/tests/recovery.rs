@@ -17,7 +17,7 @@ fn restart_with_running_task() -> (PlaneFixture, JobId) {
 
 fn surviving(job: JobId, attempt: u32) -> DurableMessage {
     let tasks = vec![Task { index: 0, attempt, input: Vec::new(), slot: 0 }];
-    DurableMessage::SurvivingTasks(SurvivingTasks { lease: LEASE, job, tasks, last: true })
+    DurableMessage::SurvivingTasks(SurvivingTasks { lease: LEASE, job, tasks, last: true, run_key: 0 })
 }
 
 #[test]
