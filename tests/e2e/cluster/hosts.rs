@@ -232,5 +232,5 @@ fn an_agent_notices_that_the_host_of_a_stalled_master_has_gone() {
     sleep.wait_for(1);
     master.sh("ip link set v1 nomaster");
     agent.process.wait_for_log("left the cluster");
-    sleep.wait_for(0);
+    assert_eq!(sleep.running(), 1, "the task is kept for the next master");
 }

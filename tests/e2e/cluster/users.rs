@@ -144,8 +144,18 @@ enum Verdict {
 
 fn verdict(mut link: Link, message: &Message) -> Verdict {
     link.send(message.clone());
-    let has_no_answer =
-        ["Inputs", "Credit", "Cancel", "Demand", "Release", "CloseClaim", "Heartbeat", "StreamData", "Lend"];
+    let has_no_answer = [
+        "Inputs",
+        "Credit",
+        "Cancel",
+        "Demand",
+        "Release",
+        "CloseClaim",
+        "Heartbeat",
+        "StreamData",
+        "Lend",
+        "Checkpoint",
+    ];
     if has_no_answer.contains(&message.name()) {
         link.send(AskImages::default());
     }
@@ -185,7 +195,7 @@ fn every_message_is_heard_from_its_roles_and_from_no_other() {
 fn a_tasks_token_is_heard_only_for_what_ends_with_its_connection() {
     let cluster = cluster(&[1]);
     let (_task, access) = super::nested::task_with_access(&cluster, "");
-    let open = "AskImages ListAgents Submit Inputs Credit Cancel StreamData OpenClaim Demand Release CloseClaim Heartbeat Lend";
+    let open = "AskImages ListAgents Submit Inputs Credit Cancel StreamData OpenClaim Demand Release CloseClaim Heartbeat Lend Checkpoint";
     for (roles, message) in rules() {
         let is_detached = matches!(&message, Message::Submit(it) if it.detach.is_some());
         let expected = match roles[..] {

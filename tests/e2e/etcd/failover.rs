@@ -53,16 +53,18 @@ fn a_killed_leader_costs_no_task_no_output_no_service_and_no_token() {
 #[test]
 fn a_paused_leader_is_left_and_stands_by_when_it_wakes() {
     let Some(etcd) = etcd(1, &[]) else { return };
-    let (cluster, scratch) = (elected(&etcd, 1, &format!("{LEASE} --agent-timeout 1h")), Scratch::new());
+    let (mut cluster, scratch) = (elected(&etcd, 1, &format!("{LEASE} --agent-timeout 1h")), Scratch::new());
     let job = gated_job(&cluster, &scratch);
+    cluster.add_agent("b", &["--cpus", "0.5"]);
     // It has no timeout that would end its wait.
-    let attached = on(&cluster, "--cpus 9", &["true"]).start();
-    attached.process.wait_for_log("can't run on any agent");
+    let script = format!("echo >> {}; {}; echo out", scratch.file("attached"), scratch.gate("go"));
+    let attached = on(&cluster, "--cpus 0.5 --count 3 --shell", &[&script]).start();
+    scratch.wait_for("attached");
 
     cluster.master.signal(Signal::STOP);
     scratch.create("go");
     assert_each_ran_once(&cluster, &scratch, &job);
-    attached.finish().exits(125);
+    assert_eq!((attached.finish().exits(0).stdout, scratch.lines("attached").len()), ("out\n".repeat(3), 3));
     cluster.master.signal(Signal::CONT);
     cluster.master.wait_for_log(&format!("stands by, and {} leads", cluster.standbys[0].logged("listen")));
     assert_each_ran_once(&cluster, &scratch, &job);
