@@ -53,7 +53,10 @@ pub enum AgentEvent {
     /// The session has ended, and the next one will have this number.
     SessionEnded(SessionNumber),
     /// Recall the leases that direct clients still have from former sessions.
-    RecallFormerLeases,
+    RecallFormerLeases {
+        /// Actors stay, unless the agent drains or retires.
+        spares_actors: bool,
+    },
     /// How long the master lets a host be silent.
     SilenceLimit(Duration),
     /// This user may no longer run tasks.

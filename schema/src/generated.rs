@@ -20019,6 +20019,7 @@ impl<'a> ::flatbuffers::Follow<'a> for AgentLost<'a> {
 impl<'a> AgentLost<'a> {
   pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
   pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HAS_LEFT: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20032,6 +20033,7 @@ impl<'a> AgentLost<'a> {
     let mut builder = AgentLostBuilder::new(_fbb);
     builder.add_agent(args.agent);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_has_left(args.has_left);
     builder.finish()
   }
 
@@ -20050,6 +20052,14 @@ impl<'a> AgentLost<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AgentLost::VT_NAME, None)}
   }
+  /// The agent was leaving, and has hung up by itself. Its last reports may still be on their way to the client.
+  #[inline]
+  pub fn has_left(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AgentLost::VT_HAS_LEFT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentLost<'_> {
@@ -20060,6 +20070,7 @@ impl ::flatbuffers::Verifiable for AgentLost<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("agent", Self::VT_AGENT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<bool>("has_left", Self::VT_HAS_LEFT, false)?
      .finish();
     Ok(())
   }
@@ -20067,6 +20078,7 @@ impl ::flatbuffers::Verifiable for AgentLost<'_> {
 pub struct AgentLostArgs<'a> {
     pub agent: u64,
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub has_left: bool,
 }
 impl<'a> Default for AgentLostArgs<'a> {
   #[inline]
@@ -20074,6 +20086,7 @@ impl<'a> Default for AgentLostArgs<'a> {
     AgentLostArgs {
       agent: 0,
       name: None,
+      has_left: false,
     }
   }
 }
@@ -20090,6 +20103,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentLostBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AgentLost::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_has_left(&mut self, has_left: bool) {
+    self.fbb_.push_slot::<bool>(AgentLost::VT_HAS_LEFT, has_left, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentLostBuilder<'a, 'b, A> {
@@ -20111,6 +20128,7 @@ impl ::core::fmt::Debug for AgentLost<'_> {
     let mut ds = f.debug_struct("AgentLost");
       ds.field("agent", &self.agent());
       ds.field("name", &self.name());
+      ds.field("has_left", &self.has_left());
       ds.finish()
   }
 }

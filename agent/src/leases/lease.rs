@@ -40,6 +40,8 @@ pub(super) struct AgentLease {
     pub run_key: u64,
     /// Whether the holder has said that others wait for slots which its blocked tasks hold.
     pub is_contended: bool,
+    /// Whether its direct client has said that its actor has ended.
+    pub is_released: bool,
     /// The longest time from SIGTERM to SIGKILL of any job that it has had.
     pub grace: Duration,
     /// Whether its job has agreed to evictions.
@@ -62,6 +64,7 @@ impl AgentLease {
             job: None,
             run_key: 0,
             is_contended: false,
+            is_released: false,
             grace: Duration::ZERO,
             may_be_evicted: false,
             deadline: None,
@@ -72,6 +75,12 @@ impl AgentLease {
     /// Whether its tasks go on without a master, for the next one to take over.
     pub fn outlasts_sessions(&self) -> bool {
         matches!(self.kind, LeaseKind::DurableTasks(_)) || self.order.class == Class::Service
+    }
+
+    /// Whether it stays when its session has ended, since its executor has state that its client still wants.
+    pub fn keeps_actor(&self) -> bool {
+        let is_actor = matches!(&self.kind, LeaseKind::Calls(calls) if calls.pool.is_actor);
+        is_actor && self.holder.is_some() && !self.is_released && self.order.class != Class::Revocable
     }
 
     /// Whether it is of a kind that has timers and effects of its own.

@@ -158,6 +158,10 @@ impl LeaseTable {
             HolderToAgent::WantExecutors(it) => it.lease,
             HolderToAgent::KillCall(it) => it.lease,
             HolderToAgent::Nested(it) => it.lease,
+            HolderToAgent::Release(release) => {
+                self.on_released(conn, release.lease, io);
+                return Ok(());
+            }
             HolderToAgent::Heartbeat(_) => {
                 self.on_heartbeat(conn, io.now());
                 return Ok(());
@@ -363,6 +367,19 @@ impl LeaseTable {
         self.schedule.set_deadline(lease, deadline);
         for effect in effects {
             self.peers.carry_out(lease, effect, io);
+        }
+    }
+
+    /// The master recalls the lease too, unless that is from a former session.
+    fn on_released(&mut self, conn: ConnId, id: LeaseId, io: &mut Io) {
+        let Some(lease) = self.leases.get_mut(&id).filter(|it| it.holder == Some(conn) && it.order.direct)
+        else {
+            return;
+        };
+        lease.is_released = true;
+        if lease.is_former {
+            self.peers.recall(lease, io);
+            self.schedule.on_changed(lease);
         }
     }
 
@@ -734,6 +751,9 @@ impl LeaseTable {
         self.end_session(holder);
         for (&id, lease) in self.leases.iter_mut().filter(|(_, lease)| lease.holder == Some(holder)) {
             lease.disconnect();
+            if lease.is_former {
+                self.peers.recall(lease, io);
+            }
             self.schedule.on_changed(lease);
             self.peers.send_to_launcher(Kill { lease: id, gently: self.is_stopping, index: None }, io);
         }
@@ -763,8 +783,11 @@ impl LeaseTable {
     }
 
     /// Recalls the leases that direct clients still have from former sessions. The master grants new ones.
-    pub fn recall_former_leases(&mut self, io: &mut Io) {
+    pub fn recall_former_leases(&mut self, spares_actors: bool, io: &mut Io) {
         for lease in self.leases.values_mut().filter(|lease| lease.is_former && lease.order.direct) {
+            if spares_actors && lease.keeps_actor() {
+                continue;
+            }
             self.peers.recall(lease, io);
             self.schedule.on_changed(lease);
         }

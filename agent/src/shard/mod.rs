@@ -102,7 +102,9 @@ impl Shard for AgentShard {
                     self.tell(PRIMARY_SHARD, AgentEvent::Broken(session, format!("the master: {error}")), io);
                 }
             }
-            AgentEvent::RecallFormerLeases => self.leases.recall_former_leases(io),
+            AgentEvent::RecallFormerLeases { spares_actors } => {
+                self.leases.recall_former_leases(spares_actors, io)
+            }
             AgentEvent::SilenceLimit(limit) => self.leases.silence_limit = limit,
             AgentEvent::UserRevoked(user) => self.leases.on_user_revoked(&user, io),
             AgentEvent::Stop => self.on_stop(io),
@@ -306,6 +308,9 @@ impl AgentShard {
             Message::RevokeUser(user) if gives_orders => {
                 self.tell_all(|| AgentEvent::UserRevoked(user.name.clone()), io)
             }
+            Message::Drain(_) if gives_orders => {
+                self.tell_all(|| AgentEvent::RecallFormerLeases { spares_actors: false }, io)
+            }
             Message::Readers(change) if gives_orders => {
                 self.workers.dialer.push(DialRequest::Readers(change))
             }
@@ -342,7 +347,8 @@ impl AgentShard {
         self.on_master_connected(master_shard, conn, io);
         if !self.session_number.is_first() {
             io.send(conn, vacant);
-            self.tell_all(|| AgentEvent::RecallFormerLeases, io);
+            let spares_actors = !self.session().retirement.is_retiring;
+            self.tell_all(|| AgentEvent::RecallFormerLeases { spares_actors }, io);
         }
         // The store shard wants to hear of surviving tasks, and may ask for logs. Agents that have neither stay away, so
         // that a restarted master's handshakes are spread over its shards.
@@ -509,12 +515,10 @@ impl AgentShard {
         }
     }
 
-    /// With no master to recall the leases of direct clients, the agent does so itself.
+    /// No master recalls the leases that direct clients have from former sessions, so the agent does.
     fn announce_retirement(&mut self, io: &mut Io) {
-        match self.master() {
-            Some(master) => io.send(master, Retire::default()),
-            None => self.tell_all(|| AgentEvent::RecallFormerLeases, io),
-        }
+        self.send_to_master(Retire::default(), io);
+        self.tell_all(|| AgentEvent::RecallFormerLeases { spares_actors: false }, io);
     }
 
     /// The master echoes a `Retire` once it has acted on all that came before.

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use kaon_image::{Blob, BlobSource};
 use kaon_schema::Template;
@@ -53,12 +53,12 @@ impl Bundle {
 }
 
 /// The files of a run or a pool. The master keeps them while this lives, and a later master can be sent them again.
-pub(super) struct HeldBundle {
+pub(crate) struct HeldBundle {
     pub bundle: Bundle,
     packed: (File, Blob),
     name: PathBuf,
     purpose: BlobUse,
-    connection: RetryingConnection,
+    connection: Mutex<RetryingConnection>,
 }
 
 impl HeldBundle {
@@ -66,16 +66,23 @@ impl HeldBundle {
     pub fn send(paths: &[PathBuf], purpose: BlobUse, connection: RetryingConnection) -> Result<Self, Error> {
         let packed = kaon_image::bundle::pack(Path::new(""), paths, &connection.connector().token)
             .map_err(BadJob::image)?;
-        let mut held =
+        let connection = Mutex::new(connection);
+        let held =
             Self { bundle: Bundle(to_wire(&packed.1)), packed, name: paths[0].clone(), purpose, connection };
         held.upload()?;
         Ok(held)
     }
 
     /// Sends what the master lacks.
-    pub fn upload(&mut self) -> Result<(), Error> {
+    pub fn upload(&self) -> Result<(), Error> {
         let packed = (self.packed.0.try_clone().map_err(Error::Exhausted)?, self.packed.1.clone());
-        Bundle::upload(packed, &self.name, self.purpose, &mut self.connection).map(drop)
+        Bundle::upload(
+            packed,
+            &self.name,
+            self.purpose,
+            &mut self.connection.lock().unwrap_or_else(PoisonError::into_inner),
+        )
+        .map(drop)
     }
 }
 

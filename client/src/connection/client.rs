@@ -2,6 +2,7 @@
 //!
 //! The methods that start those are with them: `run` in `run/`, `into_pool` in `calls/`, and `jobs` in `jobs/`.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{GREETING_TIMEOUT, Link};
@@ -18,7 +19,7 @@ pub struct Client {
     pub(crate) link: Link,
     pub(crate) connector: Connector,
     /// The files of its job.
-    bundle: Option<HeldBundle>,
+    pub(crate) bundle: Option<Arc<HeldBundle>>,
     /// Only the client that started an embedded cluster has it.
     _embedded: Option<EmbeddedCluster>,
     /// The id of the process that connected. A forked child's copy must not end the connection.
@@ -126,7 +127,7 @@ impl Client {
         let files = job.shared_files()?;
         if !files.is_empty() {
             job.check()?;
-            self.bundle = Some(HeldBundle::send(&files, purpose, self.line()?)?);
+            self.bundle = Some(Arc::new(HeldBundle::send(&files, purpose, self.line()?)?));
         }
         Ok(())
     }
@@ -136,7 +137,7 @@ impl Client {
         self.link.hang_up();
         self.connector = self.connector.reloaded();
         let link = self.connector.dial(STORE_SHARD)?;
-        if let Some(held) = &mut self.bundle {
+        if let Some(held) = &self.bundle {
             held.upload()?;
         }
         self.link = link;

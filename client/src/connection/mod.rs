@@ -10,7 +10,7 @@ pub mod embedded;
 mod retrying;
 pub(crate) mod upload;
 
-pub(crate) use self::bundle::Bundle;
+pub(crate) use self::bundle::{Bundle, HeldBundle};
 pub use self::client::Client;
 pub(crate) use self::client::agents_once_joined;
 pub use self::connector::Options;

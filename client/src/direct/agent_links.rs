@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{DialError, Link, LinkError, Mailbox};
@@ -16,7 +16,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use super::ClaimKey;
 use super::agent_session::AgentSession;
 use super::poller::{DialResult, MAILBOX, MASTER, ReadySockets, SocketPoller, WAKE_SOCKETS};
-use crate::connection::Connector;
+use crate::connection::{Connector, HeldBundle};
 
 /// How long an agent that can't be reached is left alone.
 const AVOIDANCE_TIME: Duration = Duration::from_secs(5);
@@ -174,8 +174,13 @@ impl AgentLinks {
         }
     }
 
-    /// Dials until the master answers, or this is dropped.
-    pub fn redial_master(&mut self, lost: &Link, connector: Connector) -> io::Result<()> {
+    /// Dials until the master answers and has the job's files, or this is dropped.
+    pub fn redial_master(
+        &mut self,
+        lost: &Link,
+        connector: Connector,
+        files: Weak<HeldBundle>,
+    ) -> io::Result<()> {
         epoll::delete(&*self.poller.epoll, lost)?;
         lost.hang_up();
         let mailbox = self.poller.waker.clone();
@@ -183,6 +188,8 @@ impl AgentLinks {
             while mailbox.deliver(Vec::new()) {
                 match connector.reloaded().dial(u32::from_le_bytes(kaon_runtime::tls::random())) {
                     Ok(link) => {
+                        // Without them, only an agent that has no copy can't run the job, and it says so.
+                        let _ = files.upgrade().map(|files| files.upload());
                         mailbox.deliver(vec![DialResult::Master(link)]);
                         return;
                     }
@@ -200,13 +207,15 @@ impl AgentLinks {
     }
 
     /// Drops an agent by name, because it gets another id each time that the master starts.
-    pub fn drop_named(&mut self, name: &str) {
+    pub fn drop_named(&mut self, name: &str, has_left: bool) {
         for agent in Vec::from_iter(self.agents.keys().copied().filter(|&agent| self.name(agent) == name)) {
-            // The master's message can overtake the last reports of an agent that has stopped.
             while self.is_readable(agent) {
                 self.read_agent(agent);
             }
-            self.drop_agent(agent);
+            // The master's message can overtake an agent's last reports. The end of its connection comes behind them.
+            if !has_left || self.leases.values().all(|&(on, _)| on != agent) {
+                self.drop_agent(agent);
+            }
         }
     }
 

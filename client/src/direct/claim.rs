@@ -48,6 +48,8 @@ pub(crate) struct HeldClaim {
     pub(super) kind: ClaimKind,
     /// Absent while the master is away, and until it has answered.
     pub(super) id: Option<ClaimId>,
+    /// Whether it is an actor's, in a lease that the present master has not granted.
+    pub(super) has_former_lease: bool,
     pub(super) supply: Option<Supply>,
     /// The dispatcher's last demand.
     pub(super) wanted_slots: u32,
@@ -73,6 +75,7 @@ impl HeldClaim {
             successes: Vec::new(),
             kind,
             id: None,
+            has_former_lease: false,
             supply: None,
             wanted_slots: 0,
             unwanted_agents: Vec::new(),
@@ -119,11 +122,16 @@ impl HeldClaim {
         self.id = Some(id);
         self.wanted_slots = 0;
         self.unwanted_agents.clear();
-        self.dispatcher.on_new_claim();
+        if !self.has_former_lease {
+            self.dispatcher.on_new_claim();
+        }
     }
 
     /// Returns why no agent fits, if that is new.
     pub(super) fn on_supply(&mut self, supply: Supply, job: JobId) -> Option<Unfit> {
+        if self.has_former_lease {
+            return None;
+        }
         // An actor stays where it is, however its calls fare there.
         let most = if self.kind == ClaimKind::Tasks { u32::MAX } else { 1 };
         self.dispatcher.on_supply(supply.fitting.min(most) as usize);
@@ -148,7 +156,10 @@ impl HeldClaim {
         match message {
             AgentToHolder::Leased(leased) => {
                 match self.kind {
-                    ClaimKind::NewActor if leased.slots > 0 => self.kind = ClaimKind::Actor(leased.lease),
+                    ClaimKind::NewActor if leased.slots > 0 => {
+                        self.kind = ClaimKind::Actor(leased.lease);
+                        self.has_former_lease = self.id != Some(leased.claim);
+                    }
                     ClaimKind::Actor(_) if !is_actors => return None,
                     // The call that runs may still end well.
                     ClaimKind::Actor(_) => self.is_stopped |= leased.slots == 0,
@@ -196,5 +207,4 @@ impl HeldClaim {
     }
 }
 
-const RECALLED: &str =
-    "its agent took its slot back, as it does when it drains or stops, or the master restarts";
+const RECALLED: &str = "its agent took its slot back, as it does when it drains or stops";

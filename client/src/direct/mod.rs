@@ -15,6 +15,7 @@ mod poller;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use kaon_calls::CallQueue;
@@ -30,8 +31,8 @@ use self::agent_links::{AgentLinks, LinkEvent};
 use self::claim::ClaimKind;
 pub(crate) use self::claim::{ClaimKey, HeldClaim, HolderEvent};
 pub(crate) use self::poller::{ReadySockets, SocketPoller};
-use crate::connection::{Connector, MASTER_TIMEOUT};
-use crate::{Denial, Error};
+use crate::connection::{Connector, HeldBundle, MASTER_TIMEOUT};
+use crate::{Client, Denial, Error};
 
 /// The claim that a holder is opened with.
 pub(crate) const FIRST_CLAIM: ClaimKey = ClaimKey(0);
@@ -60,6 +61,8 @@ pub(crate) struct DirectHolder {
     /// Has all its leases on one agent go to one shard, to which it has one connection.
     affinity: u32,
     connector: Connector,
+    /// For a later master.
+    files: Weak<HeldBundle>,
     /// Since when the master has been away, and why.
     outage: Option<(Instant, String)>,
     next_paused_beat: Instant,
@@ -75,12 +78,9 @@ pub(crate) struct DirectHolder {
 /// What its run or its pool asks.
 impl DirectHolder {
     /// `store_secret` is empty for a client that has no values.
-    pub fn open(
-        master: &mut Link,
-        submit: Submit,
-        connector: Connector,
-        store_secret: String,
-    ) -> Result<Self, Error> {
+    pub fn open(client: &mut Client, submit: Submit, store_secret: String) -> Result<Self, Error> {
+        let files = client.bundle.as_ref().map(Arc::downgrade).unwrap_or_default();
+        let (master, connector) = (&mut client.link, client.connector.clone());
         check_confinement(&connector, &submit)?;
         // It is never 0, which would leave the choice of an agent's shard to the master.
         let affinity = u32::from_le_bytes(kaon_runtime::tls::random()).max(1);
@@ -105,6 +105,7 @@ impl DirectHolder {
             job,
             affinity,
             connector,
+            files,
             outage: None,
             next_paused_beat: now,
             reconnect_deadline: None,
@@ -146,6 +147,10 @@ impl DirectHolder {
         self.claims[place].is_stopped = true;
         if !std::mem::replace(&mut self.claims[place].is_closed, true) {
             self.tell_master(place, master, |claim| CloseClaim { claim });
+            // The lease may be an earlier master's, which only its agent can end.
+            if let ClaimKind::Actor(lease) = self.claims[place].kind {
+                self.agents.send_by_lease(lease, Release { lease, ..Release::default() }.into());
+            }
         }
     }
 
@@ -433,12 +438,12 @@ impl DirectHolder {
 
 /// The master.
 impl DirectHolder {
-    /// The leases go on. A new master recalls them, and grants others.
+    /// The leases go on. Once there is a new master, their agents recall all but those of actors, and it grants others.
     fn on_master_lost(&mut self, cause: LinkError, master: &Link, now: Instant) -> Result<(), LinkError> {
         let why = cause.to_string();
         match Error::Link(cause) {
             error if self.connector.is_worth_redialing(&error) => {
-                self.agents.redial_master(master, self.connector.clone())?
+                self.agents.redial_master(master, self.connector.clone(), self.files.clone())?
             }
             Error::Link(cause) => return Err(cause),
             _ => unreachable!("it was just made"),
@@ -449,6 +454,7 @@ impl DirectHolder {
         for claim in &mut self.claims {
             claim.id = None;
             claim.dispatcher.is_cut_off = true;
+            claim.has_former_lease = matches!(claim.kind, ClaimKind::Actor(_));
         }
         Ok(())
     }
@@ -457,7 +463,8 @@ impl DirectHolder {
         *master = link;
         self.outage = None;
         self.next_beat = now;
-        for claim in self.claims.iter().filter(|claim| claim.wants_leases()) {
+        // An actor wants no lease, but lends the cpus of the one that it has.
+        for claim in self.claims.iter().filter(|claim| !claim.is_stopped) {
             master.send(claim.terms(self.affinity));
             self.opening.push_back(claim.key);
         }
@@ -488,7 +495,7 @@ impl DirectHolder {
                         self.end_claim(place, format!("the master refuses: {}", denied.message), master, now);
                     }
                 }
-                MasterToClient::AgentLost(lost) => self.agents.drop_named(&lost.name),
+                MasterToClient::AgentLost(lost) => self.agents.drop_named(&lost.name, lost.has_left),
                 MasterToClient::Notice(notice) => self.notify(notice.message),
                 _ => {}
             }
@@ -526,7 +533,7 @@ impl DirectHolder {
         let claim = &self.claims[place];
         let avoid =
             claim.unwanted_agents.iter().copied().chain(self.agents.avoided()).map(|agent| agent.0).collect();
-        let slots = claim.wanted_slots;
+        let slots = if claim.has_former_lease { 0 } else { claim.wanted_slots };
         self.tell_master(place, master, |claim| Demand { claim, slots, avoid });
     }
 }

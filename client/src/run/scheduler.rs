@@ -32,8 +32,7 @@ impl<'a> RunScheduler<'a> {
         let mut scheduler = Self { client, holder: None, is_lending, record: None, outage: None };
         let client = &mut *scheduler.client;
         if is_direct {
-            let holder =
-                DirectHolder::open(&mut client.link, submit, client.connector.clone(), String::new())?;
+            let holder = DirectHolder::open(client, submit, String::new())?;
             return Ok((scheduler.holder.insert(Box::new(holder)).job(), scheduler));
         }
         if client.is_embedded() {

@@ -23,7 +23,11 @@ use crate::metrics::AllocatorMeter;
 pub(crate) enum AllocatorMail {
     AgentJoined(Arc<JoinedAgent>),
     /// Each shard that had a connection to it may say so, and why.
-    AgentLost(AgentId, String),
+    AgentLost {
+        agent: AgentId,
+        why: String,
+        has_hung_up: bool,
+    },
     AgentRetires {
         agent: AgentId,
         is_stopping: bool,
@@ -246,7 +250,7 @@ impl AllocatorLoop {
                 AllocatorMail::AgentJoined(member) if member.has_past => {
                     _ = recovery.unreported.insert(member.id)
                 }
-                AllocatorMail::Vacant(agent, _) | AllocatorMail::AgentLost(agent, _) => {
+                AllocatorMail::Vacant(agent, _) | AllocatorMail::AgentLost { agent, .. } => {
                     _ = recovery.unreported.remove(agent)
                 }
                 AllocatorMail::Recovered => recovery.awaits_agents = false,
@@ -273,7 +277,7 @@ impl AllocatorLoop {
                     self.set_drain_state(id, DrainState::Drained);
                 }
             }
-            AllocatorMail::AgentLost(agent, why) => {
+            AllocatorMail::AgentLost { agent, why, has_hung_up } => {
                 let Some((member, drain_state)) = members.remove(&agent) else { return };
                 let name = &member.info.name;
                 match drain_state {
@@ -288,7 +292,8 @@ impl AllocatorLoop {
                     _ => tracing::warn!(agent = name, "agent {name} is lost: {why}"),
                 }
                 allocator.on_agent_lost(agent);
-                shards.broadcast(|| ShardEvent::AgentLost(agent).into());
+                let has_left = has_hung_up && drain_state == DrainState::Retiring;
+                shards.broadcast(|| ShardEvent::AgentLost { agent, has_left }.into());
             }
             AllocatorMail::Users(users) => {
                 allocator.on_users(&users);

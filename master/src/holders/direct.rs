@@ -19,7 +19,7 @@ use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Reso
 
 use super::dispatchers::{CLAIMS_PER_CLIENT, RunRefusal};
 use super::wait_notice::WaitNotice;
-use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
+use super::{Caller, ClusterEvent, DEPOSAL_TIME, LeaseHolder, ShardState};
 use crate::allocator::{AllocatorMail, ClaimTerms, TaskClient, TaskClientEvent};
 
 /// How long new slots are safe from recall. It is time to dial the agent, start an executor and use it.
@@ -71,6 +71,10 @@ pub(crate) struct DirectClaims {
     recall_delays: VecDeque<(Instant, ClaimId, LeaseId)>,
     /// The claims that have not had a lease yet.
     unserved: BTreeMap<ClaimId, WaitNotice>,
+    /// What the clients have yet to be told, each with its time.
+    lost_agents: VecDeque<(Instant, AgentLost)>,
+    /// The clients whose claims have yet to be closed, each with its time.
+    departures: VecDeque<(Instant, ConnId)>,
     next_heartbeat_check: Option<Instant>,
     supply_changed: bool,
     /// An embedded cluster has few cpus and one user, so its actors take none from other work.
@@ -146,6 +150,41 @@ impl DirectClaims {
     pub fn on_resized(&mut self, id: ClaimId, lease: LeaseId, now: Instant) {
         self.unserved.remove(&id);
         self.recall_delays.push_back((now + RECALL_DELAY, id, lease));
+    }
+
+    /// An agent that has moved to a later leader still serves its clients. So a leader that may have been deposed waits to
+    /// find out.
+    pub fn on_agent_removed(&mut self, agent: AgentId, has_left: bool, shard: &mut ShardState) {
+        if !self.clients.is_empty() {
+            let due = if shard.may_be_deposed() { shard.now + DEPOSAL_TIME } else { shard.now };
+            self.lost_agents
+                .push_back((due, AgentLost { agent, name: shard.agents.name(agent).into(), has_left }));
+            self.tell_of_lost_agents(shard);
+        }
+    }
+
+    fn has_actor(&self, conn: ConnId) -> bool {
+        self.clients.get(&conn).is_some_and(|client| client.claims.values().any(|claim| claim.is_actor))
+    }
+
+    fn on_client_left(&mut self, conn: ConnId, shard: &mut ShardState) {
+        for id in self.clients.remove(&conn).unwrap_or_default().claims.into_keys() {
+            self.owners.remove(&id);
+            shard.close_claim(id);
+        }
+    }
+
+    fn tell_of_lost_agents(&mut self, shard: &mut ShardState) {
+        while self.lost_agents.front().is_some_and(|(due, _)| *due <= shard.now)
+            && let Some((_, lost)) = self.lost_agents.pop_front()
+        {
+            // Clients know an agent by its name, and would give up the leases of its next session too.
+            if shard.agents.named(&lost.name).is_none() {
+                for &conn in self.clients.keys() {
+                    shard.effects.tell_client(conn, lost.clone());
+                }
+            }
+        }
     }
 
     /// Passes a lease to its client, now that the agent is ready for it.
@@ -273,21 +312,13 @@ impl LeaseHolder for DirectClaims {
     fn on_event(&mut self, event: ClusterEvent<'_>, shard: &mut ShardState) {
         self.supply_changed |= event.changes_supply();
         match event {
-            ClusterEvent::AgentRemoved(agent) => {
-                for &conn in self.clients.keys() {
-                    shard
-                        .effects
-                        .tell_client(conn, AgentLost { agent, name: shard.agents.name(agent).into() });
-                }
-            }
             ClusterEvent::ContentionChanged => self.supply_changed = true,
             ClusterEvent::WaitReason(claim, reason) => self.on_wait_reason(claim, reason, shard),
-            ClusterEvent::ClientLeft(conn) => {
-                for id in self.clients.remove(&conn).unwrap_or_default().claims.into_keys() {
-                    self.owners.remove(&id);
-                    shard.close_claim(id);
-                }
+            // It may have moved to a later leader, and closing its claims would end its actors.
+            ClusterEvent::ClientLeft(conn) if shard.may_be_deposed() && self.has_actor(conn) => {
+                self.departures.push_back((shard.now + DEPOSAL_TIME, conn))
             }
+            ClusterEvent::ClientLeft(conn) => self.on_client_left(conn, shard),
             _ => {}
         }
     }
@@ -305,7 +336,19 @@ impl LeaseHolder for DirectClaims {
         if std::mem::take(&mut self.supply_changed) {
             self.tell_supply(shard);
         }
+        while let Some(&(due, conn)) = self.departures.front()
+            && due <= shard.now
+        {
+            self.departures.pop_front();
+            self.on_client_left(conn, shard);
+        }
+        let departure_due = self.departures.front().map(|&(due, _)| due);
+        self.tell_of_lost_agents(shard);
+        let lost_due = self.lost_agents.front().map(|&(due, _)| due);
         let recall_due = self.recall_delays.front().map(|&(due, ..)| due);
-        [recall_due, self.next_heartbeat_check, self.explain_long_waits(shard)].into_iter().flatten().min()
+        [recall_due, lost_due, departure_due, self.next_heartbeat_check, self.explain_long_waits(shard)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }

@@ -80,7 +80,11 @@ pub(crate) enum ShardEvent {
     Users(Arc<UserTable>),
     Term(Arc<Term>),
     AgentJoined(Arc<JoinedAgent>),
-    AgentLost(AgentId),
+    AgentLost {
+        agent: AgentId,
+        /// Whether it was retiring or stopping, and has hung up by itself.
+        has_left: bool,
+    },
     DrainState(AgentId, DrainState),
     /// A message to pass on to an agent that joined on this shard.
     Order(AgentId, Message),

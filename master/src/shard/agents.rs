@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use kaon_runtime::{ConnId, Io, LinkError};
-use kaon_schema::message::{Attach, Heartbeat, Join, Joined, Retire};
+use kaon_schema::message::{Attach, Drain, Heartbeat, Join, Joined, Retire};
 use kaon_schema::{AgentId, Message};
 
 use super::{MasterShard, dropped};
@@ -20,7 +20,7 @@ impl MasterShard {
         join.can_attach_later &= !self.master_has_gateway;
         let admission = self.membership.admit(join, io.now()).map_err(dropped)?;
         if let Some(earlier) = admission.replaces {
-            self.drop_agent(earlier, "it has joined again", io);
+            self.drop_agent(earlier, dropped("it has joined again"), io);
         }
         let info = &admission.agent.info;
         tracing::info!(agent = info.name, "agent {} joined with {}", info.name, info.resources);
@@ -63,22 +63,28 @@ impl MasterShard {
         if state == DrainState::Retiring && self.membership.has(agent) {
             self.send_to_agent(agent, Retire::default(), io);
         }
+        // No order can name an actor's lease of an earlier session.
+        let joined = self.state.agents.get(agent).filter(|it| it.has_past && it.keeps_runs);
+        if state == DrainState::Drained && joined.is_some() && self.membership.has(agent) {
+            self.send_to_agent(agent, Drain::default(), io);
+        }
         self.state.agents.set_drain_state(agent, state);
         self.tell_holders(ClusterEvent::DrainStateChanged(agent));
     }
 
     /// The allocator has heard, from any shard, that the agent is gone.
-    pub(super) fn on_agent_lost(&mut self, agent: AgentId, io: &mut Io) {
+    pub(super) fn on_agent_lost(&mut self, agent: AgentId, has_left: bool, io: &mut Io) {
         self.disconnect_agent(agent, "another of its connections ended".into(), io);
         self.state.agents.remove(agent);
         self.tell_holders(ClusterEvent::AgentRemoved(agent));
+        self.direct.on_agent_removed(agent, has_left, &mut self.state);
     }
 
     /// Disconnects an agent, and has the allocator tell every shard. Its tasks run elsewhere from then on.
-    pub(super) fn drop_agent(&mut self, agent: AgentId, why: impl ToString, io: &mut Io) {
-        let why = why.to_string();
+    pub(super) fn drop_agent(&mut self, agent: AgentId, cause: LinkError, io: &mut Io) {
+        let (why, has_hung_up) = (cause.to_string(), matches!(cause, LinkError::Closed));
         self.disconnect_agent(agent, why.clone(), io);
-        self.allocator.push(AllocatorMail::AgentLost(agent, why));
+        self.allocator.push(AllocatorMail::AgentLost { agent, why, has_hung_up });
     }
 
     pub(super) fn send_to_agent(&self, agent: AgentId, message: impl Into<Message>, io: &mut Io) {

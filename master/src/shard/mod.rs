@@ -250,7 +250,7 @@ impl Shard for MasterShard {
             ShardEvent::Store(reply) => self.with_control_plane(|plane| plane.on_store_reply(reply, now)),
             ShardEvent::Stop => self.with_control_plane(ControlPlane::stop),
             ShardEvent::AgentJoined(agent) => self.on_agent_joined(agent, io),
-            ShardEvent::AgentLost(agent) => self.on_agent_lost(agent, io),
+            ShardEvent::AgentLost { agent, has_left } => self.on_agent_lost(agent, has_left, io),
             ShardEvent::DrainState(agent, state) => self.on_drain_state(agent, state, io),
             ShardEvent::Order(agent, order) => self.send_to_agent(agent, order, io),
             ShardEvent::GatewayWorkDone(conn, result) => {
@@ -326,7 +326,7 @@ impl Shard for MasterShard {
     fn end_turn(&mut self, io: &mut Io) -> Option<Instant> {
         self.state.now = io.now();
         for agent in self.membership.sweep(self.state.now) {
-            self.drop_agent(agent, "it sent no heartbeat in time", io);
+            self.drop_agent(agent, dropped("it sent no heartbeat in time"), io);
         }
         let jobs_due = self.step_jobs();
         let gateway_due = self.step_gateway(io);

@@ -115,6 +115,8 @@ table! {
     AgentLost, AgentLostArgs {
         agent: AgentId,
         name: String,
+        /// The agent was leaving, and has hung up by itself. Its last reports may still be on their way to the client.
+        has_left: bool,
     }
 }
 

@@ -55,7 +55,7 @@ links! {
     /// From a lease's holder to its agent. The holder is a master's shard or a direct client.
     HolderToAgent {
         Assign, Tasks, TakeBack, Kill, Window, StreamData, EndRun, Piece, PieceTaken, Present, Heartbeat, WantExecutors,
-        OpenSession, Received, FreeValues, Nested, KillCall,
+        OpenSession, Received, FreeValues, Nested, KillCall, Release,
     }
 
     /// From an agent to a lease's holder.
@@ -64,7 +64,7 @@ links! {
     }
 
     /// From a master's shard to an agent, in addition to [`HolderToAgent`].
-    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, Delivered, ReadLog, Tunnel }
+    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, Delivered, Drain, ReadLog, Tunnel }
 
     /// From an agent to a master's shard, in addition to [`AgentToHolder`].
     AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, SurvivingTasks, Instances, LogPiece, Tunnel }

@@ -194,6 +194,27 @@ fn a_broken_connection_costs_no_call_no_value_and_no_actor() {
 }
 
 #[test]
+fn restarts_of_the_master_cost_no_actor_and_its_slot_still_comes_back() {
+    let mut cluster = cluster(&[3]);
+    let pool = pool(&cluster);
+    let [ended, drained] = [(); 2].map(|()| pool.actor("accumulate 0", &[]).unwrap());
+    let value = pool.put(piece(10)).unwrap();
+    for round in 1..=3 {
+        for actor in [&ended, &drained] {
+            assert_eq!(read(&actor.call("accumulate 0", &[&value]).unwrap()), 10 * round);
+        }
+        cluster.master.signal(rustix::process::Signal::KILL);
+        cluster.restart_master();
+        on(&cluster, "", &["true"]).finish().exits(0);
+    }
+    drop(ended);
+    on(&cluster, "--cpus 2", &["true"]).finish().exits(0);
+    assert_eq!(read(&drained.call("accumulate 0", &[]).unwrap()), 30);
+    about(&cluster, "drain a --wait").exits(0);
+    assert!(matches!(drained.call("accumulate 0", &[]).unwrap().get(), Err(CallError::ActorLost(..))));
+}
+
+#[test]
 fn an_actor_that_is_lost_says_so_and_what_depends_on_it_fails() {
     let cluster = cluster(&[2]);
     let pool = pool(&cluster);

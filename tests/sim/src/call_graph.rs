@@ -1,7 +1,7 @@
 //! A pool whose calls take each other's values, with the real table of values. None is computed again, since each call must
 //! have one result here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use fastrand::Rng;
@@ -15,6 +15,7 @@ use crate::truth::JobPlan;
 #[derive(Default)]
 pub struct CallGraph {
     table: ValueTable,
+    arguments: BTreeMap<u64, Vec<u64>>,
     /// Each value's key is its call's index.
     stores: BTreeSet<(u64, AgentId)>,
     started: BTreeSet<u64>,
@@ -26,6 +27,7 @@ impl CallGraph {
         for index in plan.indexes {
             let count = if index == 0 { 0 } else { rng.usize(..3) };
             let arguments = Vec::from_iter((0..count).map(|_| rng.u64(..index)));
+            graph.arguments.insert(index, arguments.clone());
             let call = NewCall { input: plan.input(index), arguments, returns: 1, ..NewCall::default() };
             graph.table.add_call(index, call, None);
         }
@@ -37,6 +39,12 @@ impl CallGraph {
         let answer = match agent.filter(|_| report.succeeded()) {
             Some(agent) => {
                 self.stores.insert((report.index, agent));
+                // Its executor has fetched them.
+                for &argument in &self.arguments[&report.index] {
+                    if self.stores.iter().any(|&(key, _)| key == argument) {
+                        self.stores.insert((argument, agent));
+                    }
+                }
                 Ok(vec![NewValue::Stored(StoreKey { key: report.index, size: 1 << (report.index % 28) })])
             }
             None => Err(CallError::Failed(Vec::new())),
@@ -80,7 +88,7 @@ impl CallGraph {
         for argument in &call.input.arguments {
             let Located::Stored { key, agents, .. } = argument else { panic!("no value here is small") };
             let is_there = agents.iter().any(|&agent| self.stores.contains(&(key.key, AgentId(agent))));
-            assert!(is_there, "a call starts without its argument");
+            assert!(is_there, "call {index} starts without its argument {argument:?}");
         }
         let preference = CallPreference { is_first, agent: call.preference };
         dispatcher.on_preferred_call(index, call.input.input, preference, now);

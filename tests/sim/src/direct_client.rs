@@ -25,9 +25,6 @@ struct AgentLink {
     /// The secrets that wait for the agent's welcome. Absent after that.
     unpresented: Option<Vec<String>>,
     leases: BTreeSet<LeaseId>,
-    /// When it is dropped, if the master has lost its agent. A real client first reads what the agent has sent, which
-    /// this model can only wait for.
-    drop_due: Option<Duration>,
 }
 
 /// The task that a client is part of. Such a client stays until the master has closed its connection and the task's lease
@@ -173,8 +170,6 @@ impl SimDirectClient {
             let absent = dispatcher.absent_agents();
             self.drop_agents(|agent, _| absent.contains(&agent), &mut dispatcher, net);
         }
-        let now = net.now;
-        self.drop_agents(|_, link| link.drop_due.is_some_and(|due| due <= now), &mut dispatcher, net);
         if let Some(due) = dispatcher.step(net.instant(), self.is_contended, &mut self.actions) {
             net.wake_at(self.node(), due);
         }
@@ -253,9 +248,8 @@ impl SimDirectClient {
             }
             Message::Granted(granted) => self.take_up(granted, agents, net),
             Message::AgentLost(lost) => {
-                for link in self.agents.values_mut().filter(|link| link.name == lost.name) {
-                    link.drop_due.get_or_insert(net.now + HEARTBEAT);
-                }
+                let may_report = |link: &AgentLink| lost.has_left && !link.leases.is_empty();
+                self.drop_agents(|_, link| link.name == lost.name && !may_report(link), dispatcher, net);
             }
             Message::Welcome(_) => {
                 if let (Some(parent), Some(conn)) = (&mut self.parent, self.master) {
@@ -288,13 +282,7 @@ impl SimDirectClient {
         net.send(conn, Hello { version: VERSION, oldest_version: VERSION, token: installed.secret });
         self.agents.insert(
             agent,
-            AgentLink {
-                name,
-                conn,
-                unpresented: Some(Vec::new()),
-                leases: [installed.lease].into(),
-                drop_due: None,
-            },
+            AgentLink { name, conn, unpresented: Some(Vec::new()), leases: [installed.lease].into() },
         );
     }
 

@@ -44,8 +44,7 @@ impl PoolCore {
     ) -> Result<Self, Error> {
         let base = job.to_submit_for_calls(client.is_embedded())?;
         let submit = client.with_files(job.spec.for_executors(&base)?);
-        let holder =
-            DirectHolder::open(&mut client.link, submit, client.connector.clone(), store_secret.clone())?;
+        let holder = DirectHolder::open(&mut client, submit, store_secret.clone())?;
         Ok(Self {
             holder,
             client,
