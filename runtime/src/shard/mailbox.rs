@@ -113,6 +113,11 @@ impl<M> Sender<M> {
         (Self { channel, waker: None, batch: Vec::new() }, receiver)
     }
 
+    /// The socket through which it wakes a [`Mailbox`]. It uses no other descriptor.
+    pub fn wake_socket(&self) -> Option<BorrowedFd<'_>> {
+        self.waker.as_ref().map(|waker| waker.write_end.as_fd())
+    }
+
     /// Adds to the next batch.
     pub fn push(&mut self, mail: M) {
         self.batch.push(mail);

@@ -40,7 +40,7 @@ pub struct Assignment {
     max_input_bytes: usize,
     pub(super) sets_threads: bool,
     /// Which entry of the path held the program, where all tasks run the same one.
-    pub(super) found_at: Option<Cell<usize>>,
+    pub(super) found_at: Option<Rc<Cell<usize>>>,
     /// Present if this is for one task, which starts in this folder.
     pub(crate) task_folder: Option<Rc<TaskFolder>>,
 }
@@ -110,7 +110,7 @@ impl Assignment {
             sets_threads |= entry.to_bytes().starts_with(THREADS);
             start += entry.count_bytes() + 1;
         }
-        let found_at = template.starts_alike().then(Cell::default);
+        let found_at = (template.starts_alike() || has_one_program(&template, path)).then(Rc::default);
         Self {
             job,
             root,
@@ -152,14 +152,18 @@ impl Assignment {
         let workdir = self
             .workdir()
             .map_or(WorkdirState::Plain, |it| WorkdirState::Ready(Rc::new(it.with_scratch(path))));
-        Self::in_folder(
+        let mut own = Self::in_folder(
             self.to_assign(),
             self.root.clone(),
             workdir,
             self.user.clone(),
             &self.agent,
             Some(Rc::new(folder)),
-        )
+        );
+        if has_one_program(&own.template, &own.path) {
+            own.found_at.clone_from(&self.found_at);
+        }
+        own
     }
 
     fn to_assign(&self) -> Assign {
@@ -333,4 +337,12 @@ impl Assignment {
             out.splice(..0, base_dir.iter().chain(slash).copied());
         }
     }
+}
+
+/// Whether the search for the program goes the same way for every task, whatever its directory holds.
+fn has_one_program(template: &Template, path: &[u8]) -> bool {
+    template.argv.first().is_some_and(|program| program.holes.is_empty())
+        && template.container.is_none()
+        && !template.env.iter().any(|entry| entry.text.starts_with(b"PATH="))
+        && path.split(|&byte| byte == b':').all(|dir| dir.starts_with(b"/"))
 }

@@ -192,7 +192,7 @@ impl ExecCommand {
 
     /// Which of `files` to try first. As a shell does, a job remembers where it found its program.
     pub fn likeliest_file(&self) -> usize {
-        self.assignment.found_at.as_ref().map_or(0, Cell::get)
+        self.assignment.found_at.as_ref().map_or(0, |at| at.get())
     }
 
     pub fn remember_file(&self, at: usize) {

@@ -160,6 +160,27 @@ pub(crate) unsafe fn keep_standard_descriptors() -> io::Result<()> {
     }
 }
 
+/// Gives this thread a descriptor table of its own, with the standard three and `kept` in it. If the kernel refuses, the
+/// table stays shared.
+///
+/// # Safety
+/// This thread may use no other descriptor that was opened before the call.
+pub(crate) unsafe fn keep_only_descriptor(kept: impl std::os::fd::AsRawFd) {
+    let (kept, unshare) = (kept.as_raw_fd() as usize, libc::CLOSE_RANGE_UNSHARE as usize);
+    // SAFETY: the caller has no use for what these close, and no other thread has the table by then.
+    unsafe {
+        if syscall(libc::SYS_close_range, [kept + 1, u32::MAX as usize, unshare]) != 0 {
+            if syscall(libc::SYS_unshare, [libc::CLONE_FILES as usize]) != 0 {
+                return;
+            }
+            close_listed(kept + 1);
+        }
+        for descriptor in 3..kept {
+            syscall(libc::SYS_close, [descriptor]);
+        }
+    }
+}
+
 /// Closes every descriptor from `first` on. Returns 0, or the negated error. A child may call it.
 ///
 /// # Safety

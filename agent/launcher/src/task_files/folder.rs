@@ -14,9 +14,6 @@ use super::globs::{self, FileStamps};
 use crate::environment::ProcessIdentity;
 use crate::process::assignment::Assignment;
 
-/// A larger file of the job's is shared with its other tasks.
-const MAX_COPIED_BYTES: u64 = 16 << 20;
-
 pub(super) struct FolderPlan {
     /// It is beside the job's folder.
     pub path: PathBuf,
@@ -114,7 +111,7 @@ impl FolderPlan {
                 } else if kind.is_symlink() {
                     std::os::unix::fs::symlink(fs::read_link(source)?, target)?;
                 } else {
-                    copy_or_link(&source, &target)?;
+                    copy_file(&source, &target)?;
                 }
             }
         }
@@ -143,15 +140,9 @@ impl FolderPlan {
     }
 }
 
-/// A program is linked too: a fork during its copy would hold it open for writing, and it would fail with `ETXTBSY`.
-fn copy_or_link(source: &Path, target: &Path) -> io::Result<()> {
-    let found = source.metadata()?;
-    let is_shared = found.len() > MAX_COPIED_BYTES || found.permissions().mode() & 0o100 != 0;
-    // Some file systems have no hard links.
-    if is_shared && fs::hard_link(source, target).is_ok() {
-        return Ok(());
-    }
+/// A hard link would let one task's write reach the others. The kernel shares the blocks where the file system can.
+fn copy_file(source: &Path, target: &Path) -> io::Result<()> {
     fs::copy(source, target)?;
     // That time is in the past, so a task's write changes it however coarse the clock is.
-    fs::File::open(target)?.set_modified(found.modified()?)
+    fs::File::open(target)?.set_modified(source.metadata()?.modified()?)
 }

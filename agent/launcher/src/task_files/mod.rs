@@ -6,6 +6,7 @@
 mod folder;
 mod globs;
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, Read};
 use std::os::fd::BorrowedFd;
@@ -24,6 +25,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use self::folder::FolderPlan;
 use self::globs::FileStamps;
 use crate::process::assignment::Assignment;
+use crate::sys::syscalls;
 use crate::tasks::queues::{Queued, Queues};
 
 /// The poller's token for the threads' mail.
@@ -87,6 +89,9 @@ struct Departure {
 }
 
 pub(crate) struct TaskFiles {
+    /// Its threads write the tasks' files, and [have descriptors of their own](use_own_descriptors).
+    writers: BlockingPool,
+    /// Its threads read and delete them.
     pool: Rc<BlockingPool>,
     sender: Sender<(u64, FileEvent)>,
     mailbox: Mailbox<(u64, FileEvent)>,
@@ -116,6 +121,7 @@ impl TaskFiles {
         let (sender, mailbox) = Mailbox::new()?;
         epoll::add(poller, &mailbox, EventData::new_u64(TOKEN), EventFlags::IN)?;
         Ok(Self {
+            writers: BlockingPool::new("kaon-files", MAX_THREADS, MAX_QUEUED),
             pool: Rc::new(BlockingPool::new("kaon-files", MAX_THREADS, MAX_QUEUED)),
             sender,
             mailbox,
@@ -137,7 +143,8 @@ impl TaskFiles {
         let (plan, (pieces, receiver)) =
             (Arc::new(FolderPlan::new(assignment, &queued.task)), mpsc::channel());
         let (own_plan, sender, tars) = (plan.clone(), self.sender.clone(), sources.len());
-        let spawned = self.pool.spawn(move || {
+        let spawned = self.writers.spawn(move || {
+            use_own_descriptors(&sender);
             let tar = |number| TarReader {
                 id,
                 pieces: &receiver,
@@ -364,6 +371,17 @@ impl Arrival {
     fn give_up(&mut self, outcome: Outcome, message: String) {
         self.failure.get_or_insert((outcome, message));
         self.pieces = None;
+    }
+}
+
+/// A child holds copies of the launcher's descriptors until its exec. If one of those were a program that is open for
+/// writing, that program's own task would fail with `ETXTBSY`.
+#[allow(unsafe_code)]
+fn use_own_descriptors(sender: &Sender<(u64, FileEvent)>) {
+    thread_local!(static HAS_OWN: Cell<bool> = const { Cell::new(false) });
+    if let Some(waker) = sender.wake_socket().filter(|_| !HAS_OWN.replace(true)) {
+        // SAFETY: a writer uses no descriptor of the launcher's but this one.
+        unsafe { syscalls::keep_only_descriptor(waker) };
     }
 }
 
