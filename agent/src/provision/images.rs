@@ -65,7 +65,7 @@ impl ImageFetcher {
             requests,
             self.config.keep,
             |request| self.on_request(request, &mut shards),
-            || self.collect(),
+            || self.collect(false),
         );
     }
 
@@ -77,10 +77,15 @@ impl ImageFetcher {
         let (fetcher, mut sender, wanted) = (self.clone(), shards.to(shard).clone(), want.clone());
         let queued = self.pool.spawn(move || {
             // That makes room, if the disk is short.
-            fetcher.collect();
-            let root = fetcher.fetch(&wanted);
+            fetcher.collect(false);
+            let mut root = fetcher.fetch(&wanted);
+            // An image's unpacked size isn't known ahead.
+            if root.as_ref().is_err_and(is_of_full_disk) {
+                fetcher.collect(true);
+                root = fetcher.fetch(&wanted);
+            }
             sender.send_blocking(fetcher.answer(wanted, root));
-            fetcher.collect();
+            fetcher.collect(false);
         });
         if let Err(error) = queued {
             shards.to(shard).send_blocking(self.answer(want, Err(error.into())));
@@ -171,17 +176,26 @@ impl ImageFetcher {
         AgentEvent::ForLauncher(answer.into())
     }
 
-    fn collect(&self) {
+    fn collect(&self, needs_room: bool) {
         let handover = HANDOVER.min(self.config.keep.max(Duration::from_secs(1)));
         self.handed_over
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .retain(|(since, _)| since.elapsed() < handover);
-        let keep = if super::is_disk_short(&self.config.cache_dir, 0) { handover } else { self.config.keep };
+        let keep = if needs_room || super::is_disk_short(&self.config.cache_dir, 0) {
+            handover
+        } else {
+            self.config.keep
+        };
         if let Err(error) = self.cache.collect(keep) {
             tracing::warn!(%error, "can't delete unused images");
         }
     }
+}
+
+/// The error has been worded on its way here.
+fn is_of_full_disk(error: &ProvisionError) -> bool {
+    error.to_string().contains(&std::io::Error::from_raw_os_error(libc::ENOSPC).to_string())
 }
 
 /// For an image's `StopSignal`: a number, or a name such as `SIGQUIT`, `quit` or `SIGRTMIN+3`.

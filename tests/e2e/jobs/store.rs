@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use kaon_schema::Message;
 use kaon_schema::message::{ImageBlob, PutBlob};
+use kaon_testbed::images::{Image, Layer};
 use kaon_testbed::{Cluster, TestUser, WAIT_LIMIT, wait_until};
 use rustix::process::Signal;
 
@@ -105,6 +106,42 @@ fn an_agents_cached_files_give_way_when_its_disk_is_short() {
             letter
         );
     }
+}
+
+#[test]
+fn an_agents_unused_images_give_way_when_its_disk_is_short() {
+    let Some(base) = Layer::busybox().filter(|_| !lacks_root()) else { return };
+    let image =
+        |name: &str, bytes| Image::new().layer(base.clone()).layer(Layer::new().file(name, noise(bytes)));
+    let with_old_image = |free_bytes: u64| {
+        let (disk, mut cluster) = (Disk(Scratch::new()), Cluster::start(KAON, &[]));
+        sh(&format!("mount -t tmpfs -o size=40m,mode=700 tmpfs {}", disk.0.file("")));
+        fs::create_dir(disk.0.path("cache")).unwrap();
+        std::os::unix::fs::symlink(disk.0.path("cache"), cluster.state_dir().join("unpacked")).unwrap();
+        cluster.add_agent("a", &[]);
+        import(&cluster, &image("old", 6 << 20), "old");
+        on(&cluster, "--image old", &["true"]).finish().exits(0);
+        let free = rustix::fs::statvfs(disk.0.path("")).unwrap();
+        disk.0.write("filler", vec![0; (free.f_bavail * free.f_frsize - free_bytes) as usize]);
+        (cluster, disk)
+    };
+    let runs = |cluster: &Cluster| {
+        // An image is spared for ten seconds after its last use, so there is no hurry.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        on(cluster, "--image new", &["true"]).finish().code == Some(0)
+    };
+    let has_old = |disk: &Disk| !sh(&format!("find {} -name old || true", disk.0.file(""))).stdout.is_empty();
+    // One disk has less than its reserve. The other has that, but no room for the next image.
+    let [(short, short_disk), (tight, tight_disk)] = [3 << 20, 5 << 20].map(with_old_image);
+    let mut number = 0;
+    wait_until("the old image to give way to small ones", || {
+        number += 1;
+        import(&short, &image("small", number), "new");
+        runs(&short) && !has_old(&short_disk)
+    });
+    import(&tight, &image("large", 7 << 20), "new");
+    wait_until("the old image to give way to a large one", || runs(&tight));
+    assert!(!has_old(&tight_disk));
 }
 
 #[test]
