@@ -155,11 +155,12 @@ class Job:
     def fetch(self, directory: Text = ".") -> list[Path]:
         """Gets the files of `returns` from every task that has succeeded so far, and returns their paths.
 
-        Raises JobError at the end if any are missing.
+        Raises JobError at the end if any are missing, as they are when a task has failed or has not ended.
         """
-        paths, failures = self._connection.fetch(self.id, os.fsdecode(directory))
-        if failures:
-            raise JobError(f"the files of {len(failures)} tasks are missing: {failures[0]}")
+        paths, failures, others = self._connection.fetch(self.id, os.fsdecode(directory))
+        if failures or others:
+            why = failures[0] if failures else "they have not succeeded"
+            raise JobError(f"the files of {len(failures) + others} tasks are missing: {why}")
         return [Path(path) for path in paths]
 
     def tasks(self, indexes: Iterable[int] | None = None) -> list[Task]:

@@ -176,8 +176,9 @@ impl Connection {
         self.submit_steps(py, graph, name.or(own_name), after)
     }
 
-    /// The paths of the files, and why any are missing.
-    fn fetch(&self, py: Python<'_>, job: u64, dir: PathBuf) -> PyResult<(Vec<PathBuf>, Vec<String>)> {
+    /// The paths of the files, why any are missing, and how many tasks have not succeeded.
+    fn fetch(&self, py: Python<'_>, job: u64, dir: PathBuf) -> PyResult<(Vec<PathBuf>, Vec<String>, u64)> {
+        let info = self.with(py, |jobs: &mut Jobs| jobs.status(JobId(job)))?;
         let (mut paths, mut failures) = (Vec::new(), Vec::new());
         self.with(py, |jobs: &mut Jobs| {
             jobs.fetch(JobId(job), &dir, |fetched| match fetched.paths {
@@ -185,7 +186,7 @@ impl Connection {
                 Err(why) => failures.push(format!("task {} can't return {why}", fetched.task.report.index)),
             })
         })?;
-        Ok((paths, failures))
+        Ok((paths, failures, info.tasks() - info.count(kaon_client::TaskState::Succeeded)))
     }
 
     fn steps<'py>(&self, py: Python<'py>, graph: u64) -> PyResult<Vec<Bound<'py, PyAny>>> {

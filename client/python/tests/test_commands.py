@@ -44,6 +44,14 @@ def test_each_task_gets_its_file_and_returns_one(client):
     assert Path("out/b.up").read_text() == "BBB"
 
 
+def test_fetch_gets_what_there_is_and_raises_for_a_task_that_failed(client):
+    job = client.submit("touch {index}; [ {index} = 0 ]", shell=True, count=2, returns="{index}")
+    assert not job.wait()
+    with pytest.raises(kaon.JobError, match="the files of 1 tasks are missing"):
+        job.fetch()
+    assert Path("0").exists()
+
+
 def test_tasks_start_warm_or_say_why_not(client, capsys):
     Path("plain.py").write_text("import json, sys\nprint(json.dumps(sys.argv))\n")
     warm = in_order(client.submit([sys.executable, "plain.py"], inputs=["a", "b"], warm=True))

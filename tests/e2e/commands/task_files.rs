@@ -95,7 +95,8 @@ fn a_retry_sees_that_a_tasks_own_file_has_changed() {
     .exits(1);
     dir.write("1", "now good");
     cluster.restart_master();
-    dir.run(cluster.kaon(&["fetch", "last"])).exits(0).says("1 of 2 tasks have not succeeded");
+    dir.run(cluster.kaon(&["fetch", "last"])).exits(1).says("1 of 2 tasks have not succeeded");
+    assert_eq!(dir.lines("0.out"), ["good"]);
     about(&cluster, "retry last").exits(2).says("have changed");
     about(&cluster, "retry last --send").exits(0);
     about(&cluster, "wait last").exits(0);
@@ -161,12 +162,50 @@ fn a_returned_file_does_not_widen_the_permissions_of_the_one_that_it_replaces() 
 }
 
 #[test]
-fn a_task_with_its_own_folder_has_its_own_copy_of_a_small_file() {
+fn no_task_with_its_own_folder_sees_anothers_change_to_a_sent_file() {
     let dir = Scratch::new();
-    dir.write("f", "sent\n");
-    dir.write("large", vec![b'x'; (16 << 20) + 1]);
-    let script = "echo {index} >> f; cp f out.{index}; stat -c %h f; [ $(stat -c %h large) -gt 1 ]";
-    let flags = "-j 1 --count 2 --send f --send large --return out.{index} --shell";
-    assert_eq!(dir.run(local(flags, &[script])).exits(0).stdout, "1\n1\n");
-    assert_eq!([dir.lines("out.0"), dir.lines("out.1")], [["sent", "0"], ["sent", "1"]]);
+    dir.write(
+        "small", "sent
+",
+    );
+    dir.write(
+        "program", "sent
+",
+    );
+    fs::set_permissions(dir.path("program"), fs::Permissions::from_mode(0o755)).unwrap();
+    dir.write(
+        "large",
+        [
+            &vec![b'x'; 17 << 20][..],
+            b"
+sent
+",
+        ]
+        .concat(),
+    );
+    let script = "for f in small program large; do echo {index} >> $f; tail -n 2 $f; done > out.{index}";
+    let flags = "-j 1 --count 2 --send small --send program --send large --return out.{index} --shell";
+    dir.run(local(flags, &[script])).exits(0);
+    assert_eq!([dir.lines("out.0"), dir.lines("out.1")], [["sent", "0"].repeat(3), ["sent", "1"].repeat(3)]);
+}
+
+#[test]
+fn sent_programs_run_while_other_tasks_start() {
+    let dir = Scratch::new();
+    let program = |name: String| {
+        dir.write(
+            &name,
+            format!(
+                "#!/bin/sh
+exit 0
+{}",
+                "#".repeat(200_000)
+            ),
+        );
+        fs::set_permissions(dir.path(&name), fs::Permissions::from_mode(0o755)).unwrap();
+    };
+    (0..200).map(|index| format!("own{index}")).chain(["shared".into()]).for_each(program);
+    for command in ["./shared", "./own{index}"] {
+        dir.run(local("-j 16 --count 200 --send shared --send own{index}", &[command])).exits(0);
+    }
 }

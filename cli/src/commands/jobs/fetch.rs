@@ -21,10 +21,14 @@ pub fn run(jobs: &mut Jobs, job: JobId, is_json: bool, sink: &mut Sink) -> Resul
     printed?;
     let others = info.tasks() - info.count(TaskState::Succeeded);
     if others > 0 {
-        let so_far = if info.ended_us.is_some() { "" } else { " yet" };
+        let (so_far, verb, remedy) = match info.ended_us {
+            Some(_) => ("", "explain", "says why"),
+            None => (" yet", "wait", "waits for them"),
+        };
         sink.say(&format!(
-            "{others} of {} tasks have not succeeded{so_far}, and so have no files",
-            info.tasks()
+            "{others} of {} tasks have not succeeded{so_far}, and so have no files\n  hint: `kaon {verb} {}` {remedy}",
+            info.tasks(),
+            job.0
         ))?;
     } else if tasks == 0 {
         sink.say(&format!(
@@ -32,7 +36,7 @@ pub fn run(jobs: &mut Jobs, job: JobId, is_json: bool, sink: &mut Sink) -> Resul
             job.0
         ))?;
     }
-    Ok(if failures == 0 { status::SUCCESS } else { status::TASK_FAILED })
+    Ok(if failures == 0 && others == 0 { status::SUCCESS } else { status::TASK_FAILED })
 }
 
 fn print(Fetched { task, paths, .. }: &Fetched, is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
