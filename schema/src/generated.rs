@@ -5128,6 +5128,7 @@ impl<'a> Template<'a> {
   pub const VT_FORK_SERVER: ::flatbuffers::VOffsetT = 74;
   pub const VT_STDOUT_HANDOVER: ::flatbuffers::VOffsetT = 76;
   pub const VT_HAS_WIDE_WINDOWS: ::flatbuffers::VOffsetT = 78;
+  pub const VT_BLOCK_HANDOVER: ::flatbuffers::VOffsetT = 80;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5141,6 +5142,7 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.block_handover { builder.add_block_handover(x); }
     if let Some(x) = args.stdout_handover { builder.add_stdout_handover(x); }
     if let Some(x) = args.fork_server { builder.add_fork_server(x); }
     if let Some(x) = args.numbering { builder.add_numbering(x); }
@@ -5480,6 +5482,14 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Template::VT_HAS_WIDE_WINDOWS, Some(false)).unwrap()}
   }
+  /// How an agent on the client's own host gives the client each task's stdin, for it to write the block to.
+  #[inline]
+  pub fn block_handover(&self) -> Option<Handover<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Handover>>(Template::VT_BLOCK_HANDOVER, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -5526,6 +5536,7 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<ForkServer>>("fork_server", Self::VT_FORK_SERVER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("stdout_handover", Self::VT_STDOUT_HANDOVER, false)?
      .visit_field::<bool>("has_wide_windows", Self::VT_HAS_WIDE_WINDOWS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("block_handover", Self::VT_BLOCK_HANDOVER, false)?
      .finish();
     Ok(())
   }
@@ -5569,6 +5580,7 @@ pub struct TemplateArgs<'a> {
     pub fork_server: Option<::flatbuffers::WIPOffset<ForkServer<'a>>>,
     pub stdout_handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
     pub has_wide_windows: bool,
+    pub block_handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -5612,6 +5624,7 @@ impl<'a> Default for TemplateArgs<'a> {
       fork_server: None,
       stdout_handover: None,
       has_wide_windows: false,
+      block_handover: None,
     }
   }
 }
@@ -5774,6 +5787,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Template::VT_HAS_WIDE_WINDOWS, has_wide_windows, false);
   }
   #[inline]
+  pub fn add_block_handover(&mut self, block_handover: ::flatbuffers::WIPOffset<Handover<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Handover>>(Template::VT_BLOCK_HANDOVER, block_handover);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -5829,6 +5846,7 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("fork_server", &self.fork_server());
       ds.field("stdout_handover", &self.stdout_handover());
       ds.field("has_wide_windows", &self.has_wide_windows());
+      ds.field("block_handover", &self.block_handover());
       ds.finish()
   }
 }

@@ -3,6 +3,7 @@
 //! Taking events sends credit to the job's dispatcher, so the job never runs far ahead of its reader. If the master is lost,
 //! [`Run::wait`] dials until there is another, and has that resume the job.
 
+mod block_pipes;
 mod input_sender;
 mod outage;
 mod rest;
@@ -11,6 +12,7 @@ mod scheduler;
 mod stdin;
 mod stdout;
 mod task_data;
+mod watchlist;
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -22,6 +24,7 @@ use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{Cancel, Credit, Results, Unfit};
 use kaon_schema::{Chunk, JobId, Message, Range, Row, limits};
 
+use self::block_pipes::BlockPipes;
 use self::input_sender::{InputSender, ReadInput};
 use self::outage::Outage;
 pub use self::rest::Rest;
@@ -30,6 +33,7 @@ use self::scheduler::RunScheduler;
 use self::stdin::StdinSender;
 use self::stdout::StdoutOffer;
 use self::task_data::TaskDataSender;
+use self::watchlist::Watchlist;
 use crate::connection::BlobUse;
 use crate::{BadJob, Client, Error, Job, TaskResult, Tasks};
 
@@ -83,6 +87,8 @@ pub struct Run<'a> {
     stdout: Option<StdoutOffer>,
     task_data: Option<TaskDataSender>,
     returns: Option<ReturnReceiver>,
+    /// Made only for a job whose descriptors need watching. It then has the mailbox too.
+    watchlist: Option<Watchlist>,
     /// Made only when another thread needs to wake the run.
     mailbox: Option<(Remote, Mailbox<ReadInput>)>,
     results: VecDeque<TaskResult>,
@@ -116,25 +122,37 @@ impl<'a> Run<'a> {
         // An embedded cluster's one agent can't be lost.
         let runs_once = job.at_most_once
             || (client.is_embedded() && job.retries == 0 && !job.revocable && !job.preemptible);
-        let stdin = job.stdin.take().map(|stdin| StdinSender::new(stdin, runs_once));
+        let has_descriptors = job.stdin.is_some() || job.stdout_pipe.is_some() || submit.template.has_blocks;
+        let watchlist = has_descriptors.then(Watchlist::new).transpose().map_err(Error::Exhausted)?;
+        let stdin = job.stdin.take().zip(watchlist.clone());
+        let stdin = stdin.map(|(stdin, watchlist)| StdinSender::new(stdin, runs_once, watchlist));
         let stdin = stdin.transpose().map_err(Error::Stdin)?;
         let template = Arc::make_mut(&mut submit.template);
         template.stdin = stdin.as_ref().map(StdinSender::describe);
         job.inheritance().add_to(template, client.is_embedded());
         let is_single = job.tasks.total() == Some(1);
         template.has_wide_windows = is_single && !client.is_embedded();
-        let may_hand_over =
-            is_single && runs_once && client.is_embedded() && job.stdout.is_none() && job.image.is_none();
-        let offered =
-            job.stdout_pipe.take().filter(|_| may_hand_over).and_then(|pipe| StdoutOffer::start(pipe).ok());
-        let stdout;
-        (stdout, template.stdout_handover) = offered.unzip();
+        // With retries, the output of every attempt is wanted. Without, what a later attempt repeats has to be dropped.
+        let may_hand_over = is_single
+            && (runs_once || job.retries > 0)
+            && client.is_embedded()
+            && job.stdout.is_none()
+            && job.image.is_none();
+        let pipe = job.stdout_pipe.take().filter(|_| may_hand_over).zip(watchlist.as_ref());
+        let (stdout, pipes);
+        (stdout, template.stdout_handover) =
+            pipe.and_then(|(pipe, it)| StdoutOffer::new(pipe, it).ok()).unzip();
+        (pipes, template.block_handover) =
+            watchlist.clone().filter(|_| template.has_blocks).and_then(|it| BlockPipes::new(it).ok()).unzip();
         let template = submit.template.clone();
         let here = || std::env::current_dir().map_err(BadJob::NoDirectory);
-        let (task_data, permits) = match job.task_files(&template)? {
+        let (mut task_data, permits) = match job.task_files(&template)? {
             Some(names) => (Some(TaskDataSender::of_files(names, here()?)), None),
             None => template.has_blocks.then(TaskDataSender::of_blocks).unzip(),
         };
+        if let Some(task_data) = &mut task_data {
+            task_data.pipes = pipes;
+        }
         let returns = (!job.returns.is_empty()).then(|| ReturnReceiver::new(".".as_ref()));
         let returns = returns.transpose().map_err(BadJob::NoDirectory)?;
         let ranges = if submit.streamed { Vec::new() } else { submit.ranges.clone() };
@@ -150,6 +168,7 @@ impl<'a> Run<'a> {
             stdout,
             task_data,
             returns,
+            watchlist,
             mailbox: None,
             results: VecDeque::new(),
             taken_bytes: 0,
@@ -200,8 +219,8 @@ impl<'a> Run<'a> {
             Some(made) => made,
             unmade => {
                 let (waker, mailbox) = Mailbox::new().map_err(Error::Exhausted)?;
-                if let Some(stdin) = &self.stdin {
-                    stdin.watch(mailbox.as_fd()).map_err(Error::Exhausted)?;
+                if let Some(watchlist) = &self.watchlist {
+                    watchlist.add_reader(&mailbox).map_err(Error::Exhausted)?;
                 }
                 unmade.insert((Remote { wants_cancel: Arc::default(), waker }, mailbox))
             }
@@ -265,7 +284,9 @@ impl<'a> Run<'a> {
             if let Some(notice) = self.notice.take() {
                 return Ok(Some(Event::Notice(notice)));
             }
-            let Some(message) = self.scheduler.pop()? else { return Ok(None) };
+            let Some(message) = self.scheduler.pop()? else {
+                return Ok(self.stdout.as_mut().and_then(StdoutOffer::next_attempt).map(Event::Output));
+            };
             if let (Message::StreamCredit(credit), Some(stdin)) = (&message, &mut self.stdin)
                 && credit.job == self.job
                 && !credit.is_task_data
@@ -302,16 +323,21 @@ impl<'a> Run<'a> {
         if let Some(stdin) = &mut self.stdin {
             stdin.send(&mut self.scheduler).map_err(Error::Stdin)?;
         }
+        if let Some(stdout) = &mut self.stdout {
+            stdout.answer();
+        }
         if let Some(task_data) = &mut self.task_data
             && task_data.send(self.input_sender.as_ref(), &mut self.scheduler)
         {
             deadline = deadline.into_iter().chain([Instant::now() + FULL_SOCKET_PAUSE]).min();
         }
-        let also = self.stdin.as_ref().map(AsFd::as_fd).or(mailbox.map(AsFd::as_fd));
+        let also = self.watchlist.as_ref().map(AsFd::as_fd).or(mailbox.map(AsFd::as_fd));
         match self.scheduler.wait(also, deadline) {
             Ok(true) => {
-                if let Some(stdin) = &self.stdin {
-                    stdin.acknowledge();
+                for index in self.watchlist.iter().flat_map(Watchlist::acknowledge) {
+                    if let Some(task_data) = &mut self.task_data {
+                        task_data.on_writable(index);
+                    }
                 }
                 if let Some(mailbox) = mailbox {
                     mailbox.acknowledge();

@@ -8,6 +8,7 @@ use kaon_image::bundle::Packer;
 use kaon_schema::message::{StreamCredit, StreamData};
 use kaon_schema::{StreamWindow, limits};
 
+use super::block_pipes::{BlockPipe, BlockPipes};
 use super::input_sender::InputSender;
 use super::scheduler::RunScheduler;
 use crate::spec::TaskFileNames;
@@ -22,6 +23,7 @@ pub(super) struct TaskDataSender {
     streams: BTreeMap<u64, OpenStream>,
     /// The tasks whose streams have room.
     ready: BTreeSet<u64>,
+    pub pipes: Option<BlockPipes>,
 }
 
 enum DataSource {
@@ -60,7 +62,7 @@ impl TaskDataSender {
     }
 
     fn new(source: DataSource) -> Self {
-        Self { source, streams: BTreeMap::new(), ready: BTreeSet::new() }
+        Self { source, streams: BTreeMap::new(), ready: BTreeSet::new(), pipes: None }
     }
 
     /// After the loss of a master, each stream that its agent still has is opened again.
@@ -76,6 +78,9 @@ impl TaskDataSender {
             );
             if let DataSource::Blocks(read_ahead) = &mut self.source {
                 read_ahead.started.insert(credit.index);
+                if let Some(pipes) = &mut self.pipes {
+                    pipes.on_open(credit, read_ahead.started.len());
+                }
             }
         }
         let is_same = |stream: &&mut OpenStream| {
@@ -87,8 +92,16 @@ impl TaskDataSender {
         }
     }
 
+    /// The pipe of this task has room again.
+    pub fn on_writable(&mut self, index: u64) {
+        self.ready.insert(index);
+    }
+
     pub fn on_result(&mut self, index: u64) {
         self.streams.remove(&index);
+        if let Some(pipes) = &mut self.pipes {
+            pipes.open.remove(&index);
+        }
         if let DataSource::Blocks(read_ahead) = &mut self.source {
             read_ahead.started.remove(&index);
             read_ahead.allowed = read_ahead.allowed.saturating_sub(1);
@@ -116,8 +129,13 @@ impl TaskDataSender {
                 offset: stream.window.sent(),
                 ..StreamData::default()
             };
-            match self.source.next_piece(stream, inputs) {
-                Ok(piece) => (data.bytes, data.last) = piece,
+            let pipe = self.pipes.as_mut().and_then(|pipes| pipes.open.get_mut(&index));
+            match self.source.next_piece(stream, pipe, inputs) {
+                Ok(Some(piece)) => (data.bytes, data.last) = piece,
+                Ok(None) => {
+                    self.ready.remove(&index);
+                    continue;
+                }
                 Err(error) => (data.error, data.last) = (error, true),
             }
             stream.window.on_data(&data).expect("it is in order, and within the window");
@@ -131,18 +149,25 @@ impl TaskDataSender {
 }
 
 impl DataSource {
-    /// Also returns whether it is the last.
+    /// Also returns whether it is the last. A block that has a `pipe` goes there, and then its stream just ends. There
+    /// is no piece until then.
     fn next_piece(
         &self,
         stream: &mut OpenStream,
+        pipe: Option<&mut BlockPipe>,
         inputs: Option<&InputSender>,
-    ) -> Result<(Vec<u8>, bool), String> {
+    ) -> Result<Option<(Vec<u8>, bool)>, String> {
         let (index, most) = (stream.credit.index, limits::PIECE_BYTES.min(stream.window.room() as usize));
         let Self::Files(names, dir) = self else {
             let block =
                 inputs.and_then(|inputs| inputs.blocks.get(&index)).ok_or("its client has no such block")?;
+            if let Some(pipe) = pipe {
+                let is_written =
+                    pipe.write(block).map_err(|error| format!("can't write its block: {error}"))?;
+                return Ok(is_written.then(|| (Vec::new(), true)));
+            }
             let rest = block.get(stream.window.sent() as usize..).unwrap_or_default();
-            return Ok((rest[..most.min(rest.len())].to_vec(), rest.len() <= most));
+            return Ok(Some((rest[..most.min(rest.len())].to_vec(), rest.len() <= most)));
         };
         let packer = match &mut stream.packer {
             Some(packer) => packer,
@@ -160,7 +185,7 @@ impl DataSource {
                 packer
             }
         };
-        Ok((packer.next_piece(most).map_err(|error| error.to_string())?, packer.has_ended()))
+        Ok(Some((packer.next_piece(most).map_err(|error| error.to_string())?, packer.has_ended())))
     }
 }
 

@@ -22,7 +22,8 @@ pub struct Job {
     /// bytes that the task has read.
     pub stdin: Option<OwnedFd>,
     /// A pipe for an attached job's only task to write its stdout to. It is used where that is possible: on an embedded
-    /// cluster, for a task that can't run again. Otherwise the output comes as events.
+    /// cluster, for a task that can't run again or that has retries. Each attempt is then announced by an empty chunk, and
+    /// starts at the next [`wait`](crate::Run::wait). Otherwise the output comes as events.
     pub stdout_pipe: Option<OwnedFd>,
     /// The indexes of the tasks whose `{#}` is 1, 2 and so on. By default, those of `tasks`.
     pub numbering: Option<Vec<Range>>,

@@ -1,16 +1,18 @@
-//! Passes a client's descriptor to a task on the same host, bypassing the master and the agent's shard.
+//! Passes a descriptor between a client and a task on the same host, bypassing the master and the agent's shard.
 //!
-//! The client binds an abstract datagram socket. The launcher sends the secret there, and the answer has the descriptor.
+//! The client binds an abstract datagram socket. The launcher sends the secret and two numbers there. It either attaches
+//! descriptors of its own, or gets the client's in the answer.
 
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
 
 use kaon_schema::Handover;
+use rustix::net::addr::SocketAddrArg;
 use rustix::net::{
-    self, AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrAny,
-    SocketAddrUnix, SocketFlags, SocketType,
+    self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrAny, SocketAddrUnix, SocketFlags, SocketType,
 };
 
 use super::tls;
@@ -22,7 +24,13 @@ pub struct DescriptorOffer {
 }
 
 /// A launcher that has shown the secret.
-pub struct DescriptorRequest(SocketAddrAny);
+pub struct DescriptorRequest {
+    from: Option<SocketAddrAny>,
+    /// What it is about: a task's index and attempt, or a lease and one of its streams.
+    pub numbers: [u64; 2],
+    /// The descriptors that it has given, as far as this process had room for them.
+    pub given: Vec<OwnedFd>,
+}
 
 impl DescriptorOffer {
     /// Binds a socket with a random name.
@@ -41,27 +49,30 @@ impl DescriptorOffer {
 
     /// The next request that has come with the right secret.
     pub fn next_request(&self) -> Option<DescriptorRequest> {
-        let mut secret = [0; 64];
-        while let Ok((length, _, from)) = net::recvfrom(&self.socket, &mut secret, RecvFlags::DONTWAIT) {
-            if secret[..length] == *self.handover.secret.as_bytes() {
-                return from.map(DescriptorRequest);
+        let (mut bytes, mut space) = ([0; 128], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))]);
+        loop {
+            let (mut control, flags) =
+                (RecvAncillaryBuffer::new(&mut space), RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC);
+            let received =
+                net::recvmsg(&self.socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags).ok()?;
+            let mut given = Vec::new();
+            for message in control.drain() {
+                if let RecvAncillaryMessage::ScmRights(descriptors) = message {
+                    given.extend(descriptors);
+                }
+            }
+            if let Some(rest) = bytes[..received.bytes].strip_prefix(self.handover.secret.as_bytes())
+                && let (&[first, second], []) = rest.as_chunks()
+            {
+                let numbers = [first, second].map(u64::from_le_bytes);
+                return Some(DescriptorRequest { from: received.address, numbers, given });
             }
         }
-        None
     }
 
     /// Sends the descriptor. It fails if the task has gone meanwhile.
-    pub fn answer(
-        &self,
-        DescriptorRequest(to): &DescriptorRequest,
-        descriptor: BorrowedFd<'_>,
-    ) -> io::Result<()> {
-        let (mut space, descriptors) =
-            ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [descriptor]);
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(&descriptors));
-        net::sendmsg_addr(&self.socket, to, &[IoSlice::new(&[0])], &mut control, SendFlags::DONTWAIT)?;
-        Ok(())
+    pub fn answer(&self, request: &DescriptorRequest, descriptor: BorrowedFd<'_>) -> io::Result<()> {
+        send(&self.socket, request.from.as_ref().ok_or(io::ErrorKind::NotConnected)?, &[0], &[descriptor])
     }
 }
 
@@ -73,7 +84,7 @@ impl AsFd for DescriptorOffer {
 
 /// Asks for the descriptor without waiting, and gives the socket on which it will come. There is none if the client is
 /// on another host, where anyone could have bound the same name.
-pub fn request(handover: &Handover) -> Option<OwnedFd> {
+pub fn request(handover: &Handover, numbers: [u64; 2]) -> Option<OwnedFd> {
     if this_host()? != handover.host {
         return None;
     }
@@ -81,8 +92,33 @@ pub fn request(handover: &Handover) -> Option<OwnedFd> {
     // The kernel picks a name, for the answer to go to.
     net::bind(&socket, &SocketAddrUnix::new_unnamed()).ok()?;
     net::connect(&socket, &address(&handover.socket).ok()?).ok()?;
-    net::send(&socket, handover.secret.as_bytes(), SendFlags::DONTWAIT).ok()?;
+    net::send(&socket, &datagram(handover, numbers), SendFlags::DONTWAIT).ok()?;
     Some(socket)
+}
+
+/// Gives the client a pipe's two ends without waiting, if it is on this host and has room for the message.
+pub fn give(handover: &Handover, numbers: [u64; 2], ends: [BorrowedFd<'_>; 2]) -> io::Result<()> {
+    if this_host() != Some(&handover.host) {
+        return Err(io::ErrorKind::HostUnreachable.into());
+    }
+    send(&datagram_socket()?, &address(&handover.socket)?, &datagram(handover, numbers), &ends)
+}
+
+fn datagram(handover: &Handover, numbers: [u64; 2]) -> Vec<u8> {
+    [handover.secret.as_bytes(), numbers.map(u64::to_le_bytes).as_flattened()].concat()
+}
+
+fn send(
+    socket: &OwnedFd,
+    to: &impl SocketAddrArg,
+    bytes: &[u8],
+    descriptors: &[BorrowedFd<'_>],
+) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(descriptors));
+    net::sendmsg_addr(socket, to, &[IoSlice::new(bytes)], &mut control, SendFlags::DONTWAIT)?;
+    Ok(())
 }
 
 fn datagram_socket() -> io::Result<OwnedFd> {

@@ -82,6 +82,8 @@ table! {
         stdout_handover: Option<Handover>,
         /// Whether its output has windows of [`limits::WIDE_WINDOW_BYTES`], which fill a link with a long round trip.
         has_wide_windows: bool,
+        /// How an agent on the client's own host gives the client each task's stdin, for it to write the block to.
+        block_handover: Option<Handover>,
     }
 }
 
@@ -182,7 +184,8 @@ impl Template {
             || (self.has_batches && single_words.any(Word::has_value))
             || self.numbering.len() > limits::RANGES
             || self.fork_server.as_ref().is_some_and(is_bad_server)
-            || !self.stdout_handover.iter().all(Handover::is_well_formed)
+            || (self.block_handover.is_some() && !self.has_blocks)
+            || !self.stdout_handover.iter().chain(&self.block_handover).all(Handover::is_well_formed)
         {
             return Err(InvalidJob::Malformed);
         }

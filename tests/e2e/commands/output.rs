@@ -73,6 +73,12 @@ fn many_tasks_behind_a_stalled_reader_leave_their_cpus_to_others() {
 fn a_live_task_that_runs_again_says_so() {
     let ran = local("--retries 1 --shell", &["echo $KAON_ATTEMPT; [ $KAON_ATTEMPT = 2 ]"]).finish();
     assert_eq!(ran.exits(0).says("attempt 2").stdout, "1\n2\n");
+    // Here each attempt writes to the pipe itself.
+    let script = "echo out $KAON_ATTEMPT; echo err >&2; [ $KAON_ATTEMPT = 2 ]";
+    let piped = sh(&format!("{KAON} run --local --retries 1 --shell -- '{script}' 2>&1 | cat")).stdout;
+    assert_eq!(piped, "out 1\nerr\nkaon: the task runs again; what follows is from attempt 2\nout 2\nerr\n");
+    let cut = sh(&format!("{KAON} run --local --retries 100 -- yes | head -n 1"));
+    assert_eq!((&*cut.stdout, &*cut.stderr), ("y\n", ""));
 }
 
 #[test]

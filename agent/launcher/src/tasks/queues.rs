@@ -33,6 +33,14 @@ pub struct Queued {
 }
 
 impl Queued {
+    /// Asks its client for a descriptor, and gives the socket on which that will come.
+    pub(crate) fn request_descriptor(
+        &self,
+        handover: &kaon_schema::Handover,
+    ) -> Option<std::os::fd::OwnedFd> {
+        kaon_runtime::handover::request(handover, [self.task.index, self.task.attempt.into()])
+    }
+
     /// What opens the stream of its block or its files, but for the stream's number and its limit.
     pub(crate) fn credit_for_data(&self, claim: ClaimId) -> StreamCredit {
         let Assignment { job, template, durable, .. } = &*self.assignment;

@@ -1,17 +1,18 @@
 //! Gives a task its client's stdin: the descriptor itself on one host, and otherwise a pipe that a stream fills.
 //!
-//! A task's block comes by such a stream too.
+//! A task's block comes by such a stream too. A client on this host is also given the pipe, and may write the block itself.
+//! The pipe still stays open until the stream ends, so a task never takes a part of its block for the whole.
 //!
 //! The client is told how much the task has taken out of that pipe, so that it consumes no more of its own stdin.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{LauncherToAgent, StreamCredit, StreamData};
-use kaon_schema::{BadStreamData, ClaimId, StreamWindow, limits};
+use kaon_schema::{BadStreamData, ClaimId, Handover, StreamWindow, limits};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::fs::{OFlags, Uid};
@@ -62,7 +63,7 @@ pub(crate) fn open(
     // Through /proc/self/fd, a container could open the host's file anew, and for writing.
     let handover =
         template.stdin.as_ref().and_then(|it| it.handover.as_ref()).filter(|_| template.container.is_none());
-    if let Some(socket) = handover.and_then(kaon_runtime::handover::request) {
+    if let Some(socket) = handover.and_then(|handover| queued.request_descriptor(handover)) {
         return Ok((Some(ChildDescriptor::Handover(CountedFd::new(socket))), None));
     }
     let (read_end, write_end) = rustix::pipe::pipe_with(PipeFlags::CLOEXEC)?;
@@ -154,8 +155,22 @@ impl<'a> StdinPipes<'a> {
     }
 
     /// Opens the stream of a task that has started.
-    pub fn add(&mut self, id: u64, mut pipe: StdinPipe, outbox: &mut Vec<LauncherToAgent>) {
+    pub fn add(
+        &mut self,
+        id: u64,
+        mut pipe: StdinPipe,
+        handover: Option<&Handover>,
+        outbox: &mut Vec<LauncherToAgent>,
+    ) {
         if let Some(write_end) = &pipe.write_end {
+            // It is there before the stream's first credit. If this fails, the client streams the block.
+            if let Some(handover) = handover {
+                let _ = kaon_runtime::handover::give(
+                    handover,
+                    [pipe.credit.lease.0, id],
+                    [pipe.read_end.as_fd(), write_end.as_fd()],
+                );
+            }
             // If this fails, polling alone moves the data.
             let _ = epoll::add(
                 self.poller,

@@ -505,7 +505,7 @@ impl<'a> TaskTable<'a> {
         let handover =
             assignment.template.stdout_handover.as_ref().filter(|_| assignment.template.container.is_none());
         let stdout = handover
-            .and_then(kaon_runtime::handover::request)
+            .and_then(|handover| queued.request_descriptor(handover))
             .map(CountedFd::new)
             .map(ChildDescriptor::Handover);
         let streams = TaskStreams { stdin, stdout, files: outputs.clone() };
@@ -516,7 +516,7 @@ impl<'a> TaskTable<'a> {
         }
         let id = self.register(queued, process, resources, started);
         if let Some(pipe) = stdin_pipe {
-            self.stdin_pipes.add(id, pipe, &mut queues.outbox);
+            self.stdin_pipes.add(id, pipe, assignment.template.block_handover.as_ref(), &mut queues.outbox);
         }
         if queued.slot.mem_bytes == 0 {
             self.memory.on_start(now);

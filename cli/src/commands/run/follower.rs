@@ -107,6 +107,12 @@ impl RunFollower {
                             self.is_tagged.then(|| Tagger::new(None, chunk.index, input().as_deref()));
                         self.printer.on_lines(&chunk, tagger)?
                     }
+                    // The attempt before it has probably failed for that reason.
+                    Event::Output(chunk)
+                        if run.uses_stdout_pipe() && chunk.attempt > 1 && has_reader_left() =>
+                    {
+                        return Err(Failure::new(status::READER_LEFT, ""));
+                    }
                     Event::Output(chunk) => self.printer.on_output(chunk)?,
                     Event::Finished(result) if run.uses_stdout_pipe() && has_lost_its_reader(&result) => {
                         return Err(Failure::new(status::READER_LEFT, ""));
@@ -293,10 +299,12 @@ impl RunFollower {
 
 /// Whether a task that writes straight to this process's stdout has failed, with nothing left to read that.
 fn has_lost_its_reader(result: &TaskResult) -> bool {
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
     let is_of_pipe = result.report.signal == Some(libc::SIGPIPE as u8)
         || result.report.exit_code == Some(status::SIGNALED + libc::SIGPIPE as u8);
-    is_of_pipe
-        && poll(&mut [PollFd::new(&std::io::stdout(), PollFlags::empty())], Some(&Timespec::default()))
-            == Ok(1)
+    is_of_pipe && has_reader_left()
+}
+
+fn has_reader_left() -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    poll(&mut [PollFd::new(&std::io::stdout(), PollFlags::empty())], Some(&Timespec::default())) == Ok(1)
 }

@@ -6,17 +6,16 @@
 mod source;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use kaon_runtime::handover::DescriptorOffer;
 use kaon_schema::message::{StreamCredit, StreamData};
 use kaon_schema::{Stdin, StreamWindow, limits};
-use rustix::event::Timespec;
-use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::fs::SeekFrom;
 
 use self::source::{PeekableStdin, Peeked};
 use super::scheduler::RunScheduler;
+use super::watchlist::Watchlist;
 
 pub(crate) struct StdinSender {
     source: PeekableStdin,
@@ -29,28 +28,26 @@ pub(crate) struct StdinSender {
     stream: Option<(StreamCredit, StreamWindow)>,
     /// From the loss of a master until the next credit, which says what the agent has.
     pub is_suspended: bool,
-    /// It is readable when the offer, the source or anything that is [watched](Self::watch) has something to read.
-    poller: OwnedFd,
+    watchlist: Watchlist,
 }
 
 impl StdinSender {
     /// What a task has read of a pipe that it was handed is gone, so that is done only if it `runs_once`.
-    pub fn new(descriptor: OwnedFd, runs_once: bool) -> io::Result<Self> {
-        let (source, poller) = (PeekableStdin::new(descriptor)?, epoll::create(CreateFlags::CLOEXEC)?);
+    pub fn new(descriptor: OwnedFd, runs_once: bool, watchlist: Watchlist) -> io::Result<Self> {
+        let source = PeekableStdin::new(descriptor)?;
         let offer = (source.is_seekable() || runs_once).then(DescriptorOffer::new).and_then(Result::ok);
-        let sender = Self {
+        if let Some(offer) = &offer {
+            watchlist.add_reader(offer)?;
+        }
+        Ok(Self {
             source,
             offer,
             was_opened: false,
             reopened: None,
             stream: None,
             is_suspended: false,
-            poller,
-        };
-        if let Some(offer) = &sender.offer {
-            sender.watch(offer.as_fd())?;
-        }
-        Ok(sender)
+            watchlist,
+        })
     }
 
     /// What the job's template says of it.
@@ -63,24 +60,9 @@ impl StdinSender {
         Stdin { replay_bytes, handover: self.offer.as_ref().map(DescriptorOffer::handover) }
     }
 
-    /// Makes this readable whenever that gets more to read.
-    pub fn watch(&self, descriptor: BorrowedFd<'_>) -> io::Result<()> {
-        Ok(epoll::add(&self.poller, descriptor, EventData::new_u64(0), EventFlags::IN | EventFlags::ET)?)
-    }
-
-    /// Call it when this was readable.
-    pub fn acknowledge(&self) {
-        let mut events = Vec::with_capacity(4);
-        let _ = epoll::wait(
-            &self.poller,
-            rustix::buffer::spare_capacity(&mut events),
-            Some(&Timespec::default()),
-        );
-    }
-
     pub fn on_credit(&mut self, credit: &StreamCredit) -> io::Result<()> {
         if self.stream.is_none() && !self.source.is_seekable() {
-            self.watch(self.source.as_fd())?;
+            self.watchlist.add_reader(&self.source)?;
         }
         self.stream.take_if(|(first, _)| (first.lease, first.stream) != (credit.lease, credit.stream));
         let (_, window) = self.stream.get_or_insert_with(|| (credit.clone(), StreamWindow::default()));
@@ -123,12 +105,6 @@ impl StdinSender {
             scheduler.send(data);
         }
         Ok(())
-    }
-}
-
-impl AsFd for StdinSender {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.poller.as_fd()
     }
 }
 

@@ -176,6 +176,8 @@ impl Printer {
     fn print_live(&mut self, attempt: u32, stream: Stream, mut bytes: Vec<u8>) -> Result<(), Failure> {
         if self.live_attempt.replace(attempt).is_some_and(|earlier| earlier != attempt) {
             self.writer.say(format!("the task runs again; what follows is from attempt {attempt}"));
+            // The attempt may write to this process's stdout itself.
+            self.writer.drain();
             if let Some((stdout, held)) = &mut self.repeats {
                 stdout.on_new_attempt();
                 self.spool.discard(std::mem::take(held));

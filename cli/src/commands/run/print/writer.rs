@@ -27,6 +27,8 @@ pub enum WriteItem {
     /// A message from kaon itself.
     Message(String),
     Progress(RunProgress),
+    /// It is told when all before it has been written.
+    Marker(mpsc::Sender<()>),
 }
 
 impl WriteItem {
@@ -35,7 +37,7 @@ impl WriteItem {
             + match self {
                 Self::Output(_, held) => held.bytes,
                 Self::Tagged(_, [stdout, stderr]) => stdout.bytes + stderr.bytes,
-                Self::Message(_) | Self::Progress(_) => 0,
+                Self::Message(_) | Self::Progress(_) | Self::Marker(_) => 0,
             }
     }
 }
@@ -91,6 +93,14 @@ impl OutputWriter {
         }
     }
 
+    /// Flushes, and waits until all is written, or can't be.
+    pub fn drain(&mut self) {
+        let (done, has_ended) = mpsc::channel();
+        self.push(WriteItem::Marker(done));
+        self.flush();
+        let _ = has_ended.recv();
+    }
+
     pub fn is_behind(&self) -> bool {
         self.state.unwritten_bytes.load(Ordering::Acquire) >= BEHIND_BYTES
     }
@@ -122,6 +132,7 @@ fn write(
                     }
                 }
                 WriteItem::Message(message) => sink.remark(&message)?,
+                WriteItem::Marker(done) => sink.flush().map(|()| _ = done.send(()))?,
                 WriteItem::Progress(progress) => {
                     sink.flush().map(|()| progress::draw(&progress, &mut sink))?
                 }
