@@ -1,5 +1,6 @@
 //! What becomes of this process's stdin. Only the single task of a `kaon run` gets it.
 
+use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -19,6 +20,34 @@ pub fn warn_if_dropped(job: &Job) {
         sink::warn(
             "the file on stdin is not read: only the single task of a `kaon run` gets stdin\n  hint: for a task on each line, add --lines -; to give tasks the file, use --send",
         );
+    }
+}
+
+/// Whether it is a pipe that holds data, or a file of which nothing has been read.
+pub fn has_data() -> bool {
+    let stdin = io::stdin();
+    rustix::fs::fstat(&stdin).is_ok_and(|stat| match FileType::from_raw_mode(stat.st_mode) {
+        FileType::Fifo => rustix::io::ioctl_fionread(&stdin).is_ok_and(|bytes| bytes > 0),
+        kind => kind.is_file() && stat.st_size > 0 && rustix::fs::tell(&stdin) == Ok(0),
+    })
+}
+
+/// The first placeholder for a line in a command, unless its program has such placeholders itself.
+pub fn line_placeholder(command: &[OsString]) -> Option<&'static str> {
+    let words = Vec::from_iter(command.iter().map(|word| word.to_string_lossy()));
+    let has_its_own = |name: &str| matches!(name, "find" | "fd" | "xargs" | "parallel" | "kaon");
+    if words.iter().flat_map(|word| word.split([' ', '/'])).any(has_its_own) {
+        return None;
+    }
+    ["{}", "{.}", "{/}", "{//}", "{/.}"].into_iter().find(|it| words.iter().any(|word| word.contains(it)))
+}
+
+/// Call it once the single task of a command with a [placeholder](line_placeholder) has ended.
+pub fn warn_if_unread(placeholder: &str) {
+    if has_data() {
+        sink::warn(&format!(
+            "{placeholder} was passed as text, and stdin was not read\n  hint: for a task on each line, add --lines -"
+        ));
     }
 }
 

@@ -35,12 +35,16 @@ impl TaskResult {
         Row::parse(self.input.as_deref().filter(|_| self.has_named_input)?).ok()
     }
 
-    /// Its input for a person: the line, or a batch's lines or a row's values with spaces between them.
+    /// Its input for a person: the line, a batch's lines or a row's values with spaces between them, or a block's place, as
+    /// in `bytes 0-99`.
     pub fn input_words(&self) -> Option<Vec<u8>> {
         self.input.as_deref().map(|input| Self::words_of(input, self.row()))
     }
 
     pub(crate) fn words_of(input: &[u8], row: Option<Row<'_>>) -> Vec<u8> {
+        if let Some(place) = row.as_ref().and_then(|_| crate::spec::place_of_block(input)) {
+            return format!("bytes {}-{}", place.start(), place.end()).into_bytes();
+        }
         let values =
             |row: Row<'_>| Vec::from_iter(row.fields().map(|(_, value)| value)).join(" ").into_bytes();
         let lines = |input: &[u8]| Vec::from_iter(lines_of_batch(input)).join(&b' ');

@@ -13,6 +13,11 @@ pub fn explain(message: String, words: &[OsString], had_dashes: bool) -> Failure
         return failure;
     }
     let message = message.replace(", pass `--help` for usage information", "");
+    if let Some(way) = verb_with_command(words)
+        .and_then(|_| super::foreign::way_for_value(&with_flag_name(message.clone(), words)))
+    {
+        return Failure::usage(with_flag_name(message, words)).hint(way);
+    }
     let names_dash_n = message.contains("`-N`");
     let lacks_value = message.contains("requires an argument");
     Failure::usage(with_flag_name(message, words)).hint(match verb_with_command(words) {
@@ -74,7 +79,8 @@ fn misplaced_word(words: &[OsString]) -> Option<Failure> {
             ("submit", "--joblog" | "--resume") => {
                 "only `kaon run` takes it; the master keeps a submitted job's results, for `kaon results` and `kaon retry`".into()
             }
-            ("submit", "--keep-order" | "--tag" | "--direct" | "--local" | "--trace" | "--no-stdin") => "only `kaon run` takes it".into(),
+            ("submit", "-k" | "--keep-order" | "--tag") => "give it to `kaon logs`, which prints the job's output".into(),
+            ("submit", "--direct" | "--local" | "--trace" | "--no-stdin") => "only `kaon run` takes it".into(),
             ("service start NAME", "--count" | "--array" | "--each-agent" | "-j") => "a service has --instances".into(),
             ("service start NAME", "--name") => "its name follows `start`".into(),
             ("service start NAME", "--timeout" | "--retries" | "--max-failures" | "--at-most-once") => {

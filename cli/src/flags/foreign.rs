@@ -4,12 +4,12 @@
 #[rustfmt::skip]
 const WAYS: &[(&str, &str)] = &[
     ("-P --max-procs", "the -P of xargs is -j here"),
-    ("-k --keeporder", "the -k of parallel is --keep-order"),
+    ("--keeporder", "write -k or --keep-order"),
     ("--halt --halt-on-error", "--fail-fast ends the running tasks at the first failure, and --max-failures N lets them finish"),
     ("-a --arg-file", "read inputs from a file with --lines FILE, or with :::: FILE after the command"),
     ("-I -i --replace --er --extensionreplace --bnr --basenamereplace --dnr --dirnamereplace --bner --seqreplace --slotreplace",
         "the placeholders are always {}, {.}, {/}, {//}, {/.}, {#} and {%}; with no input flag, add --lines -"),
-    ("-N -L -l --max-args --max-lines --max-replace-args", "-n N gives each task up to N lines, also with --pipe"),
+    ("-N -L -l --max-args --max-lines --max-replace-args", "-n N gives each task up to N lines, also with --pipe; in place of -N0, --count N repeats a command"),
     ("-X -m --xargs -s --max-chars -x --exit --show-limits", "--batch auto gives each task many lines, within the kernel's limit"),
     ("-d --delimiter --recstart --recend --regexp --rrs --remove-rec-sep",
         "inputs end at line ends, or at NULs with -0; convert others first, as with: tr , '\\0'"),
@@ -54,6 +54,7 @@ const WAYS: &[(&str, &str)] = &[
     ("--shebang --shebang-wrap --embed", "write a script that calls kaon run"),
     ("--will-cite --citation --gnu --plain --no-notice", "drop it"),
     ("--arg-sep --arg-file-sep", "::: is plain text when there is another input flag, such as --lines"),
+    ("--number-of-threads --number-of-cores --number-of-cpus --number-of-sockets", "`nproc` counts this host's, and `kaon agents` lists a cluster's"),
     ("--dependency", "--after JOB waits for a success, and --after-any JOB for any end"),
     ("--time", "write --timeout, such as --timeout 30m"),
     ("--job-name -J", "write --name"),
@@ -64,4 +65,20 @@ const WAYS: &[(&str, &str)] = &[
 pub fn kaons_way(word: &str) -> Option<&'static str> {
     let flag = if word.starts_with("--") { word.split('=').next() } else { word.get(..2) }?;
     WAYS.iter().find(|(flags, _)| flags.split(' ').any(|known| known == flag)).map(|(_, way)| *way)
+}
+
+/// What to do in place of a value that only parallel takes. `error` starts as in "-j can't be `0`".
+pub fn way_for_value(error: &str) -> Option<&'static str> {
+    let (flag, rest) = error.split_once(" can't be `")?;
+    Some(match (flag, rest.split_once('`')?.0) {
+        ("-j" | "--jobs", _) => {
+            "without -j, a task runs on each cpu; for more, give a number, or a share such as --cpus 0.5"
+        }
+        ("-n" | "--batch", "0") => "--count N runs a command N times, with no arguments",
+        ("--timeout", value) if value.ends_with('%') => "`kaon trace` and --trace show how long tasks take",
+        ("--block", value) if value.starts_with('-') => {
+            "for a block on each cpu, divide the input's size by `nproc`"
+        }
+        _ => return None,
+    })
 }

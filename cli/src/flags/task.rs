@@ -99,8 +99,13 @@ impl Flags {
             source.complete(&mut spec).map_err(Failure::usage)?;
         }
         if spec.command.is_empty() && (spec.image.is_none() || spec.shell) {
+            let other_way = if crate::stdin::has_data() {
+                "; if stdin has a command on each line, add --commands -"
+            } else {
+                ""
+            };
             return Err(Failure::usage("no command is given")
-                .hint(format!("put it after --, as in: kaon {verb} -- echo hello")));
+                .hint(format!("put it after --, as in: kaon {verb} -- echo hello{other_way}")));
         }
         let factory = JobFactory(spec);
         let mut job = factory.job(Tasks::count(1));

@@ -7,6 +7,7 @@ use std::time::Duration;
 use kaon_schema::message::ReadOutput;
 use kaon_schema::{JobId, Stream, TaskState};
 
+use super::order::IndexOrder;
 use super::results::read_output;
 use super::{Jobs, Results};
 use crate::{Error, TaskResult};
@@ -33,6 +34,9 @@ pub struct Logs {
     index: Option<u64>,
     follows: bool,
     results: Results,
+    order: Option<Box<IndexOrder>>,
+    /// The result whose output is being read.
+    current: Option<Box<TaskResult>>,
     place: AttemptCursor,
     ready: VecDeque<Log>,
     is_done: bool,
@@ -59,6 +63,8 @@ impl Logs {
             index,
             follows,
             results: Results::of(job, index).with_most_unrun(0),
+            order: None,
+            current: None,
             place: AttemptCursor::default(),
             ready: VecDeque::new(),
             is_done: false,
@@ -66,9 +72,14 @@ impl Logs {
         })
     }
 
+    /// Gives the tasks in the order of their indexes, and a graph's step by step. Call it before [`next`](Self::next).
+    pub fn keep_order(&mut self) {
+        self.order = self.index.is_none().then(|| Box::new(IndexOrder::new(self.job)));
+    }
+
     /// Whether [`next`](Self::next) has something without asking the master.
     pub fn is_ready(&self) -> bool {
-        !self.ready.is_empty() || self.results.has_queued()
+        !self.ready.is_empty() || (self.order.is_none() && self.results.has_queued())
     }
 
     /// In a graph: the step that the last part came from.
@@ -90,7 +101,14 @@ impl Logs {
     }
 
     fn advance(&mut self, jobs: &mut Jobs) -> Result<(), Error> {
-        if let Some(result @ TaskResult { job, step, report, .. }) = self.results.peek(jobs)? {
+        if self.current.is_none() {
+            let next = match &mut self.order {
+                Some(order) => order.next(&mut self.results, jobs, self.follows)?,
+                None => self.results.next_without_output(jobs)?,
+            };
+            self.current = next.map(Box::new);
+        }
+        if let Some(result @ TaskResult { job, step, report, .. }) = self.current.as_deref() {
             self.job = *job;
             self.step = step.clone();
             self.input_words = result.input_words();
@@ -149,7 +167,7 @@ impl Logs {
     }
 
     fn finish_task(&mut self) {
-        let Some(result) = self.results.skip() else { return };
+        let Some(result) = self.current.take() else { return };
         let (index, tails) = (result.report.index, [result.report.stdout, result.report.stderr]);
         let written = STREAMS.into_iter().zip(tails).filter(|(_, tail)| !tail.is_empty());
         self.ready.extend(written.map(|(stream, tail)| Log::Bytes(index, stream, tail)));

@@ -3,6 +3,7 @@
 mod fetch;
 mod logs;
 mod manifest;
+mod order;
 mod results;
 mod submit;
 mod task_data;

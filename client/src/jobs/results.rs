@@ -4,7 +4,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use kaon_schema::message::{Cursor, JobInfo, JobState, OutputPage, ReadOutput, ReadResults, Record};
+use kaon_schema::message::{
+    Cursor, JobInfo, JobState, OutputPage, ReadOutput, ReadResults, Record, ResultPage,
+};
 use kaon_schema::{JobId, Outcome, Stream, limits};
 
 use super::Jobs;
@@ -134,7 +136,7 @@ impl Results {
     }
 
     /// The next, with only the output that came in its report.
-    pub(super) fn peek(&mut self, jobs: &mut Jobs) -> Result<Option<&TaskResult>, Error> {
+    fn peek(&mut self, jobs: &mut Jobs) -> Result<Option<&TaskResult>, Error> {
         while self.queue.is_empty() && self.own.caught_up_to.is_none() {
             match &mut self.steps {
                 Some(steps) => steps.read(&mut self.own, jobs, &mut self.queue)?,
@@ -146,10 +148,6 @@ impl Results {
             }
         }
         Ok(self.queue.front())
-    }
-
-    pub(super) fn skip(&mut self) -> Option<TaskResult> {
-        self.queue.pop_front()
     }
 }
 
@@ -177,17 +175,26 @@ impl ResultCursor {
                 report.stderr_offset = UNKNOWN;
             }
         }
-        queue.extend(page.records.into_iter().map(|Record { agent, input, report, lacks }| TaskResult {
-            job,
-            step: step.cloned(),
-            input: page.has_inputs.then_some(input),
-            has_named_input: page.has_named_inputs,
-            agent: (!agent.is_empty()).then(|| agent.into()),
-            report,
-            lacks: (!lacks.is_empty()).then_some(lacks),
-        }));
-        Ok(page.is_of_graph)
+        let is_of_graph = page.is_of_graph;
+        queue.extend(of_page(job, step, page));
+        Ok(is_of_graph)
     }
+}
+
+pub(super) fn of_page(
+    job: JobId,
+    step: Option<&Arc<str>>,
+    page: ResultPage,
+) -> impl Iterator<Item = TaskResult> {
+    page.records.into_iter().map(move |Record { agent, input, report, lacks }| TaskResult {
+        job,
+        step: step.cloned(),
+        input: page.has_inputs.then_some(input),
+        has_named_input: page.has_named_inputs,
+        agent: (!agent.is_empty()).then(|| agent.into()),
+        report,
+        lacks: (!lacks.is_empty()).then_some(lacks),
+    })
 }
 
 impl StepCursors {

@@ -78,6 +78,13 @@ pub enum BadJob {
     TooManyCombinations,
     #[error("{{{name}}} names no column, key or parameter\n  the names are {known}\n  hint: {hint}")]
     UnknownName { name: String, known: String, hint: String },
+    #[error(
+        "{{{0}}} is a placeholder of GNU parallel that kaon lacks\n  \
+         hint: use --shell and the shell's own expansions, as in: f={{}}; echo \"${{f%%.*}}\", or write {{{{{0}}}}} for the text itself"
+    )]
+    ParallelsPlaceholder(String),
+    #[error("{0} is an exported function, not a variable; drop it here, and add --shell-program bash")]
+    FunctionAsVariable(String),
     #[error("{{{0}}} could mean {1:?} or {2:?}; spell it exactly as one of them")]
     AmbiguousName(String, String, String),
     #[error(

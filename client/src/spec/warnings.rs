@@ -7,7 +7,8 @@ use std::path::Path;
 use kaon_schema::{Template, Word};
 
 use super::process::command::{self, INPUT_VARIABLE};
-use super::{BadJob, InputKind, Job, shell};
+use super::process::environment;
+use super::{BadJob, InputKind, Job, placeholders, shell};
 
 fn outputs(template: &Template) -> impl Iterator<Item = (&'static str, &Word)> {
     let paths = [("stdout", &template.stdout_path), ("stderr", &template.stderr_path)];
@@ -47,11 +48,12 @@ impl Job {
     pub fn warnings(&self) -> Vec<String> {
         let input_kind = self.tasks.input_kind();
         let has_scratch = !self.send.is_empty() || !self.returns.is_empty();
+        let mut warnings = Vec::from_iter(self.lacks_shell(input_kind));
         if !has_scratch && matches!(input_kind, InputKind::Nothing) {
-            return Vec::new();
+            return warnings;
         }
-        let Ok(template) = self.template(input_kind) else { return Vec::new() };
-        let mut warnings = Vec::new();
+        let Ok(template) = self.template(input_kind) else { return warnings };
+        warnings.extend(self.unfilled_placeholder(input_kind));
         if has_scratch && self.returns.is_empty() && is_relative(&template.cwd) {
             warnings.extend(outputs(&template).filter(|(_, path)| is_relative(path)).map(|(stream, _)| {
                 format!(
@@ -76,6 +78,59 @@ impl Job {
             warnings.push(self.unused_input(input_kind));
         }
         warnings
+    }
+
+    /// GNU parallel runs every command in a shell, and so its users expect one.
+    fn lacks_shell(&self, input_kind: &InputKind) -> Option<String> {
+        let program = self.command.first()?.to_str()?.split_whitespace().next()?;
+        let is_on_path = || {
+            std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+                .any(|dir| dir.join(program).is_file())
+        };
+        if self.shell_program.is_none() && environment::is_exported_function(program) && !is_on_path() {
+            return Some(format!(
+                "{program} is a function of bash, which the tasks don't run in\n  hint: add --shell-program bash"
+            ));
+        }
+        if self.shell || !matches!(input_kind, InputKind::Arguments(_)) || matches!(program, "ssh" | "watch")
+        {
+            return None;
+        }
+        // A first argument, a last one and a flag's value are often such text, as in `grep '>' {}` or `tr , '|'`.
+        let words = command::as_typed(self);
+        let is_operator = |&at: &usize| match words[at] {
+            _ if words[at - 1].starts_with(b"-") => false,
+            b"|" | b"||" | b"&&" | b">" | b">>" | b"<" => at + 1 < words.len(),
+            word => word.starts_with(b">{"),
+        };
+        let operator = String::from_utf8_lossy(words[(2..words.len()).find(is_operator)?]);
+        Some(format!(
+            "{operator} is passed to {program} as an argument\n  hint: for a pipe or a redirection, add --shell"
+        ))
+    }
+
+    /// An argument that GNU parallel would replace, where kaon appends the line because the command has no placeholder.
+    fn unfilled_placeholder(&self, input_kind: &InputKind) -> Option<String> {
+        let has_holes =
+            |word: &&[u8]| placeholders::parse(word, input_kind).is_ok_and(|it| !it.holes.is_empty());
+        let words = command::as_typed(self);
+        if !matches!(input_kind, InputKind::Line | InputKind::Batch) || words.iter().any(has_holes) {
+            return None;
+        }
+        let mut arguments = words
+            .iter()
+            .filter_map(|word| str::from_utf8(word).ok())
+            .flat_map(|word| word.split(|char| self.shell && char == ' '));
+        let word = arguments.find(|word| {
+            let is_parallels = |[name, inside]: &[String; 2]| {
+                inside.len() + 2 == word.len()
+                    && (placeholders::is_list_number(name) || placeholders::is_only_parallels(inside))
+            };
+            placeholders::mentions(word.as_bytes()).iter().any(is_parallels)
+        })?;
+        Some(format!(
+            "{word} stays as it is here\n  hint: write {{}} for the line; in a script of --shell, a batch's lines are $1, $2 and so on"
+        ))
     }
 
     fn names_input(&self, Template { argv, env, cwd, .. }: &Template, input_kind: &InputKind) -> bool {

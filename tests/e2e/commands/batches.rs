@@ -133,3 +133,49 @@ fn a_submitted_jobs_blocks_outlast_its_client_and_its_master() {
     about(&cluster, "wait last").exits(0);
     assert!(about(&cluster, "logs last").stdout == text);
 }
+
+#[test]
+fn logs_in_order_follow_the_input_however_the_tasks_ended() {
+    let (cluster, dir) = (cluster(&[2]), Scratch::new());
+    // The first task to start waits until all the others have ended.
+    let script =
+        |first, last| format!("if [ {{index}} = {first} ]; then {}; fi; cat; echo {{index}}", dir.gate(last));
+    for (flags, first, wanted) in
+        [("--pipe -n 1", 0, "a\n0\nb\n1\nc\n2\n"), ("--array 3-7:2", 3, "3\n5\n7\n")]
+    {
+        submit(&cluster, &format!("{flags} --shell"), &[&script(first, &flags[2..6])])
+            .feed("a\nb\nc\n")
+            .finish()
+            .exits(0);
+        kaon_testbed::wait_until("two results", || about(&cluster, "results last --json").json().len() == 2);
+        let follower = cluster.kaon(&["logs", "last", "--follow", "-k"]).start();
+        assert!(wanted.ends_with(&about(&cluster, "logs last -k").exits(0).stdout));
+        dir.create(&flags[2..6]);
+        assert_eq!(follower.finish().exits(0).stdout, wanted);
+        assert_eq!(about(&cluster, "logs last --keep-order").exits(0).stdout, wanted);
+        assert_ne!(about(&cluster, "logs last").stdout, wanted);
+    }
+}
+
+#[test]
+fn a_block_is_tagged_with_its_place_in_the_input() {
+    let (cluster, wanted) = (cluster(&[1]), "bytes 0-2\tab\nbytes 3-4\tc\n");
+    assert_eq!(
+        on(&cluster, "--pipe -n 1 --tag -k", &["cat"]).feed("ab\nc\n").finish().exits(0).stdout,
+        wanted
+    );
+    submit(&cluster, "--pipe -n 1 --wait", &["cat"]).feed("ab\nc\n").finish().exits(0);
+    assert_eq!(about(&cluster, "logs last --tag -k").stdout, wanted);
+}
+
+#[test]
+fn blocks_arrive_whole_when_more_tasks_run_than_the_client_has_descriptors_for() {
+    let (cluster, dir, text) = (cluster(&[24]), Scratch::new(), numbers(1_200_000));
+    dir.write("in", &text);
+    // No task reads before all have started, and no block fits in a pipe that isn't enlarged.
+    let script = "touch started.{index}; until [ $(ls started.* | wc -l) -ge 20 ]; do sleep 0.05; done; cat";
+    let kaon =
+        format!("{KAON} run --access {} --pipe --block 400kB -k --lines in", cluster.access().display());
+    let ran = sh(&format!("cd {}; ulimit -n 40; {kaon} --shell -- '{script}'", dir.file("")));
+    assert!(ran.exits(0).stdout == text);
+}

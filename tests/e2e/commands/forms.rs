@@ -19,6 +19,7 @@ fn lists_after_the_command_are_inputs_and_several_are_crossed() {
         (&["echo", "{1/}", "{.}", "::::", "list"], "y.c x/y\nz z\n"),
         (&[":::", "echo a | tr a b", "echo c"], "b\nc\n"),
         (&["echo", "{1}"], "{1}\n"),
+        (&["echo", "{-1.}", "{-2}", "{{..}}", ":::", "a", ":::", "b.c"], "b a {..}\n"),
     ] {
         assert_eq!(dir.run(local("--keep-order", command)).exits(0).stdout, wanted);
     }
@@ -116,11 +117,41 @@ fn a_flag_of_parallel_or_xargs_gets_kaons_way() {
         ("-I %", "{}"),
         ("--colsep ,", "--csv"),
         ("-X", "--batch auto"),
+        ("-j0", "a task runs on each cpu"),
+        ("-j 150%", "--cpus 0.5"),
+        ("-n0", "--count"),
     ] {
         run(&format!("run {flags} echo")).exits(2).says(way);
         run(&format!("submit {flags} -- echo")).exits(2).says(way);
     }
     run("run echo {= s/a/b/ =} ::: a").exits(2).says("--shell");
+}
+
+#[test]
+fn what_parallel_would_read_otherwise_never_passes_in_silence() {
+    for (script, code, way) in [
+        ("$K echo {..} ::: a.tar.gz", 2, "write {{..}} for the text itself"),
+        ("$K -n 2 echo {%.gz} ::: a.gz", 2, "--shell"),
+        ("$K --lines - echo {1}", 0, "{1} stays as it is"),
+        ("$K -n 2 echo {2} {1}", 0, "$1, $2"),
+        ("$K echo {.}.png", 0, "add --lines -"),
+        ("$K -j 2", 2, "--commands -"),
+        ("$K echo {} '>' out ::: a", 0, "add --shell"),
+        ("$K cd {} ::: /", 1, "needs --shell"),
+        ("env 'BASH_FUNC_twice%%=() { :; }' $K twice ::: a", 1, "add --shell-program bash"),
+        ("env 'BASH_FUNC_twice%%=() { :; }' $K --env twice twice ::: a", 2, "not a variable"),
+        (
+            "$K grep -c '>' {} ::: /dev/null; $K --lines - echo 'a{1}'; $K find /dev/null -exec true {} +",
+            0,
+            "",
+        ),
+    ] {
+        let dir = Scratch::new();
+        dir.write("in", "a\n");
+        let set_up = format!("set +e; exec < {}; K='{KAON} run --local'", dir.file("in"));
+        let ran = sh(&format!("{set_up}; {script}; [ $? = {code} ]")).says(way);
+        assert!(!way.is_empty() || !ran.stderr.contains("hint"), "{}", ran.stderr);
+    }
 }
 
 #[test]

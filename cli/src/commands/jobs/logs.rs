@@ -12,12 +12,16 @@ pub struct LogsRequest {
     /// The one task to print.
     pub index: Option<u64>,
     pub follows: bool,
+    pub keeps_order: bool,
     pub is_tagged: bool,
     pub is_json: bool,
 }
 
 pub fn print(jobs: &mut Jobs, job: JobId, request: LogsRequest, sink: &mut Sink) -> Result<u8, Failure> {
     let mut logs = Logs::open(jobs, job, request.index, request.follows)?;
+    if request.keeps_order {
+        logs.keep_order();
+    }
     let mut printer = LogPrinter::of_job(job, request.is_json);
     let mut tagger = Tagger::new(None, 0, None);
     let mut tagged_task = None;

@@ -71,6 +71,9 @@ pub enum JobCommand {
         /// Keep printing until the job ends
         #[bpaf(short, long)]
         follow: bool,
+        /// Print tasks in the order of their indexes, instead of as they ended
+        #[bpaf(short, long)]
+        keep_order: bool,
         /// Start each line with its task's input and a tab
         #[bpaf(long)]
         tag: bool,
@@ -203,7 +206,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
                 (false, _) => results::print(&mut jobs, filter, is_json, sink),
             };
         }
-        JobCommand::Logs { follow, tag, target, index } => {
+        JobCommand::Logs { follow, keep_order, tag, target, index } => {
             crate::output::tag::check(tag, target.common.json)?;
             let (mut jobs, id, is_json) = target.open()?;
             if follow {
@@ -212,7 +215,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
             return logs::print(
                 &mut jobs,
                 id,
-                LogsRequest { index, follows: follow, is_tagged: tag, is_json },
+                LogsRequest { index, follows: follow, keeps_order: keep_order, is_tagged: tag, is_json },
                 sink,
             );
         }

@@ -60,7 +60,7 @@ pub struct RunArgs {
 #[derive(Bpaf, Clone, Copy)]
 pub struct OutputFlags {
     /// Print output in the order of the inputs, instead of as tasks end
-    #[bpaf(long)]
+    #[bpaf(short, long)]
     pub keep_order: bool,
     /// Print one JSON object per task, which includes its output
     #[bpaf(long)]

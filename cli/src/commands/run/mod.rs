@@ -52,6 +52,7 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
         return Ok(status::TASK_FAILED);
     }
     let (job, mut shape, factory) = args.into_job(command)?;
+    let unfilled = stdin::line_placeholder(&job.command).filter(|_| shape.is_bare && !no_stdin);
     let is_by_line = job.line_buffer;
     if is_by_line && output.json {
         return Err(Failure::usage("--line-buffer is for plain output, and --json prints each task whole")
@@ -135,6 +136,9 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
     follower.printer.print_the_rest();
     let logged = follower.joblog.as_mut().map_or(Ok(()), Joblog::flush);
     let outcome = follower.printer.writer.finish().and(logged).and(outcome);
+    if let Some(placeholder) = unfilled {
+        stdin::warn_if_unread(placeholder);
+    }
     if let Some(tracer) = follower.tracer {
         let _ = std::io::Write::write_all(&mut std::io::stderr(), tracer.finish(output.json)?.as_bytes());
     }

@@ -129,16 +129,21 @@ impl InputKind {
             _ if inside == "#" => Some(Hole { filler: Filler::Number, ..Hole::default() }),
             _ if inside == "%" => Some(Hole { filler: Filler::Slot, ..Hole::default() }),
             (Self::Line | Self::Arguments(_) | Self::Batch, ("", form))
-            | (Self::Arguments(1), ("1", form)) => {
+            | (Self::Arguments(1), ("1" | "-1", form)) => {
                 Some(Hole { filler: Filler::Input, form, ..Hole::default() })
             }
             (&Self::Arguments(lists), (name, form)) if is_list_number(name) => {
-                if !name.parse().is_ok_and(|list: usize| list <= lists) {
+                // `{-1}` is from the last list.
+                let number = name.parse().map(|it: isize| if it < 0 { it + 1 + lists as isize } else { it });
+                let Some(number) = number.ok().filter(|it| (1..=lists as isize).contains(it)) else {
                     let known = Vec::from_iter((1..=lists).map(|list| list.to_string())).join(", ");
                     let hint = format!("add a list with :::, or write {{{{{inside}}}}} for the text itself");
                     return Err(BadJob::UnknownName { name: name.into(), known, hint });
-                }
-                Some(field(name, form))
+                };
+                Some(field(&number.to_string(), form))
+            }
+            (Self::Arguments(_), _) if is_only_parallels(inside) => {
+                return Err(BadJob::ParallelsPlaceholder(inside.into()));
             }
             (Self::Row(names), ("", form)) => names.item.map(|_| field(ITEM, form)),
             // A column's own name may end as a form does.
@@ -153,7 +158,38 @@ impl InputKind {
 
 /// Whether a placeholder of this name would be for a list after `:::`.
 pub(super) fn is_list_number(name: &str) -> bool {
-    !name.is_empty() && !name.starts_with('0') && name.bytes().all(|byte| byte.is_ascii_digit())
+    let digits = name.strip_prefix('-').unwrap_or(name);
+    !digits.is_empty() && !digits.starts_with('0') && digits.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+/// Whether GNU parallel replaces this between braces, at least with `--plus`, and kaon doesn't. Its forms with a comma are
+/// left out, because regular expressions and shells have those too.
+pub(super) fn is_only_parallels(inside: &str) -> bool {
+    const NAMES: &str = ".. ... /.. /... +/ +. +.. +... choose_k uniq sshlogin host agrp hgrp";
+    let is_digit = |char: char| char.is_ascii_digit();
+    let form = inside
+        .strip_prefix('-')
+        .filter(|rest| rest.starts_with(is_digit))
+        .unwrap_or(inside)
+        .trim_start_matches(is_digit);
+    if inside.contains(char::is_whitespace) {
+        return false;
+    }
+    match form.split_at_checked(1) {
+        _ if split_form(inside).0 == "0" || NAMES.split(' ').any(|name| name == form) => true,
+        Some(("#" | "%", _)) => !matches!(inside, "#" | "%"),
+        Some(("^", rest)) => !rest.is_empty(),
+        Some((":", rest)) => {
+            rest.starts_with('-')
+                || (form == inside && !rest.is_empty() && rest.chars().all(|it| is_digit(it) || it == ':'))
+        }
+        // With more than this, it is likelier to be a program for sed or awk.
+        Some(("/", rest)) => rest
+            .trim_start_matches('/')
+            .split_once('/')
+            .is_some_and(|(_, new)| !new.contains(['/', ';', '!']) && !matches!(new, "d" | "p")),
+        _ => false,
+    }
 }
 
 fn split_form(inside: &str) -> (&str, Form) {
@@ -229,7 +265,16 @@ mod tests {
         };
         assert_eq!(words("{2}{1/.} {#} {{1}} {{3}} {print} ${1}").unwrap(), "db 8 {1} {3} {print} ${1}");
         assert_eq!([words("{/}").unwrap(), words("<{}>").unwrap()], ["b.c|d", "<a/b.c d>"]);
-        assert_eq!(words("{3}"), None);
+        assert_eq!(words("{-1} {-2/.} {{-1}}").unwrap(), "d b {-1}");
+        for inside in [
+            "3", "-3", "0", "..", "1/..", "+.", "##", "0#", "2%", "%.gz", "#a_", "/a/b", "//a/", ":-x",
+            ":2:3", "^a", "2uniq",
+        ] {
+            assert_eq!(words(&format!("{{{inside}}}")), None, "{inside}");
+            assert_eq!(words(&format!("{{{{{inside}}}}}")), Some(format!("{{{inside}}}")));
+        }
+        let others = "a{1,3} x{,.bak} {1..3} {:.2f} {1:2} {% if %} {/a/d} {/a/!d} {-} {00}";
+        assert_eq!(words(others).unwrap(), others);
     }
 
     #[test]

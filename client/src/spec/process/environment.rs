@@ -60,6 +60,11 @@ pub struct Variable {
     pub value: Option<OsString>,
 }
 
+/// Whether bash has passed this process a function of this name.
+pub(in crate::spec) fn is_exported_function(name: &str) -> bool {
+    !name.contains(['=', '\0']) && std::env::var_os(format!("BASH_FUNC_{name}%%")).is_some()
+}
+
 /// The job's own `NAME=VALUE` entries. Of those with one name, the last counts.
 pub(in crate::spec) fn own(variables: &[Variable], input_kind: &InputKind) -> Result<Vec<Word>, BadJob> {
     let last_of = BTreeMap::from_iter(variables.iter().enumerate().map(|(at, it)| (&it.name, at)));
@@ -77,7 +82,10 @@ pub(in crate::spec) fn own(variables: &[Variable], input_kind: &InputKind) -> Re
         match value {
             Some(value) => placeholders::append(&mut entry, value.as_bytes(), input_kind)?,
             None => {
-                let unset = || BadJob::UnsetVariable(name.display().to_string());
+                let unset = || match name.display().to_string() {
+                    name if is_exported_function(&name) => BadJob::FunctionAsVariable(name),
+                    name => BadJob::UnsetVariable(name),
+                };
                 entry.text.extend(std::env::var_os(name).ok_or_else(unset)?.as_bytes());
             }
         }

@@ -4,6 +4,7 @@
 //! joblog: a JSON object with its `offset` and its `bytes` in the stream, and its `crc32`.
 
 use std::io::{self, Read};
+use std::ops::RangeInclusive;
 
 const READ_BYTES: usize = 64 << 10;
 const DESCRIPTION_BYTES: usize = 96;
@@ -123,6 +124,16 @@ impl<R: Read> Iterator for Blocks<R> {
 /// The description that an item ends with.
 pub(in crate::spec) fn description_of_block(item: &[u8]) -> &[u8] {
     item.rsplit(|&byte| byte == b'\n').next().unwrap_or_default()
+}
+
+/// The offsets of a block's first and last byte, if this is the description of one.
+pub(crate) fn place_of_block(description: &[u8]) -> Option<RangeInclusive<u64>> {
+    let (offset, rest) =
+        str::from_utf8(description).ok()?.strip_prefix("{\"offset\":")?.split_once(",\"bytes\":")?;
+    let (bytes, crc32) = rest.strip_suffix('}')?.split_once(",\"crc32\":")?;
+    let (offset, bytes, _): (u64, u64, u32) =
+        (offset.parse().ok()?, bytes.parse().ok()?, crc32.parse().ok()?);
+    Some(offset..=offset.checked_add(bytes.checked_sub(1)?)?)
 }
 
 /// An item's description, and its block.

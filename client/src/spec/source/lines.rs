@@ -9,6 +9,9 @@ use super::file::{Bytes, InputStream, error_at};
 pub(super) const ONLY_CARRIAGE_RETURNS: &str = "it has carriage returns and no line feed, so it is unclear where lines end\n  \
     hint: save it with Unix or Windows line ends";
 
+const READ_BYTES: usize = 64 << 10;
+const _: () = assert!(READ_BYTES < limits::INPUT_BYTES);
+
 /// The non-empty lines of a file, without their ends.
 pub(super) struct Lines {
     reader: BufReader<Bytes>,
@@ -19,7 +22,7 @@ pub(super) struct Lines {
 
 impl Lines {
     pub fn new(source: impl Read + Send + 'static, name: String, nul: bool) -> Self {
-        Self { reader: BufReader::with_capacity(64 << 10, Box::new(source)), name, nul, number: 0 }
+        Self { reader: BufReader::with_capacity(READ_BYTES, Box::new(source)), name, nul, number: 0 }
     }
 
     /// What `convert` makes of each line, if anything. Its error gets the line's number.
@@ -47,6 +50,17 @@ impl Lines {
             if !has_line || !line.is_empty() {
                 return Ok(has_line);
             }
+        }
+    }
+
+    /// Passes over the whole lines that have been read ahead, if none of them has a fault.
+    pub fn skip_sound_lines(&mut self) {
+        let (ahead, end) = (self.reader.buffer(), if self.nul { 0 } else { b'\n' });
+        // All of them together are shorter than a line may be.
+        let whole = &ahead[..memchr::memrchr(end, ahead).map_or(0, |at| at + 1)];
+        if self.nul || memchr::memchr(0, whole).is_none() {
+            self.number += memchr::memchr_iter(end, whole).count() as u64;
+            self.reader.consume(whole.len());
         }
     }
 
@@ -118,6 +132,20 @@ mod tests {
         let longest = "x".repeat(limits::INPUT_BYTES);
         assert_eq!(read(format!("{longest}\r\nb"), false).unwrap().len(), 2);
         assert!(read(format!("a\n\n{longest}x\n"), false).unwrap_err().starts_with("in, line 3: "));
+    }
+
+    #[test]
+    fn skipping_passes_no_fault_and_keeps_the_line_numbers() {
+        for fault in ["\0".into(), "x".repeat(limits::INPUT_BYTES + 1)] {
+            let text = format!("{0}{fault}\n{0}", "a\n".repeat(100_000));
+            let mut lines = Lines::new(io::Cursor::new(text), "in".into(), false);
+            let mut next = || {
+                lines.skip_sound_lines();
+                lines.next()
+            };
+            let error = std::iter::from_fn(&mut next).find_map(Result::err).unwrap();
+            assert!(error.to_string().starts_with("in, line 100001: "), "{error}");
+        }
     }
 
     #[test]

@@ -21,8 +21,8 @@ pub(super) use self::batches::AutoBatch;
 pub use self::batches::Batch;
 use self::batches::{BatchLimit, NextLine};
 pub(super) use self::blocks::description_of_block;
-pub(crate) use self::blocks::split_block;
 use self::blocks::{BlockShape, Blocks};
+pub(crate) use self::blocks::{place_of_block, split_block};
 use self::file::{Bytes, InputStream, Pass};
 use self::lines::Lines;
 pub use self::params::Param;
@@ -244,7 +244,14 @@ impl Source {
         let mut inputs = if let Some(path) = self.lines.take() {
             file::read(&path, |bytes, name, pass| {
                 let mut lines = Lines::new(bytes, name.into(), self.nul);
-                Ok((cut(Box::new(move |line| lines.next_into(line)), pass), InputKind::Batch))
+                let next_line = move |line: &mut Vec<u8>| {
+                    // Nobody needs the number of such batches.
+                    if (batch, pass) == (Batch::Auto, Pass::Check) {
+                        lines.skip_sound_lines();
+                    }
+                    lines.next_into(line)
+                };
+                Ok((cut(Box::new(next_line), pass), InputKind::Batch))
             })?
         } else {
             let list = self.inputs.unwrap_or_default();
@@ -279,6 +286,12 @@ impl Source {
             if is_list && placeholders.iter().any(|[name, _]| placeholders::is_list_number(name)) {
                 return Err(BadJob::Conflict(
                     "{1} is the value from the first list, and a batch has many\n  hint: for a batch's first line, use --shell and $1",
+                ));
+            }
+            if is_list && placeholders.iter().any(|[_, inside]| placeholders::is_only_parallels(inside)) {
+                return Err(BadJob::Conflict(
+                    "a batch has no placeholders but {}, {.}, {/}, {//}, {/.}, {#} and {%}\n  \
+                     hint: use --shell and \"$@\"; with --lines in place of :::, other braces are text",
                 ));
             }
             return self.open_batches(batch, spec).map(Tasks::Inputs);

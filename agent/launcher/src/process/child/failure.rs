@@ -85,7 +85,9 @@ pub(super) fn explain((step, error): ChildFailure, plan: &ChildPlan) -> (Outcome
         (ChildStep::Find, libc::EACCES) => {
             cant_execute("permission denied; the task's account may not enter a folder on its path")
         }
-        (ChildStep::Find, _) if program.contains(' ') => {
+        (ChildStep::Find, _)
+            if program.contains(' ') || matches!(&*program, "cd" | "eval" | "exit" | "export" | "source") =>
+        {
             (Outcome::CommandNotFound, format!("command not found{place}: {program}; a script needs --shell"))
         }
         (ChildStep::Find, _) => (Outcome::CommandNotFound, format!("command not found{place}: {program}")),
