@@ -34,7 +34,7 @@ pub struct Images {
 wraps_connection!(Images);
 
 impl Images {
-    /// Sends the parts that the master lacks, and returns once the image is durable. It replaces any of its name.
+    /// Sends the parts that the master lacks, and returns once the image is durable, on its standbys too. It replaces any of its name.
     pub fn import(&mut self, mut import: Import) -> Result<ImageInfo, Error> {
         let manifest = import.archive.manifest().clone();
         let image = ImageInfo {
@@ -48,6 +48,7 @@ impl Images {
                 upload(connection, blob, &mut import.archive, &import.path, BlobUse::Image)
             })?;
             let mut list = answer!(connection.exchange(AddImage { image: image.clone() })?, ImageList)?;
+            connection.wait_for_copies(list.copies_version)?;
             Ok(list.images.pop().ok_or(LinkError::Unexpected("ImageList"))?)
         })
     }

@@ -53,6 +53,8 @@ pub(crate) struct Journal {
     failure: Option<(StoreError, Instant)>,
     /// Why no new jobs are accepted, while the store is nearly full.
     pub shortage: Option<String>,
+    /// Why the store is known to be unreachable, even if no commit has failed yet.
+    pub outage: Option<String>,
     /// No job id up to this one is used again.
     last_retired_id: u64,
 }
@@ -86,9 +88,13 @@ impl Journal {
         self.held_this_turn.push(HeldOutput::Answer(conn, answer));
     }
 
-    /// Refuses a change while commits fail.
+    /// Refuses a change while commits fail, or would.
     pub fn check_writable(&self) -> Result<(), Denied> {
-        self.failure().map_or(Ok(()), |error| Err(cant_write(error)))
+        match (self.failure(), &self.outage) {
+            (Some(error), _) => Err(cant_write(error)),
+            (None, Some(outage)) => Err(Denied::new(Denial::Store, outage)),
+            (None, None) => Ok(()),
+        }
     }
 
     pub fn failure(&self) -> Option<&StoreError> {

@@ -1761,10 +1761,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 124;
+pub const ENUM_MAX_BODY: u8 = 125;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 125] = [
+pub const ENUM_VALUES_BODY: [Body; 126] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1890,6 +1890,7 @@ pub const ENUM_VALUES_BODY: [Body; 125] = [
   Body::KillCall,
   Body::Checkpoint,
   Body::Delivered,
+  Body::Copies,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2022,9 +2023,10 @@ impl Body {
   pub const KillCall: Self = Self(122);
   pub const Checkpoint: Self = Self(123);
   pub const Delivered: Self = Self(124);
+  pub const Copies: Self = Self(125);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 124;
+  pub const ENUM_MAX: u8 = 125;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2151,6 +2153,7 @@ impl Body {
     Self::KillCall,
     Self::Checkpoint,
     Self::Delivered,
+    Self::Copies,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2280,6 +2283,7 @@ impl Body {
       Self::KillCall => Some("KillCall"),
       Self::Checkpoint => Some("Checkpoint"),
       Self::Delivered => Some("Delivered"),
+      Self::Copies => Some("Copies"),
       _ => None,
     }
   }
@@ -2619,6 +2623,7 @@ impl<'a> Hello<'a> {
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
   pub const VT_OLDEST_VERSION: ::flatbuffers::VOffsetT = 6;
   pub const VT_TOKEN: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FOLLOWS_MASTERS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2633,6 +2638,7 @@ impl<'a> Hello<'a> {
     if let Some(x) = args.token { builder.add_token(x); }
     builder.add_oldest_version(args.oldest_version);
     builder.add_version(args.version);
+    builder.add_follows_masters(args.follows_masters);
     builder.finish()
   }
 
@@ -2658,6 +2664,14 @@ impl<'a> Hello<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Hello::VT_TOKEN, None)}
   }
+  /// The peer takes a Masters from the leader at any time.
+  #[inline]
+  pub fn follows_masters(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Hello::VT_FOLLOWS_MASTERS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Hello<'_> {
@@ -2669,6 +2683,7 @@ impl ::flatbuffers::Verifiable for Hello<'_> {
      .visit_field::<u32>("version", Self::VT_VERSION, false)?
      .visit_field::<u32>("oldest_version", Self::VT_OLDEST_VERSION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("token", Self::VT_TOKEN, false)?
+     .visit_field::<bool>("follows_masters", Self::VT_FOLLOWS_MASTERS, false)?
      .finish();
     Ok(())
   }
@@ -2677,6 +2692,7 @@ pub struct HelloArgs<'a> {
     pub version: u32,
     pub oldest_version: u32,
     pub token: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub follows_masters: bool,
 }
 impl<'a> Default for HelloArgs<'a> {
   #[inline]
@@ -2685,6 +2701,7 @@ impl<'a> Default for HelloArgs<'a> {
       version: 0,
       oldest_version: 0,
       token: None,
+      follows_masters: false,
     }
   }
 }
@@ -2707,6 +2724,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HelloBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Hello::VT_TOKEN, token);
   }
   #[inline]
+  pub fn add_follows_masters(&mut self, follows_masters: bool) {
+    self.fbb_.push_slot::<bool>(Hello::VT_FOLLOWS_MASTERS, follows_masters, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HelloBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HelloBuilder {
@@ -2727,6 +2748,7 @@ impl ::core::fmt::Debug for Hello<'_> {
       ds.field("version", &self.version());
       ds.field("oldest_version", &self.oldest_version());
       ds.field("token", &self.token());
+      ds.field("follows_masters", &self.follows_masters());
       ds.finish()
   }
 }
@@ -14756,6 +14778,7 @@ impl<'a> AgentInfo<'a> {
   pub const VT_LABELS: ::flatbuffers::VOffsetT = 14;
   pub const VT_LEASED: ::flatbuffers::VOffsetT = 16;
   pub const VT_LEASES: ::flatbuffers::VOffsetT = 18;
+  pub const VT_IS_AWAITED: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14774,6 +14797,7 @@ impl<'a> AgentInfo<'a> {
     if let Some(x) = args.http { builder.add_http(x); }
     if let Some(x) = args.resources { builder.add_resources(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_awaited(args.is_awaited);
     builder.add_state(args.state);
     builder.finish()
   }
@@ -14837,6 +14861,14 @@ impl<'a> AgentInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(AgentInfo::VT_LEASES, Some(0)).unwrap()}
   }
+  /// With the state Lost: a master that has just started or taken over is still waiting for it.
+  #[inline]
+  pub fn is_awaited(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AgentInfo::VT_IS_AWAITED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentInfo<'_> {
@@ -14853,6 +14885,7 @@ impl ::flatbuffers::Verifiable for AgentInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("labels", Self::VT_LABELS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("leased", Self::VT_LEASED, false)?
      .visit_field::<u32>("leases", Self::VT_LEASES, false)?
+     .visit_field::<bool>("is_awaited", Self::VT_IS_AWAITED, false)?
      .finish();
     Ok(())
   }
@@ -14866,6 +14899,7 @@ pub struct AgentInfoArgs<'a> {
     pub labels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub leased: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub leases: u32,
+    pub is_awaited: bool,
 }
 impl<'a> Default for AgentInfoArgs<'a> {
   #[inline]
@@ -14879,6 +14913,7 @@ impl<'a> Default for AgentInfoArgs<'a> {
       labels: None,
       leased: None,
       leases: 0,
+      is_awaited: false,
     }
   }
 }
@@ -14921,6 +14956,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(AgentInfo::VT_LEASES, leases, 0);
   }
   #[inline]
+  pub fn add_is_awaited(&mut self, is_awaited: bool) {
+    self.fbb_.push_slot::<bool>(AgentInfo::VT_IS_AWAITED, is_awaited, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AgentInfoBuilder {
@@ -14946,6 +14985,7 @@ impl ::core::fmt::Debug for AgentInfo<'_> {
       ds.field("labels", &self.labels());
       ds.field("leased", &self.leased());
       ds.field("leases", &self.leases());
+      ds.field("is_awaited", &self.is_awaited());
       ds.finish()
   }
 }
@@ -15353,6 +15393,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Denied<'a> {
 impl<'a> Denied<'a> {
   pub const VT_KIND: ::flatbuffers::VOffsetT = 4;
   pub const VT_MESSAGE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_UNSETTLED: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -15365,6 +15406,7 @@ impl<'a> Denied<'a> {
   ) -> ::flatbuffers::WIPOffset<Denied<'bldr>> {
     let mut builder = DeniedBuilder::new(_fbb);
     if let Some(x) = args.message { builder.add_message(x); }
+    builder.add_is_unsettled(args.is_unsettled);
     builder.add_kind(args.kind);
     builder.finish()
   }
@@ -15384,6 +15426,14 @@ impl<'a> Denied<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Denied::VT_MESSAGE, None)}
   }
+  /// The master can't tell for now. The request may be sent again, here or to another master, and takes effect once.
+  #[inline]
+  pub fn is_unsettled(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Denied::VT_IS_UNSETTLED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Denied<'_> {
@@ -15394,6 +15444,7 @@ impl ::flatbuffers::Verifiable for Denied<'_> {
     v.visit_table(pos)?
      .visit_field::<Denial>("kind", Self::VT_KIND, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("message", Self::VT_MESSAGE, false)?
+     .visit_field::<bool>("is_unsettled", Self::VT_IS_UNSETTLED, false)?
      .finish();
     Ok(())
   }
@@ -15401,6 +15452,7 @@ impl ::flatbuffers::Verifiable for Denied<'_> {
 pub struct DeniedArgs<'a> {
     pub kind: Denial,
     pub message: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_unsettled: bool,
 }
 impl<'a> Default for DeniedArgs<'a> {
   #[inline]
@@ -15408,6 +15460,7 @@ impl<'a> Default for DeniedArgs<'a> {
     DeniedArgs {
       kind: Denial::Invalid,
       message: None,
+      is_unsettled: false,
     }
   }
 }
@@ -15424,6 +15477,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DeniedBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_message(&mut self, message: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Denied::VT_MESSAGE, message);
+  }
+  #[inline]
+  pub fn add_is_unsettled(&mut self, is_unsettled: bool) {
+    self.fbb_.push_slot::<bool>(Denied::VT_IS_UNSETTLED, is_unsettled, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DeniedBuilder<'a, 'b, A> {
@@ -15445,6 +15502,7 @@ impl ::core::fmt::Debug for Denied<'_> {
     let mut ds = f.debug_struct("Denied");
       ds.field("kind", &self.kind());
       ds.field("message", &self.message());
+      ds.field("is_unsettled", &self.is_unsettled());
       ds.finish()
   }
 }
@@ -24252,6 +24310,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ImageList<'a> {
 impl<'a> ImageList<'a> {
   pub const VT_IMAGES: ::flatbuffers::VOffsetT = 4;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COPIES_VERSION: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -24263,6 +24322,7 @@ impl<'a> ImageList<'a> {
     args: &'args ImageListArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ImageList<'bldr>> {
     let mut builder = ImageListBuilder::new(_fbb);
+    builder.add_copies_version(args.copies_version);
     if let Some(x) = args.images { builder.add_images(x); }
     builder.add_last(args.last);
     builder.finish()
@@ -24283,6 +24343,14 @@ impl<'a> ImageList<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ImageList::VT_LAST, Some(false)).unwrap()}
   }
+  /// The same as in BlobPiece, for an image that was added or removed.
+  #[inline]
+  pub fn copies_version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ImageList::VT_COPIES_VERSION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ImageList<'_> {
@@ -24293,6 +24361,7 @@ impl ::flatbuffers::Verifiable for ImageList<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ImageInfo>>>>("images", Self::VT_IMAGES, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<u64>("copies_version", Self::VT_COPIES_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -24300,6 +24369,7 @@ impl ::flatbuffers::Verifiable for ImageList<'_> {
 pub struct ImageListArgs<'a> {
     pub images: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ImageInfo<'a>>>>>,
     pub last: bool,
+    pub copies_version: u64,
 }
 impl<'a> Default for ImageListArgs<'a> {
   #[inline]
@@ -24307,6 +24377,7 @@ impl<'a> Default for ImageListArgs<'a> {
     ImageListArgs {
       images: None,
       last: false,
+      copies_version: 0,
     }
   }
 }
@@ -24323,6 +24394,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ImageListBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_last(&mut self, last: bool) {
     self.fbb_.push_slot::<bool>(ImageList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn add_copies_version(&mut self, copies_version: u64) {
+    self.fbb_.push_slot::<u64>(ImageList::VT_COPIES_VERSION, copies_version, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ImageListBuilder<'a, 'b, A> {
@@ -24344,6 +24419,7 @@ impl ::core::fmt::Debug for ImageList<'_> {
     let mut ds = f.debug_struct("ImageList");
       ds.field("images", &self.images());
       ds.field("last", &self.last());
+      ds.field("copies_version", &self.copies_version());
       ds.finish()
   }
 }
@@ -24683,6 +24759,7 @@ impl<'a> BlobPiece<'a> {
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
   pub const VT_WARNING: ::flatbuffers::VOffsetT = 8;
+  pub const VT_COPIES_VERSION: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -24694,6 +24771,7 @@ impl<'a> BlobPiece<'a> {
     args: &'args BlobPieceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<BlobPiece<'bldr>> {
     let mut builder = BlobPieceBuilder::new(_fbb);
+    builder.add_copies_version(args.copies_version);
     builder.add_offset(args.offset);
     if let Some(x) = args.warning { builder.add_warning(x); }
     if let Some(x) = args.bytes { builder.add_bytes(x); }
@@ -24723,6 +24801,14 @@ impl<'a> BlobPiece<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(BlobPiece::VT_WARNING, None)}
   }
+  /// If not 0, the standbys are copying the blob, and have it once Copies.copied is this.
+  #[inline]
+  pub fn copies_version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(BlobPiece::VT_COPIES_VERSION, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for BlobPiece<'_> {
@@ -24734,6 +24820,7 @@ impl ::flatbuffers::Verifiable for BlobPiece<'_> {
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("warning", Self::VT_WARNING, false)?
+     .visit_field::<u64>("copies_version", Self::VT_COPIES_VERSION, false)?
      .finish();
     Ok(())
   }
@@ -24742,6 +24829,7 @@ pub struct BlobPieceArgs<'a> {
     pub offset: u64,
     pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub warning: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub copies_version: u64,
 }
 impl<'a> Default for BlobPieceArgs<'a> {
   #[inline]
@@ -24750,6 +24838,7 @@ impl<'a> Default for BlobPieceArgs<'a> {
       offset: 0,
       bytes: None,
       warning: None,
+      copies_version: 0,
     }
   }
 }
@@ -24772,6 +24861,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BlobPieceBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BlobPiece::VT_WARNING, warning);
   }
   #[inline]
+  pub fn add_copies_version(&mut self, copies_version: u64) {
+    self.fbb_.push_slot::<u64>(BlobPiece::VT_COPIES_VERSION, copies_version, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BlobPieceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     BlobPieceBuilder {
@@ -24792,6 +24885,7 @@ impl ::core::fmt::Debug for BlobPiece<'_> {
       ds.field("offset", &self.offset());
       ds.field("bytes", &self.bytes());
       ds.field("warning", &self.warning());
+      ds.field("copies_version", &self.copies_version());
       ds.finish()
   }
 }
@@ -28001,6 +28095,175 @@ impl ::core::fmt::Debug for Nested<'_> {
       ds.finish()
   }
 }
+pub enum CopiesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// How far the standbys have copied the leader's images and large sent files. A client sends it empty, to ask.
+pub struct Copies<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Copies<'a> {
+  type Inner = Copies<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Copies<'a> {
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_STANDBY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COPIED: ::flatbuffers::VOffsetT = 8;
+  pub const VT_MARKER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_WARNING: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Copies { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CopiesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Copies<'bldr>> {
+    let mut builder = CopiesBuilder::new(_fbb);
+    builder.add_copied(args.copied);
+    builder.add_version(args.version);
+    if let Some(x) = args.warning { builder.add_warning(x); }
+    if let Some(x) = args.marker { builder.add_marker(x); }
+    builder.add_is_standby(args.is_standby);
+    builder.finish()
+  }
+
+
+  /// From a standby: the version that it has copied. From the leader: its own.
+  #[inline]
+  pub fn version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Copies::VT_VERSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_standby(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Copies::VT_IS_STANDBY, Some(false)).unwrap()}
+  }
+  /// From the leader: the lowest version of any standby.
+  #[inline]
+  pub fn copied(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Copies::VT_COPIED, Some(0)).unwrap()}
+  }
+  /// From the leader to a standby: what it has put into its library, so that one which shares that can tell.
+  #[inline]
+  pub fn marker(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Copies::VT_MARKER, None)}
+  }
+  /// Why a copy is missing all the same.
+  #[inline]
+  pub fn warning(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Copies::VT_WARNING, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Copies<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("version", Self::VT_VERSION, false)?
+     .visit_field::<bool>("is_standby", Self::VT_IS_STANDBY, false)?
+     .visit_field::<u64>("copied", Self::VT_COPIED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("marker", Self::VT_MARKER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("warning", Self::VT_WARNING, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CopiesArgs<'a> {
+    pub version: u64,
+    pub is_standby: bool,
+    pub copied: u64,
+    pub marker: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub warning: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for CopiesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CopiesArgs {
+      version: 0,
+      is_standby: false,
+      copied: 0,
+      marker: None,
+      warning: None,
+    }
+  }
+}
+
+pub struct CopiesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CopiesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_version(&mut self, version: u64) {
+    self.fbb_.push_slot::<u64>(Copies::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_is_standby(&mut self, is_standby: bool) {
+    self.fbb_.push_slot::<bool>(Copies::VT_IS_STANDBY, is_standby, false);
+  }
+  #[inline]
+  pub fn add_copied(&mut self, copied: u64) {
+    self.fbb_.push_slot::<u64>(Copies::VT_COPIED, copied, 0);
+  }
+  #[inline]
+  pub fn add_marker(&mut self, marker: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Copies::VT_MARKER, marker);
+  }
+  #[inline]
+  pub fn add_warning(&mut self, warning: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Copies::VT_WARNING, warning);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CopiesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CopiesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Copies<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Copies<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Copies");
+      ds.field("version", &self.version());
+      ds.field("is_standby", &self.is_standby());
+      ds.field("copied", &self.copied());
+      ds.field("marker", &self.marker());
+      ds.field("warning", &self.warning());
+      ds.finish()
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -29910,6 +30173,21 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_copies(&self) -> Option<Copies<'a>> {
+    if self.body_type() == Body::Copies {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Copies::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -30044,6 +30322,7 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::KillCall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KillCall>>("Body::KillCall", pos),
           Body::Checkpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checkpoint>>("Body::Checkpoint", pos),
           Body::Delivered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Delivered>>("Body::Delivered", pos),
+          Body::Copies => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copies>>("Body::Copies", pos),
           _ => Ok(()),
         }
      })?
@@ -30961,6 +31240,13 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Delivered => {
           if let Some(x) = self.body_as_delivered() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Copies => {
+          if let Some(x) = self.body_as_copies() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -317,6 +317,8 @@ impl AgentShard {
             Message::Masters(masters) if gives_orders => {
                 self.workers.dialer.push(DialRequest::Masters(masters))
             }
+            // It was sent before the master knew that this connection is an agent's.
+            Message::Masters(_) => {}
             Message::Stored(stored) if is_store() => self.leases.on_stored(stored.count),
             Message::Delivered(delivered) => self.leases.on_delivered(&delivered, io),
             Message::ReadLog(read) if is_store() => self.workers.logs.push(LogRequest::Read(read)),

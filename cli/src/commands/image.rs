@@ -69,7 +69,11 @@ pub fn run(command: ImageCommand, sink: &mut Sink) -> Result<u8, Failure> {
         ImageCommand::Import { name, cluster, file } => {
             let import =
                 Import::open(if file.as_os_str() == "-" { "/dev/stdin".as_ref() } else { &file }, &name)?;
-            let image = cluster.request(|images| images.import(import))?;
+            let (image, warning) =
+                cluster.request(|images| Ok((images.import(import)?, images.take_warning())))?;
+            if let Some(warning) = warning {
+                crate::output::sink::warn(&warning);
+            }
             if cluster.common.json {
                 sink.write(Stream::Stdout, json_line(&image).as_bytes())?;
             } else {

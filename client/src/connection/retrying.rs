@@ -1,9 +1,10 @@
-//! A connection for requests about what the master stores. If the master restarts, it dials again and repeats the request.
+//! A connection for requests about what the master stores. If the master restarts, or can't tell how a request has
+//! ended, it dials again and repeats the request.
 
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{AgentInfo, Denial, Endpoint};
+use kaon_schema::message::{AgentInfo, Copies, Denial, Endpoint};
 use kaon_schema::{Message, STORE_SHARD};
 
 use super::client::list_agents;
@@ -12,6 +13,8 @@ use crate::{Error, Options};
 
 /// The longest that a request goes without a [`Pause`].
 const PAUSE_INTERVAL: Duration = Duration::from_millis(100);
+/// How soon a request is sent again whose outcome the master can't tell.
+const UNSETTLED_PAUSE: Duration = Duration::from_millis(250);
 /// How long the master has to answer, before it is dialed anew.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -94,6 +97,8 @@ pub struct RetryingConnection {
     reconnect_timeout: Duration,
     hook: Box<dyn FnMut(Pause) -> bool + Send>,
     pub(super) warning: Option<String>,
+    /// Whether a master has said that it can't tell for now how the present request ends.
+    is_unsettled: bool,
 }
 
 impl RetryingConnection {
@@ -125,6 +130,7 @@ impl RetryingConnection {
             reconnect_timeout: MASTER_TIMEOUT,
             hook: Box::new(|_| true),
             warning: None,
+            is_unsettled: false,
         })
     }
 
@@ -163,6 +169,21 @@ impl RetryingConnection {
         if (self.hook)(Pause::Waiting) { Ok(()) } else { Err(Error::Interrupted) }
     }
 
+    /// Waits until the standbys have copied the leader's library as of this version. 0 needs no copy.
+    pub(crate) fn wait_for_copies(&mut self, version: u64) -> Result<(), Error> {
+        if version == 0 {
+            return Ok(());
+        }
+        loop {
+            let copies = answer!(self.exchange(Copies::default())?, Copies)?;
+            if copies.copied >= version {
+                self.warning = Some(copies.warning).filter(|it| !it.is_empty()).or(self.warning.take());
+                return Ok(());
+            }
+            self.pause(PAUSE_INTERVAL / 4)?;
+        }
+    }
+
     /// Sends a request that deletes something. If a repeat finds it gone, the first try succeeded.
     pub(crate) fn delete(&mut self, request: impl Into<Message> + Clone) -> Result<(), Error> {
         self.with_retries(|connection, is_repeat| match connection.exchange(request.clone()) {
@@ -176,7 +197,8 @@ impl RetryingConnection {
         &mut self,
         mut requests: impl FnMut(&mut Self, bool) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let mut lost_at = None;
+        let (mut lost_at, mut first_denial) = (None, None);
+        self.is_unsettled = false;
         loop {
             let error = match requests(self, lost_at.is_some()) {
                 Err(error) if is_busy(&error) => {
@@ -189,6 +211,19 @@ impl RetryingConnection {
                     if self.connector.is_worth_redialing(&error) =>
                 {
                     error
+                }
+                // A refusal of the repeat says nothing about the first try. Another master may know more.
+                Err(error @ Error::Denied { kind: Denial::Store, .. })
+                    if self.is_unsettled && !self.connector.is_embedded() =>
+                {
+                    self.link = None;
+                    first_denial.get_or_insert(error);
+                    let away = lost_at.get_or_insert_with(Instant::now).elapsed();
+                    if away >= self.reconnect_timeout {
+                        return Err(first_denial.expect("it was just set"));
+                    }
+                    self.pause(UNSETTLED_PAUSE)?;
+                    continue;
                 }
                 other => return other,
             };
@@ -237,7 +272,10 @@ impl RetryingConnection {
         };
         self.link = Some(link);
         match answer {
-            Message::Denied(denied) => Err(Error::Denied { kind: denied.kind, message: denied.message }),
+            Message::Denied(denied) => {
+                self.is_unsettled |= denied.is_unsettled;
+                Err(Error::Denied { kind: denied.kind, message: denied.message })
+            }
             other => Ok(other),
         }
     }

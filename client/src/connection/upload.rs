@@ -38,6 +38,7 @@ pub(crate) fn upload(
         if !piece.warning.is_empty() {
             connection.warning = Some(piece.warning);
         }
+        connection.wait_for_copies(piece.copies_version)?;
         Ok::<_, Error>(piece.offset)
     };
     let mut stored = put(connection, 0, Vec::new())?;

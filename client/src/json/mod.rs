@@ -54,6 +54,7 @@ pub fn agent_state(agent: &AgentInfo) -> &'static str {
     match agent.state {
         AgentState::Up => "up",
         AgentState::Draining => "draining",
+        AgentState::Lost if agent.is_awaited => "reconnecting",
         AgentState::Lost => "lost",
     }
 }

@@ -112,9 +112,10 @@ impl Job {
     /// A warning for each agent that meets the conditions, and that [`on_each_agent`](Self::on_each_agent) leaves out.
     pub fn agents_left_out(agents: &[AgentInfo], on: &[Constraint]) -> Vec<String> {
         let absent = agents.iter().filter(|agent| agent.state != AgentState::Up && agent.meets(on));
-        let state = |agent: &AgentInfo| if agent.state == AgentState::Lost { "lost" } else { "draining" };
         absent
-            .map(|agent| format!("agent {} is left out, because it is {}", agent.name, state(agent)))
+            .map(|agent| {
+                format!("agent {} is left out, because it is {}", agent.name, crate::json::agent_state(agent))
+            })
             .collect()
     }
 

@@ -1,5 +1,5 @@
 //! Decides how long a bundle is kept: while its sender is connected, or a stored job or service refers to it, and for a
-//! while after that. Where there are several masters, it also keeps a copy in their store.
+//! while after that. Where there are several masters, it also keeps a copy in their store, or has the standbys keep one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -13,6 +13,7 @@ use kaon_schema::message::{Denial, Denied};
 
 use crate::auth::{UserId, UserTable};
 use crate::store::bundle_copies::{self, COMMIT_BYTES, CopyState};
+use crate::store::library;
 use crate::store::{Store, StoreError, StoreRequest, StoreWorker, bundles_in_store};
 
 const MAX_TOTAL_BYTES: u64 = 64 << 30;
@@ -85,8 +86,7 @@ impl Bundles {
 
     /// Deletes the bundles that nothing has needed for a while.
     pub fn collect(&self, users: &UserTable) -> Result<(), BlobError> {
-        if self.store.total_bytes() == 0 && self.with_store(bundle_copies::list).is_ok_and(|it| it.is_empty())
-        {
+        if self.store.total_bytes() == 0 && self.copied().is_ok_and(|it| it.is_empty()) {
             return Ok(());
         }
         let Some(stored) = self.ask_store(users) else { return Ok(()) };
@@ -121,7 +121,7 @@ impl Bundles {
     }
 
     /// Does something on the store's thread, between two of its commits.
-    fn with_store<T: Send + 'static>(
+    pub(super) fn with_store<T: Send + 'static>(
         &self,
         work: impl FnOnce(&mut dyn Store) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
@@ -138,40 +138,33 @@ impl Bundles {
 
 /// Copies in the store.
 impl Bundles {
-    /// Keeps a copy of a bundle for the next master, where the store is for that. The error says why there is none.
-    pub fn copy_to_store(&self, blob: &Blob, users: &UserTable) -> Result<(), String> {
-        let room =
-            self.with_store(|store| Ok(store.room_for_bundles())).map_err(|error| error.to_string())?;
-        if room == 0 {
-            return Ok(());
-        }
-        let copies = || self.with_store(bundle_copies::list).map_err(|error| error.to_string());
+    /// Keeps a copy of a bundle for the next master. Returns false if the store has no room, so that the standbys must.
+    pub fn copy_to_store(&self, blob: &Blob, users: &UserTable) -> Result<bool, Box<dyn std::error::Error>> {
+        let room = self.with_store(|store| Ok(store.room_for_bundles()))?;
         let fits = |copies: BTreeMap<Digest, CopyState>| {
             let others = copies.iter().filter(|(digest, _)| **digest != blob.digest);
             others.map(|(_, (bytes, _))| bytes).sum::<u64>() + blob.bytes <= room
         };
-        let stored = copies()?;
+        let stored = self.with_store(bundle_copies::list)?;
         if stored.get(&blob.digest).is_some_and(|&(_, is_whole)| is_whole) {
-            return Ok(());
+            return Ok(true);
         }
         if !fits(stored) {
             if let Some(mut needed) = self.ask_store(users) {
                 needed.extend(self.by_connection.values().flatten().cloned());
                 self.delete_copies(|digest| needed.contains(digest));
             }
-            if !fits(copies()?) {
-                return Err(format!("etcd has room for {} MiB of them in all", room >> 20));
+            if !fits(self.with_store(bundle_copies::list)?) {
+                let blob = blob.clone();
+                self.with_store(move |store| library::add_large_bundle(store, &blob))?;
+                return Ok(false);
             }
         }
         for offset in (0..blob.bytes).step_by(COMMIT_BYTES) {
-            let (bytes, blob) = (
-                self.store.read(&blob.digest, offset, COMMIT_BYTES).map_err(|it| it.to_string())?,
-                blob.clone(),
-            );
-            self.with_store(move |store| bundle_copies::write(store, &blob, offset, &bytes))
-                .map_err(|it| it.to_string())?;
+            let (bytes, blob) = (self.store.read(&blob.digest, offset, COMMIT_BYTES)?, blob.clone());
+            self.with_store(move |store| bundle_copies::write(store, &blob, offset, &bytes))?;
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Puts a bundle that an earlier master was sent on this one's disk, if the store has a copy.
@@ -189,10 +182,16 @@ impl Bundles {
         Ok(upload.finish()?)
     }
 
+    /// The bundles that have a copy in the store, or on the standbys.
+    fn copied(&self) -> Result<BTreeSet<Digest>, StoreError> {
+        self.with_store(|store| {
+            let large = library::large_bundles(store)?.into_iter().map(|blob| blob.digest);
+            Ok(large.chain(bundle_copies::list(store)?.into_keys()).collect())
+        })
+    }
+
     fn delete_copies(&self, is_needed: impl Fn(&Digest) -> bool) {
-        for digest in
-            self.with_store(bundle_copies::list).unwrap_or_default().into_keys().filter(|it| !is_needed(it))
-        {
+        for digest in self.copied().unwrap_or_default().into_iter().filter(|it| !is_needed(it)) {
             if let Err(error) = self.with_store(move |store| bundle_copies::delete(store, &digest)) {
                 return tracing::warn!("can't delete a copy of sent files: {error}");
             }

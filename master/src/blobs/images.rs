@@ -33,7 +33,7 @@ pub(super) fn list(
     };
     let wanted = library.list().map_err(denied)?.into_iter().filter(is_wanted);
     let images = Vec::from_iter(wanted.take(IMAGES_PER_LIST).map(image_info));
-    Ok(ImageList { last: images.len() < IMAGES_PER_LIST, images })
+    Ok(ImageList { last: images.len() < IMAGES_PER_LIST, images, copies_version: 0 })
 }
 
 /// If the name stood for another image that a service uses, that image stays as `NAME@ID`.
@@ -76,10 +76,10 @@ pub(super) fn parse_blob(blob: &ImageBlob) -> Result<Blob, Denied> {
 }
 
 fn list_of_one(image: ImportedImage) -> ImageList {
-    ImageList { images: vec![image_info(image)], last: true }
+    ImageList { images: vec![image_info(image)], last: true, copies_version: 0 }
 }
 
-fn image_info(ImportedImage { name, manifest, imported_us }: ImportedImage) -> ImageInfo {
+pub(crate) fn image_info(ImportedImage { name, manifest, imported_us }: ImportedImage) -> ImageInfo {
     let to_wire = |blob: &Blob| ImageBlob { digest: blob.digest.to_string(), bytes: blob.bytes };
     let layers = manifest.layers.iter().map(to_wire).collect();
     ImageInfo { name, config: to_wire(&manifest.config), layers, imported_us }

@@ -7,19 +7,23 @@ use std::time::{Duration, Instant};
 use kaon_blobs::{Blob, BlobError, BlobStore, OwnerId, UploadQuota};
 use kaon_image::Library;
 use kaon_runtime::{ConnId, ShardSenders};
-use kaon_schema::message::{BlobPiece, Denial, Denied, PutBlob};
+use kaon_schema::message::{BlobPiece, Copies, Denial, Denied, PutBlob};
 use kaon_schema::{Message, STORE_SHARD, limits};
 
 use super::bundles::Bundles;
+use super::copies::{LibraryCopies, unsettled};
 use super::denials::{denied, no_space};
 use super::images::{self, ImagesInUse};
 use super::uploads::{OpenUpload, Uploads};
 use crate::auth::{UserId, UserTable};
 use crate::mailbox::catalog::ImageCatalog;
 use crate::mailbox::{MasterMail, ShardEvent};
+use crate::store::StoreError;
 
 /// The image library's name in a state directory.
 pub(crate) const DIR: &str = "images";
+/// That of the bundles.
+pub(crate) const BUNDLES_DIR: &str = "parcels";
 /// How often the blobs of abandoned imports are deleted.
 const IMAGE_COLLECT_INTERVAL: Duration = Duration::from_secs(3600);
 const NO_LIBRARY: &str = "there is nowhere to keep images; set HOME or XDG_STATE_HOME";
@@ -45,6 +49,10 @@ pub(crate) struct BlobService {
     library: Option<Library>,
     bundles: Bundles,
     uploads: Uploads,
+    /// Present for one of several masters.
+    copies: Option<LibraryCopies>,
+    /// Whether a part of an image has come since the library last caught up.
+    has_new_blobs: bool,
     users: Arc<UserTable>,
     shards: ShardSenders<MasterMail>,
 }
@@ -54,13 +62,15 @@ impl BlobService {
         library: Option<Library>,
         bundles: Bundles,
         uploads: Uploads,
+        copies: Option<LibraryCopies>,
         shards: ShardSenders<MasterMail>,
     ) -> Self {
-        Self { library, bundles, uploads, users: Arc::default(), shards }
+        Self { library, bundles, uploads, copies, has_new_blobs: false, users: Arc::default(), shards }
     }
 
     /// Serves until the first shard has stopped.
     pub fn run(mut self, mailbox: &Receiver<Vec<BlobMail>>) {
+        log_catching_up(self.catch_up());
         self.broadcast_catalog();
         // Nothing may be collected before the users are known.
         let Ok(first) = mailbox.recv() else { return };
@@ -75,6 +85,7 @@ impl BlobService {
             }
             if bundles_due <= Instant::now() {
                 log_collection(self.bundles.collect(&self.users));
+                log_catching_up(self.catch_up());
                 bundles_due = Instant::now() + self.bundles.collect_interval();
             }
             if let Some(library) = &self.library
@@ -95,6 +106,9 @@ impl BlobService {
                 BlobEvent::Closed(conn) => {
                     self.bundles.on_closed(conn);
                     self.uploads.on_closed(conn);
+                    if let Some(copies) = &mut self.copies {
+                        copies.on_closed(conn);
+                    }
                 }
                 BlobEvent::Users(users) => {
                     let previous = std::mem::replace(&mut self.users, users);
@@ -123,13 +137,56 @@ impl BlobService {
     }
 
     fn on_request(&mut self, conn: ConnId, user: UserId, request: Message, in_use: &ImagesInUse) {
-        let changes_images = matches!(request, Message::AddImage(_) | Message::RemoveImage(_));
-        let answer = self.answer(conn, user, request, in_use).unwrap_or_else(Message::from);
-        if changes_images && let Some(library) = &self.library {
-            images::remove_replaced(library, in_use);
+        if let Some(copies) = &mut self.copies {
+            copies.on_heard(conn);
+        }
+        let answer = match request {
+            Message::AddImage(_) | Message::RemoveImage(_) => self.change_images(conn, user, request, in_use),
+            // A standby reports when it has sent what this master lacked.
+            Message::Copies(Copies { is_standby: true, version, .. })
+                if version > 0 && self.has_new_blobs =>
+            {
+                log_catching_up(self.catch_up());
+                self.answer(conn, user, request, in_use)
+            }
+            _ => self.answer(conn, user, request, in_use),
+        };
+        let answer = answer.unwrap_or_else(Message::from);
+        self.shards.to(STORE_SHARD).send_blocking(ShardEvent::Answer(conn, answer).into());
+    }
+
+    fn change_images(
+        &mut self,
+        conn: ConnId,
+        user: UserId,
+        request: Message,
+        in_use: &ImagesInUse,
+    ) -> Result<Message, Denied> {
+        self.catch_up().map_err(unsettled)?;
+        let before = self.library.as_ref().filter(|_| self.copies.is_some()).and_then(|it| it.list().ok());
+        let mut answer = self.answer(conn, user, request, in_use);
+        let Some(library) = self.library.clone() else { return answer };
+        images::remove_replaced(&library, in_use);
+        self.broadcast_catalog();
+        if let Some(copies) = &mut self.copies {
+            let version =
+                copies.store_changes(before.as_deref(), &library, &self.bundles).map_err(unsettled)?;
+            if let Ok(Message::ImageList(list)) = &mut answer {
+                list.copies_version = version;
+            }
+        }
+        answer
+    }
+
+    /// Gives the library the images of earlier leaders.
+    fn catch_up(&mut self) -> Result<(), StoreError> {
+        self.has_new_blobs = false;
+        if let (Some(copies), Some(library)) = (&mut self.copies, &self.library)
+            && copies.catch_up(library, &self.bundles)?
+        {
             self.broadcast_catalog();
         }
-        self.shards.to(STORE_SHARD).send_blocking(ShardEvent::Answer(conn, answer).into());
+        Ok(())
     }
 
     fn answer(
@@ -141,19 +198,28 @@ impl BlobService {
     ) -> Result<Message, Denied> {
         Ok(match request {
             Message::PutBlob(put) => {
-                let (offset, mut warning) = (self.put(conn, user, &put)?, String::new());
-                if offset == put.blob.bytes
-                    && put.is_bundle
-                    && !put.is_transient
-                    && let Err(why) = self.bundles.copy_to_store(&images::parse_blob(&put.blob)?, &self.users)
-                {
-                    warning = format!(
-                        "only the leading master has the files that were sent, so a failover would lose them: {why}\n  \
-                         hint: give the masters one --library-dir on a shared disk, or raise --etcd-quota"
-                    );
-                    tracing::warn!("{warning}");
+                let mut piece = BlobPiece { offset: self.put(conn, user, &put)?, ..BlobPiece::default() };
+                let is_lasting_bundle = piece.offset == put.blob.bytes && put.is_bundle && !put.is_transient;
+                if let Some(copies) = self.copies.as_mut().filter(|_| is_lasting_bundle) {
+                    match self.bundles.copy_to_store(&images::parse_blob(&put.blob)?, &self.users) {
+                        Ok(true) => {}
+                        Ok(false) => piece.copies_version = copies.on_changed(),
+                        Err(why) => {
+                            piece.warning = format!(
+                                "only the leading master has the files that were sent, so a failover would lose them: {why}"
+                            );
+                            tracing::warn!("{}", piece.warning);
+                        }
+                    }
                 }
-                BlobPiece { offset, warning, ..BlobPiece::default() }.into()
+                piece.into()
+            }
+            Message::Copies(mut report) => {
+                report.is_standby &= self.users.get(user).is_some_and(|user| user.is_admin());
+                match &mut self.copies {
+                    Some(copies) => copies.answer(conn, report).into(),
+                    None => Copies { copied: u64::MAX, ..Copies::default() }.into(),
+                }
             }
             Message::ReadBlob(read) => {
                 let digest = read.digest.parse().map_err(denied)?;
@@ -182,6 +248,7 @@ impl BlobService {
     fn put(&mut self, conn: ConnId, user: UserId, put: &PutBlob) -> Result<u64, Denied> {
         let blob = images::parse_blob(&put.blob)?;
         let store = self.store(put.is_bundle)?.clone();
+        self.has_new_blobs |= !put.is_bundle;
         if let Some(open) = self.uploads.resume(conn, &blob, put.offset) {
             return self.uploads.append(conn, open, &put.bytes);
         }
@@ -237,6 +304,12 @@ impl BlobService {
             ImageCatalog::new(images.into_iter().map(|it| (it.name, it.manifest.id().to_string())).collect());
         self.shards.broadcast(|| ShardEvent::Catalog(catalog.clone()).into());
         self.shards.flush_blocking();
+    }
+}
+
+fn log_catching_up(outcome: Result<(), StoreError>) {
+    if let Err(error) = outcome {
+        tracing::warn!(%error, "can't bring the imported images up to date");
     }
 }
 

@@ -157,6 +157,7 @@ impl AgentTable {
         let awaited = awaited.map(|name| AgentInfo {
             name: name.into(),
             state: AgentState::Lost,
+            is_awaited: true,
             leases: 1,
             ..AgentInfo::default()
         });

@@ -33,6 +33,9 @@ use crate::services::ServiceTable;
 use crate::store::{LoadedState, StoreOp, StoreReply, StoreRequest};
 use crate::users::UserRegistry;
 
+const MAY_BE_REPLACED: &str = "this master reaches neither etcd nor all of its standbys, so another may have taken over\n  \
+                               hint: mend its network, or use a host that reaches the other masters";
+
 /// A client's request to the control plane.
 #[allow(clippy::large_enum_variant)]
 pub(crate) enum ControlRequest {
@@ -54,9 +57,11 @@ pub(crate) struct ControlPlane {
     pub services: ServiceTable,
     users: UserRegistry,
     drains: Drains,
-    /// The clients that have sent a blob. The blob service must hear when they leave.
+    /// The clients that have sent a blob, and the standbys. The blob service must hear when they leave.
     uploaders: BTreeSet<ConnId>,
     is_stopping: bool,
+    /// For one of several masters: until when no other can have changed what is stored.
+    pub current_until: Option<Instant>,
     pub to_store: Vec<StoreRequest>,
     pub to_blob_service: Vec<BlobMail>,
 }
@@ -80,6 +85,7 @@ impl ControlPlane {
             drains: Drains { names: loaded.drained },
             uploaders: BTreeSet::new(),
             is_stopping: false,
+            current_until: None,
             to_store: Vec::new(),
             to_blob_service: vec![BlobMail(BlobEvent::Users(users))],
         })
@@ -121,6 +127,12 @@ impl ControlPlane {
         let users = &*self.users.current;
         // A revoked token's connection stays open until the revocation is stored.
         users.still_valid(user).ok_or_else(|| Denied::new(Denial::Forbidden, TOKEN_OUTDATED))?;
+        // A blob never changes.
+        if self.current_until.is_some_and(|until| until <= shard.now)
+            && !matches!(request, ControlRequest::Blob(_))
+        {
+            return Err(Denied { is_unsettled: true, ..Denied::new(Denial::Store, MAY_BE_REPLACED) });
+        }
         let cx = &mut JobContext { dispatchers, journal: &mut self.journal, shard };
         match request {
             ControlRequest::Submit(submit) => self.jobs.on_submit(conn, user, submit, cx),
@@ -141,7 +153,7 @@ impl ControlPlane {
             ControlRequest::Blob(request) => {
                 let mut in_use = BTreeMap::new();
                 match request {
-                    BlobRequest::PutBlob(_) => {
+                    BlobRequest::PutBlob(_) | BlobRequest::Copies(_) => {
                         self.uploaders.insert(conn);
                     }
                     BlobRequest::AddImage(_) | BlobRequest::RemoveImage(_) => in_use = self.services.images(),
@@ -187,6 +199,7 @@ impl ControlPlane {
             StoreReply::Failed(writes, error) => {
                 let mut denied = cant_write(&error);
                 if error.is_transient {
+                    denied.is_unsettled = true;
                     denied.message += "\n  the request may yet take effect, so look before you repeat it";
                 }
                 let clients = self.journal.on_failed(writes, error, now);

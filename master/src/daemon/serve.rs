@@ -155,7 +155,7 @@ impl MasterConfig {
             store,
             segment_store,
             Some(dir),
-            &dir.join("parcels"),
+            &dir.join(crate::blobs::service::BUNDLES_DIR),
         )
     }
 

@@ -12,6 +12,7 @@ use super::parts::{MasterSettings, Parts};
 use super::serve::ServeError;
 use crate::auth::UserPolicy;
 use crate::blobs::bundles::{BundleQueries, Bundles};
+use crate::blobs::copies::LibraryCopies;
 use crate::blobs::service::BlobService;
 use crate::blobs::uploads::Uploads;
 use crate::mailbox::MasterMail;
@@ -58,6 +59,7 @@ impl Master {
             cores.shards.iter().map(|&cpu| cores.pinning(cpu)).collect()
         });
         let (mut post, mailboxes) = ShardSenders::new(cpus.len()).map_err(StartError::Thread)?;
+        let copies = state_dir.filter(|_| store.room_for_bundles() > 0).map(LibraryCopies::new);
         let Parts { shards, allocator, store_worker, orders, to_store_worker, blob_requests } =
             Parts::new(settings, policy, store, segment_store, post.clone())?;
 
@@ -76,6 +78,7 @@ impl Master {
             state_dir.map(|dir| Library::new(dir.join(crate::blobs::service::DIR))),
             bundles,
             Uploads::new(policy.upload_bytes),
+            copies,
             post.clone(),
         );
         kaon_runtime::spawn_pinned("blobs".into(), None, move || blob_service.run(&blob_requests))

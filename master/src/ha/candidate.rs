@@ -12,9 +12,11 @@ use kaon_schema::message::Masters;
 use super::compactor::Compactor;
 use super::keyspace::EtcdKeyspace;
 use super::lease::EtcdLease;
+use super::mirror::LibraryMirror;
 use super::quota::EtcdQuota;
 use super::registry::{MasterAddresses, MasterRegistry, RegistrySnapshot};
 use super::standby::{LeaderInfo, Standby, StandbyMail};
+use super::standby_probe::StandbyProbe;
 use super::{ElectionHost, EtcdConfig, POLL_INTERVAL, StopReason, Term};
 use crate::auth::UserTable;
 use crate::daemon::ports::{ConnectionRouter, ListenAddresses, MasterPorts};
@@ -102,6 +104,7 @@ impl<'a> ElectionCandidate<'a> {
     fn stand_by(&mut self) -> Result<ControlFlow<StopReason, RegistrySnapshot>, ServeError> {
         let (mut users_due, mut rows) = (Instant::now(), FencedStore::new(EtcdKeyspace::new(self.etcd)?, 0));
         let mut last_info = None;
+        let mirror = LibraryMirror::start(self.etcd, &self.secrets, &self.config.library_dir)?;
         while !self.host.is_stopping() {
             let Some(view) = self.read_snapshot() else {
                 std::thread::sleep(POLL_INTERVAL);
@@ -129,6 +132,7 @@ impl<'a> ElectionCandidate<'a> {
                 self.standby.send_blocking(StandbyMail::Leader(leader_info));
                 return Ok(ControlFlow::Continue(view));
             }
+            mirror.follow(&leader_info.masters);
             if last_info.replace(leader_info.clone()).as_ref() != Some(&leader_info) {
                 self.standby.send_blocking(StandbyMail::Leader(leader_info.clone()));
                 self.update_access_files(&leader_info.masters)?;
@@ -155,7 +159,12 @@ impl<'a> ElectionCandidate<'a> {
         let leader_discovery = LeaderDiscovery::default();
         let _compactor = Compactor::start(self.etcd, quota.clone())?;
         leader_discovery.set_credentials(&self.secrets.tls.certificate, &self.secrets.tokens.agent);
-        let mut term = self.term(&view, &quota);
+        let probe = StandbyProbe::start(
+            epoch,
+            self.secrets.tls.certificate.clone(),
+            self.secrets.tokens.agent.clone(),
+        )?;
+        let mut term = self.term(&view, &quota, &probe);
         self.publish(&term, &master, &leader_discovery);
         self.router.turn_to(master.handle(), self.config);
         self.standby.send_blocking(StandbyMail::Retire(term.masters.clone()));
@@ -182,7 +191,7 @@ impl<'a> ElectionCandidate<'a> {
                 let outcome = self.registry.reclaim(&self.member, lease, epoch);
                 self.registry.log_outcome(outcome);
             }
-            let last = std::mem::replace(&mut term, self.term(&view, &quota));
+            let last = std::mem::replace(&mut term, self.term(&view, &quota, &probe));
             if last != term {
                 self.publish(&term, &master, &leader_discovery);
             }
@@ -224,14 +233,18 @@ impl<'a> ElectionCandidate<'a> {
     }
 
     /// The leader relies only on the lease that the leader key was seen to have.
-    fn term(&self, view: &RegistrySnapshot, quota: &EtcdQuota) -> Arc<Term> {
+    fn term(&self, view: &RegistrySnapshot, quota: &EtcdQuota, probe: &StandbyProbe) -> Arc<Term> {
         let masters = Masters {
             is_leader: true,
             trouble: self.registry.trouble().or(quota.shortage()).unwrap_or_default(),
             ..view.masters(Some(&self.member.id))
         };
         let sure_until = self.lease.sure_until(view.leader_lease());
-        Arc::new(Term { masters, sure_until, shortage: quota.shortage() })
+        let outage = self.registry.trouble();
+        let is_in_doubt = outage.is_some() || sure_until <= Instant::now();
+        let confirmed_until = probe.update(is_in_doubt.then_some(&masters.standbys));
+        let current_until = confirmed_until.map_or(sure_until, |until| until.max(sure_until));
+        Arc::new(Term { masters, sure_until, current_until, outage, shortage: quota.shortage() })
     }
 
     fn publish(&mut self, term: &Arc<Term>, master: &Master, leader_discovery: &LeaderDiscovery) {

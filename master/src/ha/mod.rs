@@ -9,7 +9,9 @@
 //! - **Staying under the quota** ([`compactor`], [`quota`]). The leader measures etcd, compacts it if no other program
 //!   has keys there, and stops writing short of etcd's alarm.
 //! - **Stepping down.** A leader that can't reach etcd stays, since all the others may be cut off too. One that learns
-//!   of a later epoch executes itself anew, so that nothing of its old view of the cluster can last.
+//!   of a later epoch executes itself anew, so that nothing of its old view of the cluster can last. One that can't
+//!   rule that out ([`standby_probe`]) answers nothing about what is stored.
+//! - **Copying** ([`mirror`]). Standbys keep copies of the blobs that are too large for etcd.
 
 mod candidate;
 mod compactor;
@@ -19,10 +21,12 @@ mod join;
 mod keyspace;
 mod layout;
 mod lease;
+mod mirror;
 mod quota;
 mod registry;
 mod size_probe;
 mod standby;
+mod standby_probe;
 mod transfer;
 
 use std::time::Duration;

@@ -38,6 +38,8 @@ struct AuthenticatedPeer {
     agent: Option<AgentId>,
     /// `Some` for a task that has shown the token of its lease.
     parent: Option<Arc<Credential>>,
+    /// Whether it is told of new standbys as a client. One of an older release would take that for an answer.
+    follows_masters: bool,
 }
 
 /// The control plane, with its channels to the threads that use the disk.
@@ -131,7 +133,12 @@ impl MasterShard {
         if user.info.role != Role::Agent && !io.has_room_for(conn, ConnectionPurpose::Client) {
             return Err(LinkError::Busy);
         }
-        let peer = AuthenticatedPeer { user: user.clone(), agent: None, parent: parent.clone() };
+        let peer = AuthenticatedPeer {
+            user: user.clone(),
+            agent: None,
+            parent: parent.clone(),
+            follows_masters: hello.follows_masters,
+        };
         match parent {
             Some(parent) => {
                 self.ask_for_lease(conn, peer.user.id, &parent)?;
@@ -175,7 +182,18 @@ impl MasterShard {
                 io.send(conn, term.masters.clone());
             }
         }
-        self.with_control_plane(|plane| plane.journal.shortage.clone_from(&term.shortage));
+        if self.term.as_ref().is_some_and(|old| old.masters.standbys != term.masters.standbys) {
+            for (&conn, _) in
+                self.peers.iter().filter(|(_, peer)| peer.follows_masters && peer.agent.is_none())
+            {
+                io.send(conn, term.masters.clone());
+            }
+        }
+        self.with_control_plane(|plane| {
+            plane.journal.shortage.clone_from(&term.shortage);
+            plane.journal.outage.clone_from(&term.outage);
+            plane.current_until = Some(term.current_until);
+        });
         self.state.sure_until = Some(term.sure_until);
         self.term = Some(term);
     }

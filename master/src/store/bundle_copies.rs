@@ -14,19 +14,21 @@ pub(crate) const COMMIT_BYTES: usize = 7 * PIECE_BYTES;
 /// A copy's size, and whether it is whole. One that isn't was cut short by a failure.
 pub(crate) type CopyState = (u64, bool);
 
-fn key(digest: &Digest) -> [u64; 4] {
+pub(super) fn key(digest: &Digest) -> [u64; 4] {
     let hex = digest.hex();
     std::array::from_fn(|at| {
         u64::from_str_radix(&hex[16 * at..][..16], 16).expect("a digest has 64 hex digits")
     })
 }
 
+pub(super) fn digest_of([a, b, c, d]: [u64; 4]) -> Option<Digest> {
+    format!("sha256:{a:016x}{b:016x}{c:016x}{d:016x}").parse().ok()
+}
+
 pub(crate) fn list(store: &mut dyn Store) -> Result<BTreeMap<Digest, CopyState>, StoreError> {
     let mut copies = BTreeMap::new();
-    RowKind::Bundle.scan(store, &[], &[], |[a, b, c, d], state| {
-        copies.extend(
-            format!("sha256:{a:016x}{b:016x}{c:016x}{d:016x}").parse().ok().map(|digest| (digest, state)),
-        );
+    RowKind::Bundle.scan(store, &[], &[], |key, state| {
+        copies.extend(digest_of(key).map(|digest| (digest, state)));
         true
     })?;
     Ok(copies)
@@ -53,5 +55,7 @@ pub(crate) fn read(store: &mut dyn Store, digest: &Digest, offset: u64) -> Resul
 }
 
 pub(crate) fn delete(store: &mut dyn Store, digest: &Digest) -> Result<(), StoreError> {
-    store.commit(&[RowKind::BundlePiece, RowKind::Bundle].map(|kind| kind.delete(&key(digest))))
+    store.commit(
+        &[RowKind::BundlePiece, RowKind::Bundle, RowKind::LargeBundle].map(|kind| kind.delete(&key(digest))),
+    )
 }

@@ -8,6 +8,7 @@
 
 pub(crate) mod bundle_copies;
 mod fenced;
+pub(crate) mod library;
 mod load;
 mod memory;
 mod output;

@@ -149,9 +149,15 @@ pub fn welcome(hello: &Hello, side: &str) -> Result<Welcome, LinkError> {
 impl Link {
     /// Sends a token, and agrees on the protocol version.
     pub fn greet(mut self, token: &str) -> Result<Self, LinkError> {
-        self.send(Hello { version: VERSION, oldest_version: VERSION, token: token.to_owned() });
+        self.send(Hello {
+            version: VERSION,
+            oldest_version: VERSION,
+            token: token.to_owned(),
+            follows_masters: true,
+        });
         match self.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
             Message::Welcome(welcome) if welcome.version == VERSION => {
+                self.is_to_leader = welcome.masters.as_ref().is_some_and(|it| it.is_leader);
                 self.masters = welcome.masters.map(Box::new);
                 Ok(self)
             }

@@ -30,6 +30,8 @@ pub struct Link {
     pub(crate) is_http: bool,
     /// What its peer's welcome said, if that is one of several masters.
     pub(crate) masters: Option<Box<Masters>>,
+    /// Whether that one leads. It then says when its standbys change.
+    pub(crate) is_to_leader: bool,
     pub(crate) watch: Option<LeaderWatch>,
     encoder: Encoder,
     buffer: Vec<u8>,
@@ -46,6 +48,7 @@ impl Link {
             #[cfg(feature = "shards")]
             is_http: false,
             masters: None,
+            is_to_leader: false,
             watch: None,
             encoder: Encoder::default(),
             buffer: Vec::new(),
@@ -165,6 +168,11 @@ impl Link {
         self.descriptors.as_mut()?.pop_front()
     }
 
+    /// What its peer's welcome said, if that is one of several masters.
+    pub fn masters(&self) -> Option<&Masters> {
+        self.masters.as_deref()
+    }
+
     /// Reads what has arrived.
     pub fn fill(&mut self) -> Result<(), LinkError> {
         let received = match &mut self.descriptors {
@@ -189,9 +197,16 @@ impl Link {
 
     /// The next message that has been read already. A refusal comes as an error.
     pub fn pop(&mut self) -> Result<Option<Message>, LinkError> {
-        match self.wire.inbox.next_frame(limits::FRAME_BYTES)?.map(kaon_schema::decode).transpose()? {
-            Some(Message::Refused(refused)) => Err(refused.into()),
-            other => Ok(other),
+        loop {
+            match self.wire.inbox.next_frame(limits::FRAME_BYTES)?.map(kaon_schema::decode).transpose()? {
+                Some(Message::Refused(refused)) => return Err(refused.into()),
+                Some(Message::Masters(masters)) if self.is_to_leader => {
+                    if let Some(watch) = &self.watch {
+                        watch.learn(&masters);
+                    }
+                }
+                other => return Ok(other),
+            }
         }
     }
 

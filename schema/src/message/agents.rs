@@ -93,6 +93,8 @@ table! {
         leased: Resources,
         /// How many leases it has, of any class.
         leases: u32,
+        /// With the state Lost: a master that has just started or taken over is still waiting for it.
+        is_awaited: bool,
     }
 }
 

@@ -9,6 +9,8 @@ table! {
         version: u32,
         oldest_version: u32,
         token: String,
+        /// The peer takes a Masters from the leader at any time.
+        follows_masters: bool,
     }
 }
 

@@ -109,6 +109,8 @@ table! {
     Denied, DeniedArgs {
         kind: Denial,
         message: String,
+        /// The master can't tell for now. The request may be sent again, here or to another master, and takes effect once.
+        is_unsettled: bool,
     }
 }
 
@@ -409,6 +411,6 @@ table! {
 impl Denied {
     /// With a message for a person.
     pub fn new(kind: Denial, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), is_unsettled: false }
     }
 }

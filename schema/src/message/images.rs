@@ -36,6 +36,8 @@ table! {
     ImageList, ImageListArgs {
         images: Vec<ImageInfo>,
         last: bool,
+        /// The same as in BlobPiece, for an image that was added or removed.
+        copies_version: u64,
     }
 }
 
@@ -47,7 +49,7 @@ table! {
         bytes: Vec<u8>,
         /// Whether it is a job's files, which are kept at least while this connection is open.
         is_bundle as is_parcel: bool,
-        /// Whether that job is attached, and so ends with its master, which then keeps no copy for the next one.
+        /// Whether that job is attached. Its client sends the files to a later master itself, so this one keeps no copy.
         is_transient: bool,
     }
 }
@@ -70,6 +72,8 @@ table! {
         bytes: Vec<u8>,
         /// Something about an upload that its user should hear.
         warning: String,
+        /// If not 0, the standbys are copying the blob, and have it once Copies.copied is this.
+        copies_version: u64,
     }
 }
 
@@ -84,5 +88,20 @@ table! {
     /// Deletes an imported image.
     RemoveImage, RemoveImageArgs {
         name: String,
+    }
+}
+
+table! {
+    /// How far the standbys have copied the leader's images and large sent files. A client sends it empty, to ask.
+    Copies, CopiesArgs {
+        /// From a standby: the version that it has copied. From the leader: its own.
+        version: u64,
+        is_standby: bool,
+        /// From the leader: the lowest version of any standby.
+        copied: u64,
+        /// From the leader to a standby: what it has put into its library, so that one which shares that can tell.
+        marker: String,
+        /// Why a copy is missing all the same.
+        warning: String,
     }
 }

@@ -202,4 +202,5 @@ messages! {
     KillCall: body_as_kill_call,
     Checkpoint: body_as_checkpoint,
     Delivered: body_as_delivered,
+    Copies: body_as_copies,
 }

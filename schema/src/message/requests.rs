@@ -92,7 +92,7 @@ impl ClientToMaster {
             Self::Run(_)
             | Self::Direct(_)
             | Self::Cluster(ClusterRequest::ListAgents(_))
-            | Self::Blob(BlobRequest::AskImages(_)) => true,
+            | Self::Blob(BlobRequest::AskImages(_) | BlobRequest::Copies(_)) => true,
             _ => false,
         }
     }
@@ -151,6 +151,7 @@ requests! {
     Blob(BlobRequest) {
         AskImages: Any,
         PutBlob: Run,
+        Copies: Run,
         // A blob may be the files that another user has sent.
         ReadBlob: Join,
         // Whoever names an image chooses what other users run.

@@ -102,7 +102,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
         [Viewer, User, Agent, Admin]: AskImages;
         [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers;
         [User, Admin]: Submit Inputs Credit Cancel Control ReadResults ReadOutput OpenClaim Demand Release CloseClaim
-            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend Checkpoint;
+            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend Checkpoint Copies;
         [User, Agent, Admin]: ReadReturned;
         [Agent, Admin]: Join Attach ReadBlob;
         [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
@@ -195,7 +195,7 @@ fn every_message_is_heard_from_its_roles_and_from_no_other() {
 fn a_tasks_token_is_heard_only_for_what_ends_with_its_connection() {
     let cluster = cluster(&[1]);
     let (_task, access) = super::nested::task_with_access(&cluster, "");
-    let open = "AskImages ListAgents Submit Inputs Credit Cancel StreamData OpenClaim Demand Release CloseClaim Heartbeat Lend Checkpoint";
+    let open = "AskImages ListAgents Submit Inputs Credit Cancel StreamData OpenClaim Demand Release CloseClaim Heartbeat Lend Checkpoint Copies";
     for (roles, message) in rules() {
         let is_detached = matches!(&message, Message::Submit(it) if it.detach.is_some());
         let expected = match roles[..] {

@@ -1,5 +1,7 @@
 //! What a change of leader keeps.
 
+use kaon_schema::Message;
+use kaon_schema::message::ListJobs;
 use kaon_testbed::mesos::{Http, Scheduler, basic, script};
 use kaon_testbed::{Scraper, wait_until};
 use rustix::process::Signal;
@@ -89,12 +91,14 @@ fn while_etcd_is_away_work_goes_on_and_a_submit_says_why_it_fails() {
             .contains(&format!("standing by: {}", cluster.standbys[0].logged("listen")))
     );
     etcd.members[1].signal(Signal::KILL);
+    // The leader doesn't know yet, so this one's outcome is open until etcd is back.
+    let mut under_way = submit(&cluster, "", &["true"]).start();
+    wait_until("doctor to know", || about(&cluster, "doctor").stdout.contains("the leader can't reach etcd"));
     submit(&cluster, "", &["true"])
         .finish()
         .exits(125)
         .says("etcd at http")
         .says("more than half of etcd's members");
-    wait_until("doctor to know", || about(&cluster, "doctor").stdout.contains("the leader can't reach etcd"));
     cluster.add_agent("b", &["--cpus", "1"]);
     on(&cluster, "--count 10", &["true"]).finish().exits(0);
     about(&cluster, &format!("explain {job}")).exits(0);
@@ -103,7 +107,54 @@ fn while_etcd_is_away_work_goes_on_and_a_submit_says_why_it_fails() {
     [0, 1].into_iter().for_each(|member| etcd.restart(member));
     assert_each_ran_once(&cluster, &scratch, &job);
     about(&cluster, &format!("wait {other}")).exits(0);
-    assert_eq!(about(&cluster, "jobs --json").json().len(), 2);
+    let is_stored = under_way.process.wait().success();
+    assert!(!under_way.process.log().contains("may yet take effect"), "{}", under_way.process.log());
+    assert_eq!(about(&cluster, "jobs --json").json().len(), 2 + usize::from(is_stored));
+}
+
+#[test]
+fn a_leader_that_may_be_cut_off_shows_nothing_stale() {
+    let Some(etcd) = etcd(1, &[]) else { return };
+    let cluster = elected(&etcd, 1, "--etcd-lease 2s");
+    submitted(&cluster, "", &["true"]);
+    cluster.standbys[0].signal(Signal::STOP);
+    etcd.members[0].signal(Signal::STOP);
+    let mut link = cluster.load_access().dial(0).unwrap();
+    let mut is_refused = || {
+        link.send(ListJobs::default());
+        matches!(link.receive(None).unwrap(), Message::Denied(denied) if denied.is_unsettled)
+    };
+    wait_until("it to refuse", &mut is_refused);
+    let lister = cluster.kaon(&["jobs", "--json"]).start();
+    // Its standby shows that nobody has taken over.
+    cluster.standbys[0].signal(Signal::CONT);
+    assert_eq!(lister.finish().exits(0).json().len(), 1);
+    etcd.members[0].signal(Signal::CONT);
+}
+
+#[test]
+fn a_client_learns_of_a_standby_that_starts_after_it() {
+    let Some(etcd) = etcd(1, &[]) else { return };
+    let flags = format!("--etcd {} {LEASE} --agent-timeout 1h", etcd.urls());
+    let (mut cluster, scratch) = (elected_with(0, &flags), Scratch::new());
+    // The master's own file would come to list the standby.
+    std::fs::copy(cluster.access(), scratch.path("access")).unwrap();
+    let script = format!("echo >> {}; {}", scratch.file("ran"), scratch.gate("go"));
+    let run =
+        on(&cluster, &format!("--access {} --count 3 --shell", scratch.file("access")), &[&script]).start();
+    scratch.wait_for("ran");
+    cluster.add_agent("away", &["--cpus", "0.1"]);
+    cluster.add_standby(&Vec::from_iter(flags.split(' ')));
+    cluster.master.wait_for_log(&cluster.standbys[0].logged("listen"));
+    about(&cluster, "agents").exits(0);
+
+    cluster.agents["away"].signal(Signal::STOP);
+    cluster.master.signal(Signal::STOP);
+    scratch.create("go");
+    wait_until("a to be back", || about(&cluster, "agents --json").column("state") == ["up", "reconnecting"]);
+    cluster.agents["away"].signal(Signal::CONT);
+    run.finish().exits(0);
+    assert_eq!(scratch.lines("ran").len(), 3);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod access;
 mod compaction;
 mod failover;
+mod library;
 mod limits;
 mod transfer;
 

@@ -202,6 +202,7 @@ pub fn samples() -> Vec<Message> {
         Returned { lease, claim, indexes: vec![1] }.into(),
         SurvivingTasks { lease, job, tasks: tasks.clone(), last: true, run_key: 0 }.into(),
         SurvivingTasks { lease, job, tasks: tasks.clone(), last: false, run_key: 1 }.into(),
+        Copies { version: 1, is_standby: true, ..Copies::default() }.into(),
         Delivered { run_key: 1, lease, frames: 1, is_last: false }.into(),
         Checkpoint { job, tasks: vec![TaskRecord { index: 1, attempt: 2, lease, ..TaskRecord::default() }], epoch: 0, last: true }.into(),
         Credit { job, bytes: 1, horizon: one }.into(),
@@ -390,7 +391,7 @@ pub fn serve(
         return;
     };
     (0..4).for_each(|conn| sender.send_blocking(MasterMail::connected(NewConnection::new(ConnId(conn)))));
-    let hello = |conn| (conn, Hello { version: VERSION, oldest_version: VERSION, token: "a".into() }.into());
+    let hello = |conn| (conn, Hello { version: VERSION, oldest_version: VERSION, token: "a".into(), follows_masters: false }.into());
     for (number, message) in (0..4).map(hello).chain(messages) {
         void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));
         for _ in 0..3 - number / 64 {

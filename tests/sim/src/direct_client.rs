@@ -279,7 +279,15 @@ impl SimDirectClient {
         let Some(conn) = running.and_then(|it| it.accept(node, installed.shard, net)) else {
             return self.release(installed.lease, 0, net);
         };
-        net.send(conn, Hello { version: VERSION, oldest_version: VERSION, token: installed.secret });
+        net.send(
+            conn,
+            Hello {
+                version: VERSION,
+                oldest_version: VERSION,
+                token: installed.secret,
+                follows_masters: false,
+            },
+        );
         self.agents.insert(
             agent,
             AgentLink { name, conn, unpresented: Some(Vec::new()), leases: [installed.lease].into() },

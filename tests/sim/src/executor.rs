@@ -22,7 +22,7 @@ impl ModelExecutor {
     /// `input` is its `KAON_INPUT`, whose last word is its token.
     pub fn start(conn: ConnId, client: usize, input: &[u8], net: &mut Net) -> Self {
         let token = String::from_utf8_lossy(input).rsplit(' ').next().unwrap_or_default().to_owned();
-        net.send(conn, Hello { version: VERSION, oldest_version: VERSION, token });
+        net.send(conn, Hello { version: VERSION, oldest_version: VERSION, token, follows_masters: false });
         Self { conn, client, waiting: VecDeque::new(), running: None, answers: Reports::default() }
     }
 

@@ -55,7 +55,13 @@ impl SimMaster {
             return None;
         }
         let masters = Masters { epoch, is_leader: true, ..Masters::default() };
-        let term = Arc::new(Term { masters, sure_until: net.instant(), shortage: None });
+        let term = Arc::new(Term {
+            masters,
+            sure_until: net.instant(),
+            current_until: net.instant() + Duration::from_secs(86_400),
+            outage: None,
+            shortage: None,
+        });
         (0..shards)
             .filter(|_| disk.etcd.is_some())
             .for_each(|shard| post.deliver(shard, MasterMail::term(term.clone())));
@@ -98,7 +104,10 @@ impl SimMaster {
         let [ours, theirs] = net.connect(from, SimNode::MasterShard(self.epoch, shard));
         self.post.to(shard).send_blocking(MasterMail::connected(NewConnection::new(theirs)));
         self.shards[shard as usize].check_mail(net);
-        net.send(ours, Hello { version: VERSION, oldest_version: VERSION, token: token.into() });
+        net.send(
+            ours,
+            Hello { version: VERSION, oldest_version: VERSION, token: token.into(), follows_masters: false },
+        );
         ours
     }
 

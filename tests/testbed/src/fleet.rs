@@ -323,7 +323,12 @@ fn greet(socket: TcpStream, shard: u32, access: &Access) -> Result<Link, LinkErr
             kaon_runtime::open_tls(socket, "the master", certificate, &Preamble { shard }.to_bytes())?
         }
     };
-    link.send(Hello { version: VERSION, oldest_version: VERSION, token: access.token.clone() });
+    link.send(Hello {
+        version: VERSION,
+        oldest_version: VERSION,
+        token: access.token.clone(),
+        follows_masters: false,
+    });
     Ok(link)
 }
 

@@ -13,7 +13,7 @@ pub fn totals(jobs: &mut Jobs) -> ApiResult {
         jobs.agents()?.into_iter().partition(|it| it.state != AgentState::Lost);
     let sum = |amount: fn(&AgentInfo) -> u64| up.iter().map(amount).fold(0, u64::saturating_add);
     Ok(json!({
-        "version": env!("CARGO_PKG_VERSION"), "agents_up": up.len(), "agents_lost": lost.len(),
+        "version": env!("CARGO_PKG_VERSION"), "agents_up": up.len(), "agents_lost": lost.iter().filter(|it| !it.is_awaited).count(),
         "cpus": sum(|it| it.resources.milli_cpus.0) as f64 / 1000.0,
         "leased_cpus": sum(|it| it.leased.milli_cpus.0) as f64 / 1000.0,
         "mem_bytes": sum(|it| it.resources.mem_bytes), "leased_mem_bytes": sum(|it| it.leased.mem_bytes),

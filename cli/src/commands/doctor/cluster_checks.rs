@@ -32,9 +32,10 @@ fn probe(access: Option<PathBuf>) -> ClusterProbe {
     let mut options = Options::default();
     options.access = Some(file.clone());
     match Client::connect(&options).map(|mut client| client.agents()) {
-        Ok(Ok(agents)) => {
-            ClusterProbe::Connected(file, Some(agents.iter().map(|agent| agent.state).collect()))
-        }
+        Ok(Ok(agents)) => ClusterProbe::Connected(
+            file,
+            Some(agents.iter().filter(|agent| !agent.is_awaited).map(|agent| agent.state).collect()),
+        ),
         Ok(Err(Error::Link(LinkError::Refused(_)))) => ClusterProbe::Connected(file, None),
         Ok(Err(error)) | Err(error) => ClusterProbe::Failed(error),
     }

@@ -55,6 +55,10 @@ pub(crate) enum RowKind {
     Bundle = b'B',
     /// Key: the same, and an offset. Row: the bundle's bytes that start there.
     BundlePiece = b'F',
+    /// Key: the four numbers of a bundle's digest. Row: its size. The masters keep it on their disks.
+    LargeBundle = b'L',
+    /// Key: the hash of an image's name. Row: a [`StoredImage`](super::library::StoredImage). Only elected masters write it.
+    Image = b'G',
     /// Key: a segment and an offset. Row: the bytes that end there. Only a [`RowSegmentStore`](super::RowSegmentStore) writes it.
     Piece = b'p',
     /// Key: a segment. Row: its size. Only a [`RowSegmentStore`](super::RowSegmentStore) writes it.
