@@ -5,6 +5,7 @@
 //! doesn't know. A lease of the agent's own never passes through it.
 
 use std::any::Any;
+use std::io;
 use std::time::Instant;
 
 use http::Request;
@@ -13,6 +14,7 @@ use kaon_runtime::{ConnId, Io, LinkError, Sender};
 use kaon_schema::LeaseId;
 use kaon_schema::message::{Join, LauncherToAgent, ResizeBulk, TaskEnvironment, Tunnel};
 
+pub use crate::leases::Launchers;
 use crate::mailbox::AgentEvent;
 pub use crate::session::ledger::{BulkAmounts, BulkLeases, BulkShare, BulkShortage, Ledger};
 use crate::usage::{UsageEvent, UsagePublisher};
@@ -23,13 +25,16 @@ pub const FIRST_EXTENSION_LEASE: LeaseId = LeaseId(1 << 63);
 /// Makes an extension while the agent starts.
 pub type NewExtension = fn(&AgentFacts<'_>) -> Box<dyn AgentExtension>;
 
+/// Reads what [`AgentExtension::save`] wrote. It starts no thread, since it may be only a trial.
+pub type RestoreExtension = fn(&[u8]) -> io::Result<Box<dyn AgentExtension>>;
+
 /// What a new extension is told.
 pub struct AgentFacts<'a> {
     /// How the agent presents itself to the master.
     pub join: &'a Join,
     /// What was free at the start, where scratch folders go.
     pub disk_mib: u64,
-    /// Where the extension's own threads send [`AgentEvent::Extension`].
+    /// Where the extension's publisher sends [`AgentEvent::Extension`].
     pub primary_shard: &'a Sender<AgentEvent>,
 }
 
@@ -84,8 +89,20 @@ pub trait AgentExtension: Send {
     fn is_idle(&self) -> bool;
 
     /// Sends what the turn has produced, and says when it next needs a turn.
-    fn end_turn(&mut self, launcher: Option<ConnId>, ledger: &mut Ledger, io: &mut Io) -> Option<Instant>;
+    fn end_turn(&mut self, launchers: &mut Launchers, ledger: &mut Ledger, io: &mut Io) -> Option<Instant>;
 
     /// What the usage collector should hear, after what the launcher has said in this turn.
     fn take_usage_events(&mut self) -> Vec<UsageEvent>;
+
+    /// The leases that it has in the launchers. Each must end with a `Freed` from there.
+    fn leases(&self) -> Vec<LeaseId>;
+
+    /// The agent is about to reload. The extension ends its own threads, and may wait for that.
+    fn pause(&mut self);
+
+    /// Its state, for the agent's next binary.
+    fn save(&self) -> io::Result<Vec<u8>>;
+
+    /// Starts its threads again, in the new binary or after a reload that failed. Its publisher may be a new one.
+    fn resume(&mut self, primary_shard: &Sender<AgentEvent>) -> io::Result<()>;
 }

@@ -5,7 +5,7 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `daemon` | Starts and stops the agent's threads and launchers |
+//! | `daemon` | Starts, reloads and stops the agent's threads and launchers |
 //! | `shard` | The event loop's handlers, which hand each message to one of the modules below |
 //! | [`extension`] | The hook through which another crate runs work of its own on the agent |
 //! | `session` | Membership in the cluster, and the ledger of what is leased |
@@ -29,8 +29,8 @@ pub use kaon_launcher::cgroups::{CgroupTree, NoCgroups};
 pub use kaon_launcher::inventory::{DeviceList, Inventory, ResourceOffer};
 
 pub use crate::daemon::{
-    Agent, AgentConfig, AgentDaemon, AgentServeError, AgentSetup, IsolationMode, serve, usable_cpus,
-    usable_mem_bytes,
+    Agent, AgentConfig, AgentDaemon, AgentHost, AgentHostConfig, AgentPorts, AgentServeError, AgentSetup,
+    AgentState, IsolationMode, StateFile, UnstartedAgent, usable_cpus, usable_mem_bytes,
 };
 pub use crate::mailbox::{AgentEvent, PRIMARY_SHARD, RetirementPolicy};
 pub use crate::provision::{Dial, ImageConfig, TaskEnvironmentConfig};

@@ -1,18 +1,20 @@
 //! What other threads send to an agent's shard.
 
 use std::any::Any;
+use std::sync::mpsc;
 use std::time::Duration;
 
 use kaon_runtime::NewConnection;
 use kaon_runtime::http::HttpConnection;
 use kaon_schema::message::{AgentToLauncher, Checked, Freed, Installed, Joined, LogPiece, Resize};
 use kaon_schema::{AgentId, LeaseId, Resources};
+use serde::{Deserialize, Serialize};
 
 /// The shard that keeps the agent's session and ledger, beside its share of the leases.
 pub const PRIMARY_SHARD: u32 = 0;
 
 /// Counts an agent's sessions, so that a late event from one can't disturb the next.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SessionNumber(pub(crate) u64);
 
 impl SessionNumber {
@@ -31,13 +33,25 @@ pub struct RetirementPolicy {
 }
 
 /// What revocable tasks may use, beside the resources that nobody has leased.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SpareResources {
     /// What services have reserved and don't use.
     pub(crate) unused: Resources,
     /// While the host is short of memory, revocable tasks get nothing.
     pub(crate) is_under_pressure: bool,
 }
+
+/// A thread drops this once it has done all that it was sent before. Its channel closes when every copy is gone.
+#[derive(Clone, Debug)]
+pub struct FlushMarker(#[allow(dead_code)] pub(crate) mpsc::Sender<()>);
+
+impl PartialEq for FlushMarker {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
+
+impl Eq for FlushMarker {}
 
 /// A message from another thread to a shard.
 #[allow(clippy::large_enum_variant)]
@@ -63,6 +77,8 @@ pub enum AgentEvent {
     UserRevoked(String),
     /// The agent is stopping.
     Stop,
+    /// The agent is about to reload, and the shard's thread is to end.
+    Pause,
     /// A message to pass on to the shard's launcher.
     ForLauncher(AgentToLauncher),
     /// Tell the master's store shard, through the primary shard, of the attached jobs that are kept for it.

@@ -5,6 +5,7 @@
 //! - `http/`: a daemon's HTTP port and its async executor, and the one HTTP client.
 //! - `shm/`: the shared-memory rings that carry calls on one host.
 //! - `process/`: this process's cpus, threads, descriptors and attributes.
+//! - `saved/`: state that a process hands to the program that it executes next.
 //! - `files/`: state directories and text files.
 //!
 //! The feature `shards` has what only daemons need, and `http-client` has the HTTP client.
@@ -16,6 +17,7 @@ pub mod http;
 pub mod metrics;
 mod net;
 mod process;
+pub mod saved;
 mod shard;
 pub mod shm;
 
@@ -40,7 +42,9 @@ pub use {
     net::acceptor::Acceptor,
     net::advertise::{advertised, listen_hint},
     process::descriptors::{ConnectionPurpose, raise_descriptor_limit},
+    process::pause::{PausableThread, PauseFlag},
     shard::backend::choice::{BackendError, UringError, probe_uring},
-    shard::event_loop::{ShardThread, StartError},
+    shard::connections::PausedNetwork,
+    shard::event_loop::{PausedShard, ShardThread, StartError},
     shard::network::{ConnId, HttpAnswer, Io, Network, NewConnection, Shard},
 };

@@ -1,6 +1,7 @@
 //! The byte stream: a preamble, then frames of a little-endian `u32` length and a FlatBuffer.
 
 use flatbuffers::{FlatBufferBuilder, InvalidFlatbuffer, VerifierOptions};
+use serde::{Deserialize, Serialize};
 
 use crate::message::Hello;
 use crate::{Message, batch, generated, limits};
@@ -111,7 +112,7 @@ pub(crate) fn verify_and_read(body: &[u8]) -> Result<Message, FrameError> {
 }
 
 /// Cuts a stream of bytes into frames.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Inbox {
     bytes: Vec<u8>,
     consumed: usize,

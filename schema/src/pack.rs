@@ -24,6 +24,14 @@ pub(crate) trait Table: Sized {
     fn read(raw: Self::Raw<'_>) -> Result<Self, FrameError>;
 }
 
+/// A FlatBuffer that has only this table. That is a table's form in serde, where it gains fields as it does on the wire.
+pub(crate) fn alone<'b>(table: &impl Table) -> FlatBufferBuilder<'b> {
+    let mut builder = FlatBufferBuilder::new();
+    let root = table.build(&mut builder);
+    builder.finish_minimal(root);
+    builder
+}
+
 macro_rules! scalars {
     ($($scalar:ty),*) => {$(
         impl Pack<'_, $scalar> for $scalar {
@@ -169,6 +177,18 @@ macro_rules! table {
                     Self::read(raw.ok_or(FrameError::Missing(stringify!($name)))?)
                 }
             }
+            impl serde::Serialize for $name {
+                fn serialize<S: serde::Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+                    out.serialize_bytes($crate::pack::alone(self).finished_data())
+                }
+            }
+            impl<'de> serde::Deserialize<'de> for $name {
+                fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+                    let bytes = serde_bytes::ByteBuf::deserialize(input)?;
+                    let root = flatbuffers::root::<raw::$name<'_>>(&bytes).map_err(FrameError::from);
+                    root.and_then(Self::read).map_err(serde::de::Error::custom)
+                }
+            }
         };
     };
 }
@@ -178,7 +198,7 @@ macro_rules! table {
 macro_rules! choice {
     ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $value:ident,)* }) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
         pub enum $name { #[default] $($(#[$doc])* $value,)* }
 
         impl $name {
@@ -222,7 +242,7 @@ impl Unpack<Option<Vector<'_, generated::TaskState>>> for Vec<TaskState> {
 macro_rules! number {
     ($(#[$meta:meta])* $name:ident) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         pub struct $name(pub u64);
 
         impl $crate::pack::Pack<'_, u64> for $name {

@@ -4,6 +4,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::message::Received;
 
 /// How long a session waits for a new connection.
@@ -17,7 +19,7 @@ const ACKNOWLEDGE_FRAMES: u64 = 32;
 pub struct BadCount;
 
 /// The frames that one side has sent, and the count of those that it has had.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct ReplayBuffer {
     unacknowledged: VecDeque<Vec<u8>>,
     bytes: usize,

@@ -1,10 +1,12 @@
 //! Flow control for a stream of bytes. The sender, the receiver and whoever relays between them each keep a window.
 
+use serde::{Deserialize, Serialize};
+
 use crate::limits;
 use crate::message::{StreamCredit, StreamData};
 
 /// How far a stream has got, and how far it may go.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct StreamWindow {
     sent: u64,
     consumed: u64,

@@ -9,5 +9,6 @@ mod harness;
 mod isolation;
 mod jobs;
 mod mesos;
+mod reload;
 mod services;
 mod tools;

@@ -1,145 +1,217 @@
-//! Starts and stops an agent: its shards, their launchers, and the threads that do its blocking work.
+//! Starts, reloads and stops an agent: its shards, their launchers, and the threads that do its blocking work.
 
 mod capacity;
 mod launcher_supervisor;
+mod reload;
 mod serve;
 mod stale_processes;
+mod state;
+mod state_file;
 
 use std::io;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
+use std::time::Instant;
 
-use kaon_image::Cache;
-use kaon_launcher::cgroups::CgroupTree;
-use kaon_launcher::inventory::DeviceList;
 use kaon_runtime::cores::{AgentCores, Pinning};
-use kaon_runtime::http::{HttpListener, HttpRoutes};
+use kaon_runtime::http::HttpListener;
 use kaon_runtime::{
-    Acceptor, DialError, Mailbox, NewConnection, Sender, ShardSenders, ShardThread, StartError, spawn_pinned,
+    Acceptor, DialError, LeaderDiscovery, Mailbox, NewConnection, PausableThread, PausedShard, Sender,
+    ShardSenders, ShardThread, StartError, spawn_pinned,
 };
 use kaon_schema::Preamble;
-use kaon_schema::message::{Isolation, Join};
+use kaon_schema::message::Join;
 
 pub use self::capacity::{usable_cpus, usable_mem_bytes};
 use self::launcher_supervisor::LauncherSupervisor;
-pub use self::serve::{AgentConfig, AgentDaemon, AgentServeError, IsolationMode, serve};
-use crate::extension::{AgentFacts, NewExtension};
+pub use self::serve::{
+    AgentConfig, AgentDaemon, AgentHostConfig, AgentServeError, IsolationMode, UnstartedAgent,
+};
+pub use self::state::{AgentHost, AgentPorts, AgentState};
+pub use self::state_file::StateFile;
+use crate::extension::AgentFacts;
 use crate::leases::services::logs::LogWriter;
 use crate::leases::services::prober;
 use crate::mailbox::{AgentEvent, PRIMARY_SHARD, RetirementPolicy};
 use crate::provision::{Dial, ImageConfig, ImageFetcher, Provisioner, TaskEnvironmentConfig, send_task_data};
 use crate::session::{Dialer, MasterEndpoint};
 use crate::shard::{AgentShard, WorkerSenders};
-use crate::usage::{UsageCollector, UsagePublisher};
+use crate::usage::{SavedUsage, UsageCollector};
 use crate::values::ValueStore;
 
-/// What an agent may use of its host.
+/// The settings of an agent that a reload may change, and what it is told anew after one.
 pub struct AgentSetup {
-    /// Where its tasks' cgroups go.
-    pub cgroups: Option<CgroupTree>,
     /// With this, it runs containers.
     pub images: Option<ImageConfig>,
     /// How tasks get their accounts and scratch folders.
     pub task_environments: TaskEnvironmentConfig,
-    /// The resources whose items have names.
-    pub items: Vec<DeviceList>,
     /// The most memory that values may take. By default, a part of the agent's.
     pub store_bytes: Option<u64>,
     /// Where services' logs go.
     pub logs_dir: PathBuf,
-    /// With this, it serves HTTP and measures its tasks.
-    pub http: Option<HttpListener>,
-    /// Work that another crate adds to it.
-    pub extension: Option<NewExtension>,
     /// Where its tasks reach the master. It is asked after each join.
     pub master_endpoint: MasterEndpoint,
+    /// What its [`Dial`] has learnt of the masters.
+    pub leader_discovery: LeaderDiscovery,
 }
 
 /// A running agent. The program that it is part of must pass [`kaon_launcher::SUBCOMMAND`] to [`kaon_launcher::run`].
 pub struct Agent {
+    join: Join,
+    cores: Option<AgentCores>,
+    disk_mib: u64,
     shards: ShardSenders<AgentEvent>,
+    /// Where each shard comes back when it pauses.
+    paused_shards: Vec<mpsc::Receiver<PausedShard<AgentShard>>>,
+    /// Absent while it is paused.
+    port_threads: Option<PortThreads>,
+    workers: WorkerSenders,
     launchers: Arc<LauncherSupervisor>,
     launcher_threads: Vec<JoinHandle<()>>,
     provisioner: Arc<Provisioner>,
+    store: Arc<ValueStore>,
+    /// As [`Dialer::joining`].
+    joining: Arc<Mutex<()>>,
+}
+
+struct PortThreads {
+    acceptor: PausableThread<Acceptor>,
+    http: Option<PausableThread<HttpListener>>,
+}
+
+impl PortThreads {
+    fn pause(self) -> AgentPorts {
+        AgentPorts { acceptor: self.acceptor.pause(), http: self.http.map(PausableThread::pause) }
+    }
 }
 
 impl Agent {
-    /// Starts the shards and their launchers, and keeps trying to join. Without `cores` there is one shard, and
-    /// nothing is pinned. `acceptor` listens at the endpoint in `join`.
+    /// Starts the shards and their launchers, and keeps trying to join, unless it is in the cluster already.
     /// If the master refuses the first join, `on_refusal` hears why, and the agent tries no more.
     pub fn start(
-        mut join: Join,
-        mut setup: AgentSetup,
-        cores: Option<&AgentCores>,
-        acceptor: Acceptor,
+        state: AgentState,
+        setup: AgentSetup,
         dial: Dial,
         on_refusal: impl FnOnce(DialError) + Send + 'static,
     ) -> Result<Self, StartError> {
-        let cpus: Vec<_> = cores.map_or(vec![Pinning::Unpinned], |cores| {
-            cores.shards.iter().map(|&cpu| cores.pinning(cpu)).collect()
-        });
-        let (mut shards, mailboxes) = ShardSenders::new(cpus.len())?;
-        setup.images.take_if(|_| kaon_launcher::check_containers().is_err());
-        join.isolation =
-            Some(Isolation { limits: setup.cgroups.is_some(), containers: setup.images.is_some() });
-        let launchers =
-            LauncherSupervisor::new(&launcher_setup(&join, &setup, cores), cores.map(|it| it.tasks.clone()))?;
-
-        let routes = HttpRoutes::default();
-        let free_disk = rustix::fs::statvfs(&setup.task_environments.scratch_dir);
-        let disk_mib = free_disk.map_or(0, |it| (it.f_bavail * it.f_frsize) >> 20);
-        let facts = AgentFacts { join: &join, disk_mib, primary_shard: shards.to(PRIMARY_SHARD) };
-        let mut extension = setup.extension.map(|new| new(&facts));
-        let publisher = extension.as_ref().map(|it| it.usage_publisher(&facts, routes.clone()));
+        let AgentState {
+            join,
+            cores,
+            disk_mib,
+            ports,
+            shards: saved_shards,
+            launchers,
+            store,
+            scratch,
+            usage,
+            ..
+        } = state;
+        let (mut shards, mailboxes) = ShardSenders::new(saved_shards.len())?;
+        // Launchers come first, since they take longest to start.
+        let (cgroups, runs_containers) = (launchers.setup.cgroups.clone(), launchers.setup.roots.is_some());
+        let launchers = LauncherSupervisor::new(launchers, cores.as_ref().map(|it| it.tasks.clone()))?;
+        let mut launcher_threads = launchers.adopt_inherited()?;
+        for index in 0..shards.shards() {
+            launcher_threads.push(launchers.clone().spawn(shards.to(index).clone())?);
+        }
+        let mut paused =
+            Vec::from_iter(saved_shards.into_iter().zip(mailboxes).map(|(it, mailbox)| it.with(mailbox)));
+        let PausedShard { shard: primary, network, .. } = &paused[PRIMARY_SHARD as usize];
 
         let (to_dialer, dial_requests) = Sender::to_thread();
         let mut workers = WorkerStarter { senders: WorkerSenders::new(to_dialer), shards: shards.clone() };
         workers.start_for_services(setup.logs_dir)?;
-        if let Some(listener) = setup.http {
-            workers.start_http(listener, routes.clone())?;
-            workers.start_collector(setup.cgroups, publisher, cores.map(|it| it.collector))?;
+        if ports.http.is_some() {
+            let facts = AgentFacts { join: &join, disk_mib, primary_shard: shards.to(PRIMARY_SHARD) };
+            let publisher =
+                primary.extension().map(|it| it.usage_publisher(&facts, workers.senders.http.clone()));
+            let collector = UsageCollector::new(cgroups, publisher);
+            workers.start_collector(collector, usage, cores.as_ref().map(|it| it.collector))?;
         }
-        let provisioner = Arc::new(Provisioner::new(setup.task_environments, dial.clone()));
+        let provisioner = Arc::new(Provisioner::new(setup.task_environments, dial.clone(), scratch));
         workers.start_provisioner(provisioner.clone())?;
         workers.start_task_data_sender(dial.clone())?;
-        let store =
-            Arc::new(ValueStore::new(setup.store_bytes, join.resources.mem_bytes, provisioner.clone()));
+        let store = Arc::new(ValueStore::new(
+            store,
+            setup.store_bytes,
+            join.resources.mem_bytes,
+            provisioner.clone(),
+        )?);
         workers.start_store(store.clone())?;
-        if let Some(config) = setup.images {
+        if let Some(config) = setup.images.filter(|_| runs_containers) {
             workers.start_image_fetcher(ImageFetcher::new(config, dial.clone()))?;
         }
 
-        let mut shard_threads = Vec::new();
-        let mut launcher_threads = Vec::new();
-        for (index, (cpu, mailbox)) in (0..).zip(cpus.into_iter().zip(mailboxes)) {
-            launcher_threads.push(launchers.clone().spawn(shards.to(index).clone())?);
-            let mut shard = AgentShard::new(index, &join, shards.clone(), workers.senders.clone());
-            if let Some(extension) = extension.take_if(|_| index == PRIMARY_SHARD) {
-                shard.set_extension(extension);
-            }
-            shard_threads.push(ShardThread::spawn(format!("agent-{index}"), cpu, mailbox, shard)?);
-        }
-        shard_threads.iter().try_for_each(ShardThread::started)?;
-        let mut post = shards.clone();
-        acceptor.spawn(move |preamble, link| match preamble.shard {
-            Preamble::VALUE_STORE => store.accept(link),
-            shard => post.to(shard).send_blocking(AgentEvent::Connected(NewConnection::new(link))),
-        })?;
-        let collector = workers.senders.collector;
-        let dialer = Dialer {
+        let mut dialer = Dialer {
             dial,
             master_endpoint: setup.master_endpoint,
-            join,
+            join: primary.next_join(join.clone()),
             shards: shards.clone(),
-            collector,
-            routes,
-            readers: Default::default(),
+            collector: workers.senders.collector.clone(),
             watch: None,
+            joining: Arc::default(),
         };
-        spawn_pinned("dialer".into(), None, move || dialer.run(&dial_requests).unwrap_or_else(on_refusal))?;
-        Ok(Self { shards, launchers, launcher_threads, provisioner })
+        let joined = primary.joined().map(|(_, joined)| joined.clone());
+        if let Some((conn, joined)) = primary.joined()
+            && let Some((socket, peer)) = network.socket(conn)
+        {
+            dialer.resume_session(joined, socket, peer, &setup.leader_discovery)?;
+        }
+        for PausedShard { shard, .. } in &mut paused {
+            shard.connect(shards.clone(), workers.senders.clone(), Instant::now());
+        }
+
+        let mut agent = Self {
+            join,
+            cores,
+            disk_mib,
+            shards,
+            paused_shards: Vec::new(),
+            port_threads: None,
+            workers: workers.senders,
+            launchers,
+            launcher_threads,
+            provisioner,
+            store,
+            joining: dialer.joining.clone(),
+        };
+        agent.resume_shards(paused)?;
+        agent.store.resume();
+        agent.resume_ports(ports)?;
+        spawn_pinned("dialer".into(), None, move || {
+            dialer.run(joined, &dial_requests).unwrap_or_else(on_refusal)
+        })?;
+        Ok(agent)
+    }
+
+    fn resume_shards(&mut self, shards: Vec<PausedShard<AgentShard>>) -> Result<(), StartError> {
+        let mut threads = Vec::new();
+        for (index, mut paused) in shards.into_iter().enumerate() {
+            let cpu =
+                self.cores.as_ref().map_or(Pinning::Unpinned, |cores| cores.pinning(cores.shards[index]));
+            let (sender, receiver) = mpsc::channel();
+            self.paused_shards.push(receiver);
+            paused.shard.resume()?;
+            threads.push(ShardThread::resume(format!("agent-{index}"), cpu, paused, move |it| {
+                _ = sender.send(it)
+            })?);
+        }
+        threads.iter().try_for_each(ShardThread::started)
+    }
+
+    fn resume_ports(&mut self, AgentPorts { acceptor, http }: AgentPorts) -> io::Result<()> {
+        let (mut shards, store) = (self.shards.clone(), self.store.clone());
+        let mut primary = shards.to(PRIMARY_SHARD).clone();
+        let acceptor = acceptor.spawn_pausable(move |preamble, link| match preamble.shard {
+            Preamble::VALUE_STORE => store.accept(link),
+            shard => shards.to(shard).send_blocking(AgentEvent::Connected(NewConnection::new(link))),
+        })?;
+        let serve = move |connection| primary.send_blocking(AgentEvent::Http(connection));
+        let http = http.map(|listener| listener.spawn_pausable(serve)).transpose()?;
+        self.port_threads = Some(PortThreads { acceptor, http });
+        Ok(())
     }
 
     /// Has `on_retired` called, on a shard, once the agent has retired and has nothing left to do.
@@ -170,22 +242,6 @@ impl Agent {
     }
 }
 
-fn launcher_setup(join: &Join, setup: &AgentSetup, cores: Option<&AgentCores>) -> kaon_launcher::Setup {
-    let dedicated = cores.filter(|cores| cores.shards.iter().all(|&cpu| cores.pinning(cpu).owns_core()));
-    kaon_launcher::Setup {
-        dedicated_cpus: dedicated.map_or(0, |cores| cores.tasks.0.len() / cores.shards.len()),
-        mem_bytes: join.resources.mem_bytes,
-        agent: join.name.clone(),
-        agent_pid: std::process::id() as i32,
-        agent_key: kaon_runtime::tls::hex(&kaon_runtime::tls::random::<8>()),
-        items: setup.items.clone(),
-        cgroups: setup.cgroups.clone(),
-        watches: setup.http.is_some(),
-        roots: setup.images.as_ref().map(|images| Cache::new(&images.cache_dir).roots_dir().into()),
-        open_files: kaon_runtime::raise_descriptor_limit(),
-    }
-}
-
 /// Starts the worker threads, and gathers the channels to them.
 struct WorkerStarter {
     senders: WorkerSenders,
@@ -209,25 +265,16 @@ impl WorkerStarter {
         spawn_pinned("prober".into(), None, move || prober::run(&probes, shard)).map(drop)
     }
 
-    fn start_http(&mut self, listener: HttpListener, routes: HttpRoutes) -> io::Result<()> {
-        self.senders.http = routes;
-        let mut shard = self.primary_shard();
-        listener.spawn(move |connection| shard.send_blocking(AgentEvent::Http(connection)))
-    }
-
     fn start_collector(
         &mut self,
-        cgroups: Option<CgroupTree>,
-        publisher: Option<Box<dyn UsagePublisher>>,
+        collector: UsageCollector,
+        saved: SavedUsage,
         cpu: Option<usize>,
     ) -> io::Result<()> {
         let (sender, events) = Sender::to_thread();
         self.senders.collector = sender;
         let shard = self.primary_shard();
-        spawn_pinned("collector".into(), cpu, move || {
-            UsageCollector::new(cgroups, publisher).run(&events, shard)
-        })
-        .map(drop)
+        spawn_pinned("collector".into(), cpu, move || collector.run(saved, &events, shard)).map(drop)
     }
 
     fn start_provisioner(&mut self, provisioner: Arc<Provisioner>) -> io::Result<()> {

@@ -1,30 +1,33 @@
 //! An agent as a daemon: its state directory, its access file and its HTTP port.
 
-use std::fs::File;
+use std::ffi::OsString;
 use std::io;
 use std::net::TcpListener;
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use kaon_launcher::cgroups::{CgroupTree, NoCgroups};
 use kaon_launcher::inventory::DeviceList;
 use kaon_runtime::cores::AgentCores;
 use kaon_runtime::http::HttpListener;
+use kaon_runtime::saved::{As, Descriptor, DescriptorsToPass};
 use kaon_runtime::state::{self, FileError};
 use kaon_runtime::tls::{self, TlsIdentity};
 use kaon_runtime::{Acceptor, Access, AccessError, DialError, LeaderDiscovery, StartError};
 use kaon_schema::Resources;
-use kaon_schema::message::{Endpoint, Join};
+use kaon_schema::message::{Endpoint, Join, Masters};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Agent, AgentSetup, stale_processes};
-use crate::extension::NewExtension;
+use super::{Agent, AgentHost, AgentPorts, AgentSetup, AgentState, StateFile, stale_processes, state_file};
+use crate::extension::{NewExtension, RestoreExtension};
 use crate::provision::{ImageConfig, TaskEnvironmentConfig};
 
-/// How to run an agent.
+/// The settings that an agent has for all its life.
 #[allow(missing_docs)]
-pub struct AgentConfig {
+pub struct AgentHostConfig {
     pub access: PathBuf,
     pub state_dir: PathBuf,
     pub name: String,
@@ -39,15 +42,22 @@ pub struct AgentConfig {
     pub http_insecure: bool,
     pub cores: AgentCores,
     pub isolation: IsolationMode,
-    pub keep_images: Duration,
-    pub registry_auth: Option<PathBuf>,
     /// Those of `resources` that have names.
     pub items: Vec<DeviceList>,
     pub scratch_dir: Option<PathBuf>,
+    pub extension: Option<NewExtension>,
+}
+
+/// The settings that a reload may change.
+#[allow(missing_docs)]
+pub struct AgentConfig {
+    /// Absent to keep the file that it has.
+    pub access: Option<PathBuf>,
+    pub keep_images: Duration,
+    pub registry_auth: Option<PathBuf>,
     pub keep_files: Duration,
     /// The most memory that values may take.
     pub store_bytes: Option<u64>,
-    pub extension: Option<NewExtension>,
 }
 
 /// How far an agent confines its tasks.
@@ -82,14 +92,64 @@ pub enum AgentServeError {
     Start(#[from] StartError),
 }
 
-/// An agent that runs as a daemon. Its name is locked in its state directory for as long as this lives.
+/// What a daemon has beside its agent. It is all handed on in a reload, after which no file has to be read.
+#[derive(Clone, Serialize, Deserialize)]
+struct DaemonState {
+    /// It keeps the agent's name locked in its state directory.
+    #[serde(with = "As::<Descriptor>")]
+    lock: Arc<OwnedFd>,
+    tls: TlsIdentity,
+    has_http_tls: bool,
+    state_dir: OsString,
+    scratch_dir: OsString,
+    access_path: OsString,
+    /// The access file as it was last read.
+    access: Arc<Mutex<Access>>,
+    /// The latest report of who leads, as of the reload.
+    masters: Masters,
+}
+
+/// What a [`StateFile`] has. `C` is the caller's own.
+#[derive(Serialize, Deserialize)]
+struct SavedDaemon<A, C> {
+    agent: A,
+    daemon: DaemonState,
+    caller: C,
+}
+
+/// An agent that runs as a daemon.
 pub struct AgentDaemon {
     /// The running agent.
     pub agent: Agent,
-    _lock: File,
+    state: DaemonState,
+    leader_discovery: LeaderDiscovery,
 }
 
 impl AgentDaemon {
+    /// Pauses the agent, and gives `exec` its state, with the caller's own. If that returns, the agent goes on as it was,
+    /// and the result says why the reload failed. After an error it can't go on.
+    pub fn reload(
+        &mut self,
+        caller: &impl Serialize,
+        exec: impl FnOnce(&StateFile) -> io::Error,
+    ) -> Result<io::Error, StartError> {
+        let failed = self.agent.reload(|agent| {
+            let daemon = DaemonState { masters: self.leader_discovery.masters(), ..self.state.clone() };
+            match StateFile::new(&SavedDaemon { agent, daemon, caller }) {
+                Ok(file) => exec(&file),
+                Err(error) => io::Error::other(format!("can't save its state: {error}")),
+            }
+        });
+        // The reload may have failed with its extension saved, and the rest not.
+        drop(DescriptorsToPass::take());
+        failed
+    }
+
+    /// Its access file.
+    pub fn access_path(&self) -> &Path {
+        Path::new(&self.state.access_path)
+    }
+
     /// As [`Agent::stop`].
     pub fn stop(self) {
         self.agent.stop();
@@ -122,114 +182,184 @@ impl AgentStateFile {
     }
 }
 
-/// Starts an agent, as [`Agent::start`] does.
-pub fn serve(
-    config: AgentConfig,
-    on_refusal: impl FnOnce(DialError) + Send + 'static,
-) -> Result<AgentDaemon, AgentServeError> {
-    let AgentConfig {
-        access: access_path,
-        state_dir,
-        name,
-        resources,
-        labels,
-        listen,
-        advertise,
-        http,
-        http_insecure,
-        cores,
-        isolation,
-        keep_images,
-        registry_auth,
-        items,
-        scratch_dir,
-        keep_files,
-        store_bytes,
-        extension,
-    } = config;
-    let task_environments = TaskEnvironmentConfig {
-        scratch_dir: scratch_dir.unwrap_or_else(|| TaskEnvironmentConfig::default().scratch_dir),
-        keep: keep_files,
-        private: [access_path.clone(), state_dir.clone()].into_iter().chain(registry_auth.clone()).collect(),
-    };
-    let access = Arc::new(Mutex::new(Access::load(&access_path)?));
-    let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
-    let path = state_dir.join(format!("agent-{name}.toml"));
-    let AgentStateFile { identity, incarnation, tls } = AgentStateFile::begin_incarnation(&path)?;
-    stale_processes::kill_stale_and_mark(identity);
-    let certificate = tls.certificate.clone();
-    let tls = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
-    let cant_accept = |cause| AgentServeError::Listen { flag: "--listen", address: listen.clone(), cause };
-    let tcp = TcpListener::bind(&listen).map_err(cant_accept)?;
-    let addresses = kaon_runtime::advertised(tcp.local_addr().map_err(cant_accept)?, advertise.as_deref());
-    let endpoint = Endpoint { addresses, certificate, ..kaon_runtime::new_local_endpoint() };
-    let acceptor = Acceptor::new(Some((tcp, tls.clone())), &endpoint.socket).map_err(cant_accept)?;
-    let cant_listen = |cause| AgentServeError::Listen { flag: "--http", address: http.clone(), cause };
-    let listener = HttpListener::bind(&http, (!http_insecure).then_some(tls)).map_err(cant_listen)?;
-    let http = listener.address().map_err(cant_listen)?.to_string();
-    let AgentCores { shards, collector, tasks } = &cores;
-    tracing::info!(
-        incarnation,
-        http,
-        "shards are on cpus {shards:?}, the collector on {collector}, and tasks on {tasks}"
-    );
+/// A daemon that has its sockets and its state, and no threads yet.
+pub struct UnstartedAgent {
+    agent: AgentState,
+    daemon: DaemonState,
+}
 
-    for DeviceList { kind, names, .. } in items.iter().filter(|items| !items.names.is_empty()) {
-        tracing::info!("offers {} {kind}: {}", names.len(), names.join(","));
+impl UnstartedAgent {
+    /// For a first start. It raises the agent's incarnation, and kills what its last one has left.
+    pub fn new(config: AgentHostConfig) -> Result<Self, AgentServeError> {
+        let AgentHostConfig {
+            access: access_path,
+            state_dir,
+            name,
+            resources,
+            labels,
+            listen,
+            advertise,
+            http,
+            http_insecure,
+            cores,
+            isolation,
+            items,
+            scratch_dir,
+            extension,
+        } = config;
+        let access = Access::load(&access_path)?;
+        let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
+        let path = state_dir.join(format!("agent-{name}.toml"));
+        let AgentStateFile { identity, incarnation, tls } = AgentStateFile::begin_incarnation(&path)?;
+        stale_processes::kill_stale_and_mark(identity);
+        let server = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
+        let cant_accept =
+            |cause| AgentServeError::Listen { flag: "--listen", address: listen.clone(), cause };
+        let tcp = TcpListener::bind(&listen).map_err(cant_accept)?;
+        let addresses =
+            kaon_runtime::advertised(tcp.local_addr().map_err(cant_accept)?, advertise.as_deref());
+        let endpoint = Endpoint {
+            addresses,
+            certificate: tls.certificate.clone(),
+            ..kaon_runtime::new_local_endpoint()
+        };
+        let acceptor = Acceptor::new(Some((tcp, server.clone())), &endpoint.socket).map_err(cant_accept)?;
+        let cant_listen = |cause| AgentServeError::Listen { flag: "--http", address: http.clone(), cause };
+        let listener = HttpListener::bind(&http, (!http_insecure).then_some(server)).map_err(cant_listen)?;
+        let http = listener.address().map_err(cant_listen)?.to_string();
+        let AgentCores { shards, collector, tasks } = &cores;
+        tracing::info!(
+            incarnation,
+            http,
+            "shards are on cpus {shards:?}, the collector on {collector}, and tasks on {tasks}"
+        );
+        for DeviceList { kind, names, .. } in items.iter().filter(|items| !items.names.is_empty()) {
+            tracing::info!("offers {} {kind}: {}", names.len(), names.join(","));
+        }
+
+        let state_dir = std::path::absolute(&state_dir).unwrap_or(state_dir);
+        let scratch_dir = scratch_dir.unwrap_or_else(|| TaskEnvironmentConfig::default().scratch_dir);
+        let daemon = DaemonState {
+            lock: Arc::new(lock.into()),
+            tls,
+            has_http_tls: listener.tls.is_some(),
+            state_dir: state_dir.clone().into(),
+            scratch_dir: scratch_dir.clone().into(),
+            access_path: access_path.into(),
+            access: Arc::new(Mutex::new(access)),
+            masters: Masters::default(),
+        };
+        let host = AgentHost {
+            cores: Some(cores),
+            cgroups: find_cgroups(isolation)?,
+            items,
+            images_dir: (isolation != IsolationMode::None).then(|| state_dir.join(ImageConfig::DIR)),
+            scratch_dir,
+            ports: AgentPorts { acceptor, http: Some(listener) },
+            extension,
+        };
+        let can_attach_later = !logs_dir(&state_dir, &name).exists();
+        let join = Join {
+            name,
+            identity,
+            incarnation,
+            resources,
+            http,
+            endpoint,
+            has_past: false,
+            can_attach_later,
+            keeps_runs: true,
+            isolation: None,
+            labels,
+        };
+        Ok(Self { agent: AgentState::new(join, host).map_err(StartError::from)?, daemon })
     }
 
-    let leader_discovery = LeaderDiscovery::default();
-    let (known, discovered) = (access.clone(), leader_discovery.clone());
-    let master_endpoint = Box::new(move || {
-        let endpoint = known.lock().unwrap_or_else(PoisonError::into_inner).endpoint();
-        Endpoint { addresses: discovered.addresses(&endpoint), ..endpoint }
-    });
-    let dial = move |shard| {
-        // A master that restarts on another port rewrites the file.
-        let newer = Access::load(&access_path);
-        let mut known = access.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Ok(newer) = newer {
-            *known = newer;
+    /// The agent that this process was before it executed this binary, if it was one, with the caller's own state.
+    pub fn inherit<C: DeserializeOwned>(extension: RestoreExtension) -> io::Result<Option<(Self, C)>> {
+        let saved = state_file::inherit(|saved: &mut SavedDaemon<_, C>| saved.restore(extension))?;
+        Ok(saved.map(|SavedDaemon { agent, daemon, caller }| (Self { agent, daemon }, caller)))
+    }
+
+    /// Whether this binary could inherit the [bytes](StateFile::bytes) of another process's state.
+    pub fn try_out<C: DeserializeOwned>(bytes: &[u8], extension: RestoreExtension) -> io::Result<()> {
+        state_file::try_out::<SavedDaemon<_, C>>(bytes)?.restore(extension)
+    }
+
+    /// Starts it, as [`Agent::start`] does.
+    pub fn start(
+        self,
+        config: AgentConfig,
+        on_refusal: impl FnOnce(DialError) + Send + 'static,
+    ) -> Result<AgentDaemon, StartError> {
+        let (
+            Self { agent, mut daemon },
+            AgentConfig { access, keep_images, registry_auth, keep_files, store_bytes },
+        ) = (self, config);
+        if let Some(path) = access {
+            daemon.access_path = path.into();
         }
-        let access = known.clone();
-        drop(known);
-        leader_discovery.dial(&access.endpoint(), shard, &access.token)
-    };
-    let state_dir = std::path::absolute(&state_dir).unwrap_or(state_dir);
-    let images = ImageConfig {
-        cache_dir: state_dir.join(ImageConfig::DIR),
-        keep: keep_images,
-        auth_file: registry_auth,
-    };
-    let cgroups = find_cgroups(isolation)?;
-    let logs_dir = state_dir.join("logs").join(&name);
-    let join = Join {
-        name,
-        identity,
-        incarnation,
-        resources,
-        http,
-        endpoint,
-        has_past: false,
-        can_attach_later: !logs_dir.exists(),
-        keeps_runs: true,
-        isolation: None,
-        labels,
-    };
-    let images = (isolation != IsolationMode::None).then_some(images);
-    let setup = AgentSetup {
-        cgroups,
-        images,
-        task_environments,
-        items,
-        store_bytes,
-        logs_dir,
-        http: Some(listener),
-        extension,
-        master_endpoint,
-    };
-    let agent = Agent::start(join, setup, Some(&cores), acceptor, Arc::new(dial), on_refusal)?;
-    Ok(AgentDaemon { agent, _lock: lock })
+        let (access_path, state_dir) = (PathBuf::from(&daemon.access_path), Path::new(&daemon.state_dir));
+        let private =
+            [access_path.clone(), state_dir.into()].into_iter().chain(registry_auth.clone()).collect();
+        let leader_discovery = LeaderDiscovery::default();
+        let known = locked(&daemon.access).clone();
+        leader_discovery.set_credentials(&known.certificate, &known.token);
+        leader_discovery.learn(&daemon.masters);
+
+        let (access, discovery) = (daemon.access.clone(), leader_discovery.clone());
+        let master_endpoint = Box::new(move || {
+            let endpoint = locked(&access).endpoint();
+            Endpoint { addresses: discovery.addresses(&endpoint), ..endpoint }
+        });
+        let (access, discovery) = (daemon.access.clone(), leader_discovery.clone());
+        let dial = move |shard| {
+            // A master that restarts on another port rewrites the file.
+            if let Ok(newer) = Access::load(&access_path) {
+                *locked(&access) = newer;
+            }
+            let access = locked(&access).clone();
+            discovery.dial(&access.endpoint(), shard, &access.token)
+        };
+        let setup = AgentSetup {
+            images: Some(ImageConfig {
+                cache_dir: state_dir.join(ImageConfig::DIR),
+                keep: keep_images,
+                auth_file: registry_auth,
+            }),
+            task_environments: TaskEnvironmentConfig {
+                scratch_dir: daemon.scratch_dir.clone().into(),
+                keep: keep_files,
+                private,
+            },
+            store_bytes,
+            logs_dir: logs_dir(state_dir, &agent.join.name),
+            master_endpoint,
+            leader_discovery: leader_discovery.clone(),
+        };
+        let agent = Agent::start(agent, setup, Arc::new(dial), on_refusal)?;
+        Ok(AgentDaemon { agent, state: daemon, leader_discovery })
+    }
+}
+
+impl<C> SavedDaemon<AgentState, C> {
+    /// Makes what serde has left out.
+    fn restore(&mut self, extension: RestoreExtension) -> io::Result<()> {
+        let (ports, tls) = (&mut self.agent.ports, self.daemon.tls.server().map_err(io::Error::other)?);
+        if let Some(http) = ports.http.as_mut().filter(|_| self.daemon.has_http_tls) {
+            http.tls = Some(tls.clone());
+        }
+        ports.acceptor.tls = Some(tls);
+        self.agent.restore_extension(extension)
+    }
+}
+
+fn logs_dir(state_dir: &Path, agent: &str) -> PathBuf {
+    state_dir.join("logs").join(agent)
+}
+
+fn locked(access: &Mutex<Access>) -> MutexGuard<'_, Access> {
+    access.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Finds out what can be enforced, and logs it.

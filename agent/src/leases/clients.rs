@@ -6,10 +6,11 @@ use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::LeaseId;
 use kaon_schema::message::Account;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 const MAX_EXPIRED_SECRETS: usize = 1024;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct DirectClients {
     conns: BTreeSet<ConnId>,
     /// The user of each holder that has had a lease.

@@ -2,15 +2,19 @@
 
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
+use serde::{Deserialize, Serialize};
+
 /// How long a holder may keep a task or an executor waiting in a slot that was recalled.
 pub(super) const HOLDER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The sender waits while a window of units or more are unacknowledged.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct HolderCredit<const WINDOW: u64> {
     /// The window, where that isn't `WINDOW`.
     pub other_window: Option<u64>,
     unacknowledged: u64,
+    #[serde(with = "As::<Option<Monotonic>>")]
     blocked_since: Option<Instant>,
 }
 

@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_runtime::{ConnId, LinkError};
 use kaon_schema::message::{Assign, Class, HolderToAgent, LauncherToAgent, Leased, Resize};
 use kaon_schema::{InvalidJob, JobId, STORE_SHARD, Template};
+use serde::{Deserialize, Serialize};
 
 use super::calls::CallLease;
 use super::effect::{Forward, LeaseEffect, dropped};
@@ -13,6 +15,7 @@ use super::services::ServiceLease;
 use super::tasks::{DurableOutbox, DurableTaskLease, TaskLease};
 
 /// What a lease is for. Each kind is a state machine of its own.
+#[derive(Serialize, Deserialize)]
 pub(super) enum LeaseKind {
     /// Commands of an attached job or of a direct client. A lease with no `Assign` yet counts as this, and its launcher
     /// returns any task.
@@ -23,6 +26,7 @@ pub(super) enum LeaseKind {
     Service(Box<ServiceLease>),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct AgentLease {
     /// The master's last order, with fewer slots if the agent has recalled them itself.
     pub order: Resize,
@@ -47,6 +51,7 @@ pub(super) struct AgentLease {
     /// Whether its job has agreed to evictions.
     pub may_be_evicted: bool,
     /// When it needs its next [`Self::step`], as entered in the table's deadlines.
+    #[serde(with = "As::<Option<Monotonic>>")]
     pub deadline: Option<Instant>,
     /// Whether it is in the table's list of leases to step in this turn.
     pub is_step_due: bool,

@@ -6,6 +6,7 @@ use kaon_runtime::metrics::{
     IntCounter, IntCounterVec, IntGauge, IntGaugeVec, TaskMeter, TaskMetrics, counters, gauges,
 };
 use kaon_schema::message::{Reports, Returned};
+use serde::{Deserialize, Serialize, Serializer};
 
 /// Registered once, for all shards.
 struct AgentMetricFamilies {
@@ -23,17 +24,42 @@ static FAMILIES: LazyLock<AgentMetricFamilies> = LazyLock::new(|| AgentMetricFam
 });
 
 /// Counts what passes through one shard's leases.
+#[derive(Deserialize)]
+#[serde(from = "SavedMetrics")]
 pub(super) struct LeaseMetrics {
+    shard: u32,
     tasks: TaskMeter<2>,
     calls: IntCounter,
     held: IntGauge,
     leases: IntGauge,
 }
 
+/// Counters start again after a reload, as after a restart. This gauge can't.
+#[derive(Serialize, Deserialize)]
+struct SavedMetrics {
+    shard: u32,
+    held: i64,
+}
+
+impl Serialize for LeaseMetrics {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        SavedMetrics { shard: self.shard, held: self.held.get() }.serialize(out)
+    }
+}
+
+impl From<SavedMetrics> for LeaseMetrics {
+    fn from(SavedMetrics { shard, held }: SavedMetrics) -> Self {
+        let metrics = Self::new(shard);
+        metrics.held.set(held);
+        metrics
+    }
+}
+
 impl LeaseMetrics {
     pub fn new(shard: u32) -> Self {
         let label = &[format!("agent-{shard}")];
         Self {
+            shard,
             tasks: FAMILIES.tasks.meter(["spawned", "exited"]),
             calls: FAMILIES.calls.with_label_values(label),
             held: FAMILIES.held.with_label_values(label),

@@ -13,6 +13,7 @@ mod calls;
 mod clients;
 mod credit;
 mod effect;
+mod launchers;
 mod lease;
 mod metrics;
 mod output;
@@ -25,16 +26,21 @@ mod tasks;
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_runtime::{ConnId, ConnectionPurpose, Io, LinkError};
 use kaon_schema::message::{
-    Checked, Delivered, Evict, ExecutorToAgent, Freed, Heartbeat, Hello, HolderToAgent, Installed, Kill,
-    LauncherToAgent, LeaseEnd, Nested, OpenSession, Recall, Resize, Returned, TakeBack, Window,
+    AgentToLauncher, Checked, Delivered, Evict, ExecutorToAgent, Freed, Heartbeat, Hello, HolderToAgent,
+    Installed, Kill, LauncherToAgent, LeaseEnd, Nested, OpenSession, Recall, Resize, Returned, TakeBack,
+    Window,
 };
 use kaon_schema::{LeaseId, STORE_SHARD};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use self::calls::ExecutorId;
 use self::effect::{LeaseEffect, dropped, unexpected};
+use self::launchers::LauncherRequest;
+pub use self::launchers::Launchers;
 use self::lease::{AgentLease, LeaseKind};
 use self::metrics::LeaseMetrics;
 use self::output::{FlowStep, SHARD_SPOOL_BYTES};
@@ -43,13 +49,14 @@ pub(crate) use self::peers::{LeasePeers, WorkerRequest};
 use self::schedule::StepSchedule;
 use self::services::logs::{self, LogRequest};
 pub(crate) use self::sessions::VIA_PRIMARY;
-use self::tasks::{DurableOutbox, KeptRuns};
+use self::tasks::{DurableOutbox, KeptRuns, TaskDataStreams};
 use crate::provision::TaskDataRequest;
 use crate::usage::UsageEvent;
 use crate::values::StoreRequest;
 
 const REVOKED: &str = "its token was revoked";
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct LeaseTable {
     shard: u32,
     leases: FxHashMap<LeaseId, AgentLease>,
@@ -61,7 +68,9 @@ pub(crate) struct LeaseTable {
     blocked: BTreeSet<LeaseId>,
     outbox: DurableOutbox,
     kept: KeptRuns,
+    task_data: TaskDataStreams,
     /// Absent while there is no service here.
+    #[serde(with = "As::<Option<Monotonic>>")]
     next_log_sweep: Option<Instant>,
     /// How long the host of a master or of a direct client may be silent.
     pub silence_limit: Duration,
@@ -86,6 +95,7 @@ impl LeaseTable {
             blocked: BTreeSet::new(),
             outbox: DurableOutbox::default(),
             kept: KeptRuns::default(),
+            task_data: TaskDataStreams::default(),
             next_log_sweep: None,
             silence_limit: kaon_runtime::DEFAULT_SILENCE_LIMIT,
             is_stopping: false,
@@ -182,7 +192,7 @@ impl LeaseTable {
             }
             task_count = batch.tasks.len();
         }
-        let Some(lease) = lease.filter(|_| self.peers.launcher.is_some()) else { return Ok(()) };
+        let Some(lease) = lease.filter(|_| self.peers.launchers.is_connected()) else { return Ok(()) };
         let is_assign = matches!(message, HolderToAgent::Assign(_));
         lease.is_contended |=
             lease.is_former && matches!(message, HolderToAgent::TakeBack(TakeBack { count: u32::MAX, .. }));
@@ -209,7 +219,8 @@ impl LeaseTable {
     /// Gives the message back if it is about a lease that isn't here, which may be the extension's.
     pub fn on_launcher_message(
         &mut self,
-        mut message: LauncherToAgent,
+        launcher: ConnId,
+        message: LauncherToAgent,
         frame: &[u8],
         io: &mut Io,
     ) -> Option<LauncherToAgent> {
@@ -224,14 +235,35 @@ impl LeaseTable {
             LauncherToAgent::Unwatch(ref it) => it.lease,
             LauncherToAgent::Checked(ref it) => it.check.lease,
             LauncherToAgent::WantImage(want) => {
-                self.peers.worker_requests.push(WorkerRequest::Image(want));
+                let request = self.peers.launchers.on_request(launcher, LauncherRequest::Image(want));
+                self.peers.worker_requests.push(request);
                 return None;
             }
             LauncherToAgent::WantTaskEnvironment(want) => {
-                self.peers.worker_requests.push(WorkerRequest::TaskEnvironment(want));
+                let request =
+                    self.peers.launchers.on_request(launcher, LauncherRequest::TaskEnvironment(want.into()));
+                self.peers.worker_requests.push(request);
                 return None;
             }
         };
+        self.on_lease_event(id, message, frame, io)
+    }
+
+    /// From one of the agent's other threads.
+    pub fn pass_to_launcher(&mut self, message: AgentToLauncher, io: &mut Io) {
+        if let AgentToLauncher::StreamData(data) = &message {
+            self.task_data.on_data(data);
+        }
+        self.peers.send_to_launcher(message, io);
+    }
+
+    fn on_lease_event(
+        &mut self,
+        id: LeaseId,
+        mut message: LauncherToAgent,
+        frame: &[u8],
+        io: &mut Io,
+    ) -> Option<LauncherToAgent> {
         let lease = self.leases.get_mut(&id);
         let usage_event = match &message {
             LauncherToAgent::Watch(watch) => {
@@ -243,7 +275,12 @@ impl LeaseTable {
         if let Some(event) = usage_event {
             self.peers.worker_requests.push(WorkerRequest::CgroupUsage(event));
         }
-        let Some(lease) = lease else { return Some(message) };
+        let Some(lease) = lease else {
+            if let LauncherToAgent::Freed(_) = message {
+                self.peers.launchers.on_lease_ended(id, io);
+            }
+            return Some(message);
+        };
         let runs_commands = matches!(lease.kind, LeaseKind::Tasks(_) | LeaseKind::DurableTasks(_));
         let mut rewritten_frame = None;
         match &mut message {
@@ -253,6 +290,7 @@ impl LeaseTable {
             }
             // A detached job has no client, so its tasks' data comes from the master's store.
             LauncherToAgent::StreamCredit(credit) if matches!(lease.kind, LeaseKind::DurableTasks(_)) => {
+                self.task_data.on_credit(credit);
                 let request = TaskDataRequest::Credit(Box::new(std::mem::take(credit)));
                 self.peers.worker_requests.push(WorkerRequest::TaskData(request));
                 return None;
@@ -326,7 +364,7 @@ impl LeaseTable {
 
     /// The result of a TCP or HTTP health check.
     pub fn on_checked(&mut self, checked: Checked, io: &mut Io) {
-        self.on_launcher_message(checked.into(), &[], io);
+        self.on_lease_event(checked.check.lease, checked.into(), &[], io);
     }
 
     pub fn on_stored(&mut self, count: u64) {
@@ -521,7 +559,7 @@ impl LeaseTable {
         if let Some(holder) = lease.holder.filter(|_| recall == Recall::Revoke && lease.order.direct) {
             self.peers.sessions.close(holder, LinkError::Unauthorized(REVOKED), io);
         }
-        if self.peers.launcher.is_none() {
+        if !self.peers.launchers.is_connected() {
             let recalled = lease.held_slots - slots;
             self.on_freed(id, recalled);
         }
@@ -562,23 +600,48 @@ impl LeaseTable {
                 self.kept.on_lease_end(lease.run_key, id);
             }
             self.peers.clients.on_lease_end(lease.secret);
+            self.peers.launchers.on_lease_ended(id, io);
+            self.task_data.on_lease_ended(id);
         }
     }
 
-    /// Installs the leases that were ordered while there was no launcher.
-    pub fn on_launcher_connected(&mut self, conn: ConnId, io: &mut Io) {
-        self.peers.launcher = Some(conn);
+    /// Installs the leases that were ordered while there was no launcher. If there is one, it keeps its leases, and
+    /// those of the extension.
+    pub fn on_launcher_connected(&mut self, conn: ConnId, extensions_leases: Vec<LeaseId>, io: &mut Io) {
+        let is_successor = self.peers.launchers.is_connected();
+        self.peers.launchers.on_connected(conn, self.leases.keys().copied().chain(extensions_leases), io);
         self.peers.worker_requests.push(WorkerRequest::CgroupUsage(UsageEvent::LauncherStarted));
-        for lease in self.leases.values().filter(|lease| lease.held_slots > 0) {
+        for lease in self.leases.values().filter(|lease| lease.held_slots > 0 && !is_successor) {
             self.peers.install(lease, io);
         }
     }
 
-    /// Closes the launcher's connection, which ends it. Every lease ends with it.
-    pub fn drop_launcher(&mut self, io: &mut Io) {
-        if let Some(launcher) = self.peers.launcher.take() {
-            io.close(launcher, LinkError::Closed);
+    /// Whether its last turn has left nothing for the next.
+    pub fn is_settled(&self) -> bool {
+        !self.schedule.has_changed()
+            && self.peers.worker_requests.is_empty()
+            && self.freed.is_empty()
+            && self.peers.sessions.via_primary.is_empty()
+    }
+
+    /// The agent's other threads are new, and are asked again for all that the old ones had not answered.
+    pub fn on_reloaded(&mut self, now: Instant) {
+        let LeasePeers { launchers, worker_requests, .. } = &mut self.peers;
+        launchers.expects_successor = true;
+        worker_requests.extend(launchers.unanswered());
+        worker_requests.extend(self.task_data.resumptions().map(WorkerRequest::TaskData));
+        for lease in self.leases.values_mut() {
+            if let LeaseKind::Service(service) = &mut lease.kind {
+                service.on_probes_lost(now);
+            }
+            self.schedule.on_changed(lease);
         }
+    }
+
+    /// Closes the launchers' connections, which ends them. Every lease ends with them.
+    pub fn drop_launcher(&mut self, io: &mut Io) {
+        self.peers.launchers.close_all(io);
+        self.task_data = TaskDataStreams::default();
         self.peers.clients.close_all(io);
         for holder in self.peers.sessions.holders() {
             self.end_session(holder);
@@ -765,7 +828,7 @@ impl LeaseTable {
         self.kept.on_session_ended(io.now());
         self.peers.sessions.via_primary.clear();
         self.peers.close_masters(io);
-        if self.peers.launcher.is_none() {
+        if !self.peers.launchers.is_connected() {
             return self.drop_launcher(io);
         }
         for (&id, lease) in &mut self.leases {
@@ -803,7 +866,7 @@ impl LeaseTable {
     /// Starts no more tasks, and asks the running ones to exit. Returns the longest grace period that any of them has.
     pub fn stop(&mut self, io: &mut Io) -> Duration {
         self.is_stopping = true;
-        if self.peers.launcher.is_none() {
+        if !self.peers.launchers.is_connected() {
             return Duration::ZERO;
         }
         for (&id, lease) in &mut self.leases {

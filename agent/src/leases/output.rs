@@ -7,9 +7,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_schema::Report;
 use kaon_schema::limits::LEASE_WINDOW_BYTES;
 use kaon_schema::message::{HolderToAgent, Kill, LauncherToAgent};
+use serde::{Deserialize, Serialize};
 
 use super::credit::{HOLDER_TIMEOUT, HolderCredit};
 use super::effect::Forward;
@@ -33,21 +35,22 @@ pub(super) enum FlowStep {
 }
 
 /// Runs while the spool is full.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 enum EvictionTimer {
     #[default]
     Stopped,
     AwaitsMaster,
-    Until(Instant),
+    Until(#[serde(with = "As::<Monotonic>")] Instant),
 }
 
+#[derive(Serialize, Deserialize)]
 struct SpooledFrame {
     frame: Vec<u8>,
     /// What it counts for in the holder's window.
     window_bytes: u64,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct OutputFlow {
     credit: HolderCredit<LEASE_WINDOW_BYTES>,
     /// While there is a spool, all of the lease's frames pass through it, so that they stay in order.

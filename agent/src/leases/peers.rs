@@ -1,13 +1,16 @@
 //! The connections and threads that a shard's leases talk to, and how a lease's messages and effects get to them.
 
+use kaon_runtime::saved::{As, Drained};
 use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::message::{AgentToLauncher, AgentToMaster, WantImage, WantTaskEnvironment, Window};
 use kaon_schema::{STORE_SHARD, limits};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::calls::{ExecutorConnections, ExecutorId};
 use super::clients::DirectClients;
 use super::effect::{Forward, LeaseEffect, dropped};
+use super::launchers::Launchers;
 use super::lease::AgentLease;
 use super::services::logs::LogRequest;
 use super::services::prober::HealthProbe;
@@ -33,31 +36,29 @@ pub(crate) enum WorkerRequest {
     Store(StoreRequest),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct LeasePeers {
-    pub(super) launcher: Option<ConnId>,
+    pub launchers: Launchers,
     /// The master's shards that hold leases here. One with no connection is being dialed.
     pub(super) masters: FxHashMap<u32, Option<ConnId>>,
     pub(super) clients: DirectClients,
     pub(super) sessions: DirectSessions,
     pub(super) executors: ExecutorConnections,
     /// For the shard to hand over at the end of its turn.
+    #[serde(with = "As::<Drained>")]
     pub worker_requests: Vec<WorkerRequest>,
 }
 
 impl LeasePeers {
     pub(super) fn new(socket: &str, shard: u32) -> Self {
         Self {
-            launcher: None,
+            launchers: Launchers::default(),
             masters: FxHashMap::default(),
             clients: DirectClients::default(),
             sessions: DirectSessions::default(),
             executors: ExecutorConnections::new(socket, shard),
             worker_requests: Vec::new(),
         }
-    }
-
-    pub fn launcher(&self) -> Option<ConnId> {
-        self.launcher
     }
 
     pub fn executor(&self, conn: ConnId) -> Option<ExecutorId> {
@@ -82,6 +83,11 @@ impl LeasePeers {
         self.masters.values().copied()
     }
 
+    /// The master's shards that are being dialed.
+    pub fn masters_being_dialed(&self) -> Vec<u32> {
+        self.masters.iter().filter(|(_, conn)| conn.is_none()).map(|(&shard, _)| shard).collect()
+    }
+
     /// The connection to the master's store shard.
     pub fn store(&self) -> Option<ConnId> {
         *self.masters.get(&STORE_SHARD)?
@@ -100,10 +106,8 @@ impl LeasePeers {
     }
 
     /// It is dropped if there is no launcher.
-    pub fn send_to_launcher(&self, message: impl Into<AgentToLauncher>, io: &mut Io) {
-        if let Some(launcher) = self.launcher {
-            io.send(launcher, message.into());
-        }
+    pub fn send_to_launcher(&mut self, message: impl Into<AgentToLauncher>, io: &mut Io) {
+        self.launchers.send(message, io);
     }
 
     /// It is dropped if the master's store shard isn't connected.
@@ -127,7 +131,7 @@ impl LeasePeers {
 
     /// Tells the holder a lease's size, unless that has to wait for a launcher.
     pub(super) fn announce(&mut self, lease: &AgentLease, io: &mut Io) {
-        if let (Some(holder), Some(_)) = (lease.holder, self.launcher) {
+        if let Some(holder) = lease.holder.filter(|_| self.launchers.is_connected()) {
             self.sessions.send(holder, lease.announcement(), io);
         }
     }
@@ -145,7 +149,7 @@ impl LeasePeers {
         let (conn, most_backlog) = match (to, lease.holder) {
             (Forward::ToHolder, Some(holder)) => return self.sessions.forward(holder, frame, io),
             (Forward::Nowhere | Forward::ToHolder, _) => return,
-            (Forward::ToLauncher, _) => (self.launcher, None),
+            (Forward::ToLauncher, _) => (self.launchers.of_lease(lease.order.lease), None),
             (Forward::ToExecutor(number), _) => {
                 (self.executors.conn_of(executor(number)), Some(EXECUTOR_BACKLOG_BYTES))
             }

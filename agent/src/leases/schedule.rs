@@ -3,13 +3,16 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use kaon_runtime::saved::{As, Monotonic, Same};
 use kaon_schema::LeaseId;
+use serde::{Deserialize, Serialize};
 
 use super::lease::AgentLease;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct StepSchedule {
     changed: Vec<LeaseId>,
+    #[serde(with = "As::<BTreeSet<(Monotonic, Same)>>")]
     deadlines: BTreeSet<(Instant, LeaseId)>,
 }
 
@@ -39,6 +42,10 @@ impl StepSchedule {
         let mut due = std::mem::take(&mut self.changed);
         due.extend(self.deadlines.iter().take_while(|(deadline, _)| *deadline <= now).map(|&(_, id)| id));
         due
+    }
+
+    pub fn has_changed(&self) -> bool {
+        !self.changed.is_empty()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {

@@ -6,10 +6,12 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::message::{OpenSession, Received};
 use kaon_schema::{Message, RESUME_TIME, ReplayBuffer};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::effect::dropped;
 
@@ -20,12 +22,14 @@ const SECRET_LENGTHS: std::ops::RangeInclusive<usize> = 32..=256;
 /// The holder of a lease that the master's store shard has adopted, on a shard that has no connection to that.
 pub(crate) const VIA_PRIMARY: ConnId = ConnId(u64::MAX);
 
+#[derive(Serialize, Deserialize)]
 enum SessionLink {
     Connected(ConnId),
     /// It ends at this time, unless its client is back.
-    Suspended(Instant),
+    Suspended(#[serde(with = "As::<Monotonic>")] Instant),
 }
 
+#[derive(Serialize, Deserialize)]
 struct DirectSession {
     link: SessionLink,
     store_secret: String,
@@ -34,7 +38,7 @@ struct DirectSession {
     replay: Option<ReplayBuffer>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct DirectSessions {
     by_holder: FxHashMap<ConnId, DirectSession>,
     by_resume_secret: HashMap<String, ConnId>,

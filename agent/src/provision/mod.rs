@@ -18,6 +18,7 @@ use kaon_runtime::{BlockingPool, DialError, Link};
 
 pub use self::images::ImageConfig;
 pub(crate) use self::images::ImageFetcher;
+pub(crate) use self::scratch::SavedScratch;
 pub(crate) use self::task_data::{TaskDataRequest, send_task_data};
 pub(crate) use self::task_environments::Provisioner;
 pub use self::task_environments::TaskEnvironmentConfig;

@@ -10,16 +10,21 @@
 //!   N/own/files/         the folder
 //! ```
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Descriptor, Same};
 use rustix::fs::Access;
+use serde::{Deserialize, Serialize};
 
 use super::ProvisionError;
 use super::removal::remove_tree;
@@ -41,12 +46,38 @@ struct ScratchFolder {
     used: Mutex<Option<Instant>>,
     /// The least time that it is kept after that.
     retention: Duration,
+    /// It can be read while `used` is locked, as that is during the filling.
+    is_filled: AtomicBool,
+}
+
+/// What an agent hands on in a reload. A folder that is still being filled is left out, and is made again.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct SavedScratch {
+    #[serde(with = "As::<Option<(Same, Descriptor)>>")]
+    base: Option<(OsString, Arc<OwnedFd>)>,
+    /// Each has its path and its retention.
+    folders: BTreeMap<String, (OsString, Duration)>,
+    last_number: u64,
+}
+
+/// While this lives, no folder is added or deleted.
+pub(crate) struct FrozenScratch<'a>(MutexGuard<'a, ScratchState>);
+
+impl FrozenScratch<'_> {
+    pub fn save(&self) -> SavedScratch {
+        let filled = self.0.folders.iter().filter(|(_, folder)| folder.is_filled.load(Ordering::Acquire));
+        SavedScratch {
+            base: self.0.base.clone().map(|(path, lock)| (path.into(), lock)),
+            folders: filled.map(|(key, it)| (key.clone(), (it.dir.clone().into(), it.retention))).collect(),
+            last_number: self.0.last_number,
+        }
+    }
 }
 
 #[derive(Default)]
 struct ScratchState {
     /// Made when it is first needed.
-    base: Option<(PathBuf, File)>,
+    base: Option<(PathBuf, Arc<OwnedFd>)>,
     folders: BTreeMap<String, Arc<ScratchFolder>>,
     last_number: u64,
     has_swept: bool,
@@ -59,11 +90,21 @@ pub(crate) struct ScratchFolders {
 }
 
 impl ScratchFolders {
-    pub(super) fn new(parent: &Path) -> Self {
+    pub(super) fn new(parent: &Path, SavedScratch { base, folders, last_number }: SavedScratch) -> Self {
+        let restore = |(key, (dir, retention)): (String, (OsString, Duration))| {
+            let (used, is_filled) = (Mutex::new(Some(Instant::now())), AtomicBool::new(true));
+            (key, Arc::new(ScratchFolder { dir: dir.into(), used, retention, is_filled }))
+        };
+        let (base, folders) =
+            (base.map(|(path, lock)| (path.into(), lock)), folders.into_iter().map(restore).collect());
         Self {
             parent: std::path::absolute(parent).unwrap_or_else(|_| parent.into()),
-            state: Mutex::default(),
+            state: Mutex::new(ScratchState { base, folders, last_number, ..ScratchState::default() }),
         }
+    }
+
+    pub fn freeze(&self) -> FrozenScratch<'_> {
+        FrozenScratch(self.state())
     }
 
     /// Finds or makes the folder of this key. A new one is given to `fill` while nobody else can reach it.
@@ -95,6 +136,7 @@ impl ScratchFolders {
             made.and_then(|()| Ok(owner.map_or(Ok(()), give)?)).inspect_err(|_| remove(&folder.dir))?;
         }
         *used = Some(Instant::now());
+        folder.is_filled.store(true, Ordering::Release);
         Ok(ScratchPaths { files, lock })
     }
 
@@ -113,7 +155,7 @@ impl ScratchFolders {
     pub(super) fn collect(&self, unused_for: Duration) {
         let is_unused = |_: &String, folder: &mut Arc<ScratchFolder>| {
             // One that is being provided has another holder.
-            let Some(ScratchFolder { dir, used, retention }) = Arc::get_mut(folder) else { return false };
+            let Some(ScratchFolder { dir, used, retention, .. }) = Arc::get_mut(folder) else { return false };
             let used = used.get_mut().unwrap_or_else(PoisonError::into_inner);
             if File::open(dir.join("lock")).is_ok_and(|lock| lock.try_lock().is_err()) {
                 *used = Some(Instant::now());
@@ -128,6 +170,7 @@ impl ScratchFolders {
             remove(&folder.dir);
         }
         if !has_swept {
+            self.remove_unlisted();
             self.sweep();
         }
     }
@@ -144,9 +187,9 @@ impl ScratchFolders {
     /// Something that tidies `/tmp` may have deleted the agent's directory, and anyone may then have taken its name.
     fn state(&self) -> MutexGuard<'_, ScratchState> {
         let mut state = locked(&self.state);
-        let inode = |found: fs::Metadata| (found.dev(), found.ino());
-        let is_gone = |(path, held): &mut (PathBuf, File)| {
-            path.symlink_metadata().map(inode).ok() != held.metadata().map(inode).ok()
+        let inode = |found: rustix::fs::Stat| (found.st_dev, found.st_ino);
+        let is_gone = |(path, held): &mut (PathBuf, Arc<OwnedFd>)| {
+            rustix::fs::lstat(&*path).map(inode).ok() != rustix::fs::fstat(held).map(inode).ok()
         };
         if state.base.take_if(is_gone).is_some() {
             state.folders.clear();
@@ -163,6 +206,7 @@ impl ScratchFolders {
                 dir: base.join(state.last_number.to_string()),
                 used: Mutex::default(),
                 retention,
+                is_filled: AtomicBool::new(false),
             })
         };
         Ok(state.folders.entry(key).or_insert_with(new).clone())
@@ -177,14 +221,14 @@ impl ScratchFolders {
     }
 
     /// It gets its name only once it is locked, so that no other agent's sweep takes it.
-    fn make_base(&self) -> io::Result<(PathBuf, File)> {
+    fn make_base(&self) -> io::Result<(PathBuf, Arc<OwnedFd>)> {
         let name = format!("{PREFIX}{}", kaon_runtime::tls::hex(&kaon_runtime::tls::random::<8>()));
         let parent = self.safe_parent()?;
         let (draft, base) = (parent.join(format!(".{name}")), parent.join(name));
         make_dir(&draft, 0o711)?;
         let lock = File::open(&draft)?;
         lock.lock()?;
-        fs::rename(draft, &base).map(|()| (base, lock))
+        fs::rename(draft, &base).map(|()| (base, Arc::new(lock.into())))
     }
 
     /// Root writes and deletes below it by path, so no other account may be able to swap a directory on the way.
@@ -200,6 +244,21 @@ impl ScratchFolders {
             }
         }
         Ok(parent)
+    }
+
+    /// Deletes the folders that were being filled or deleted when the agent reloaded.
+    fn remove_unlisted(&self) {
+        let state = self.state();
+        let Some((base, _)) = state.base.clone() else { return };
+        let listed = BTreeSet::from_iter(state.folders.values().map(|folder| folder.dir.clone()));
+        let last_number = state.last_number;
+        drop(state);
+        for entry in fs::read_dir(base).into_iter().flatten().flatten() {
+            let number = entry.file_name().to_str().and_then(|name| name.parse::<u64>().ok());
+            if number.is_some_and(|number| number <= last_number) && !listed.contains(&entry.path()) {
+                remove(&entry.path());
+            }
+        }
     }
 
     fn sweep(&self) {

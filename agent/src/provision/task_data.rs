@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kaon_runtime::ShardSenders;
 use kaon_schema::message::{ImageBlob, StreamCredit, StreamData};
-use kaon_schema::{JobId, StreamWindow, TaskDataIndex};
+use kaon_schema::{JobId, LeaseId, StreamWindow, TaskDataIndex};
 
 use super::Dial;
 use super::blobs::{MasterSource, StoredBytes};
@@ -19,6 +19,8 @@ const MAX_INDEXES: usize = 16;
 
 pub(crate) enum TaskDataRequest {
     Credit(Box<StreamCredit>),
+    /// Go on with a stream that had come this far before a reload. It has the stream's first credit.
+    Resume(Box<StreamCredit>, StreamWindow),
     /// The shard's streams have all ended.
     LauncherLost,
 }
@@ -45,7 +47,7 @@ pub(crate) fn send_task_data(
     shards: &ShardSenders<AgentEvent>,
 ) {
     let mut sender = TaskDataSender { master: MasterSource::of_bundles(dial), indexes: VecDeque::new() };
-    let mut streams = HashMap::<(u32, u64), OpenStream>::new();
+    let mut streams = HashMap::<(u32, LeaseId, u64), OpenStream>::new();
     loop {
         let batch =
             match requests.recv_timeout(if sender.master.is_connected() { IDLE_TIME } else { Duration::MAX })
@@ -59,20 +61,27 @@ pub(crate) fn send_task_data(
                 Err(RecvTimeoutError::Disconnected) => return,
             };
         for (shard, request) in batch {
-            let TaskDataRequest::Credit(credit) = request else {
-                streams.retain(|&(other, _), _| other != shard);
-                continue;
+            let (credit, resumed) = match request {
+                TaskDataRequest::Credit(credit) => (credit, None),
+                TaskDataRequest::Resume(credit, window) => {
+                    (credit, Some(OpenStream { window, ..OpenStream::default() }))
+                }
+                TaskDataRequest::LauncherLost => {
+                    streams.retain(|&(other, ..), _| other != shard);
+                    continue;
+                }
             };
+            let key = (shard, credit.lease, credit.stream);
             // Only a stream's first credit says that nothing is consumed. A later one may cross the stream's end.
             let stream =
-                streams.remove(&(shard, credit.stream)).or((credit.consumed == 0).then(OpenStream::default));
+                streams.remove(&key).or(resumed).or((credit.consumed == 0).then(OpenStream::default));
             let Some(mut stream) = stream.filter(|_| !credit.is_closed) else { continue };
             stream.window.on_credit(&credit);
             while !stream.window.has_ended() && stream.window.room() > 0 {
                 shards.deliver(shard, AgentEvent::ForLauncher(sender.next_data(&credit, &mut stream).into()));
             }
             if !stream.window.has_ended() {
-                streams.insert((shard, credit.stream), stream);
+                streams.insert(key, stream);
             }
         }
     }
@@ -107,7 +116,7 @@ impl TaskDataSender {
     fn read(&mut self, credit: &StreamCredit, stream: &mut OpenStream) -> io::Result<()> {
         let rest = match &mut stream.rest {
             Some(rest) => rest,
-            none => none.insert(self.find(credit)?),
+            none => none.insert(self.find(credit, stream.window.sent())?),
         };
         if stream.piece.is_empty() {
             stream.piece = self.master.next_piece(rest)?;
@@ -115,9 +124,9 @@ impl TaskDataSender {
         Ok(())
     }
 
-    fn find(&mut self, credit: &StreamCredit) -> io::Result<StoredBytes> {
+    fn find(&mut self, credit: &StreamCredit, offset: u64) -> io::Result<StoredBytes> {
         if credit.returned_by != JobId(0) {
-            return Ok(StoredBytes::Returned { job: credit.returned_by, index: credit.index, offset: 0 });
+            return Ok(StoredBytes::Returned { job: credit.returned_by, index: credit.index, offset });
         }
         let blob = credit.blob.as_ref().ok_or(io::ErrorKind::NotFound)?;
         let index = match self
@@ -129,7 +138,7 @@ impl TaskDataSender {
             Some((_, index)) => index,
             None => self.read_index(blob)?,
         };
-        let range = index.find(credit.index);
+        let range = index.find(credit.index).map(|range| range.start + offset..range.end);
         self.indexes.drain(..self.indexes.len().saturating_sub(MAX_INDEXES - 1));
         self.indexes.push_back((blob.digest.clone(), index));
         Ok(StoredBytes::Blob { digest: blob.digest.clone(), range: range.ok_or(io::ErrorKind::InvalidData)? })

@@ -20,7 +20,7 @@ use kaon_schema::message::{TaskEnvironment, WantTaskEnvironment};
 use kaon_schema::{EarlierStep, limits};
 
 use super::blobs::{MasterSource, StoredBytes};
-use super::scratch::{FolderOwner, ScratchFolders, ScratchPaths, default_parent};
+use super::scratch::{FolderOwner, SavedScratch, ScratchFolders, ScratchPaths, default_parent};
 use super::{Dial, ProvisionError, account, is_disk_short, new_pool, serve_requests};
 use crate::mailbox::AgentEvent;
 
@@ -63,9 +63,9 @@ pub(crate) struct Provisioner {
 }
 
 impl Provisioner {
-    pub fn new(config: TaskEnvironmentConfig, dial: Dial) -> Self {
+    pub fn new(config: TaskEnvironmentConfig, dial: Dial, scratch: SavedScratch) -> Self {
         Self {
-            scratch_folders: ScratchFolders::new(&config.scratch_dir),
+            scratch_folders: ScratchFolders::new(&config.scratch_dir, scratch),
             config,
             dial,
             lookups: new_pool(),

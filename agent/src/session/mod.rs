@@ -9,11 +9,14 @@ pub(crate) mod ledger;
 pub(crate) mod retirement;
 mod shutdown;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::{Joined, Recall, Resize, ResizeBulk, Slack};
+use kaon_runtime::saved::{As, Monotonic};
+use kaon_schema::message::{Joined, Readers, Recall, Resize, ResizeBulk, Slack};
 use kaon_schema::{AgentId, MilliCpus, Resources, STORE_SHARD, limits};
+use serde::{Deserialize, Serialize};
 
 pub use self::dialer::DialRequest;
 pub(crate) use self::dialer::{Dialer, MasterEndpoint};
@@ -23,14 +26,17 @@ pub(crate) use self::shutdown::ShardShutdown;
 use crate::mailbox::{PRIMARY_SHARD, SessionNumber};
 
 /// What an agent has only while it is in the cluster.
+#[derive(Serialize, Deserialize)]
 struct JoinedState {
     /// The connection on which it joined.
     conn: ConnId,
     joined: Joined,
+    #[serde(with = "As::<Monotonic>")]
     next_heartbeat: Instant,
 }
 
 /// It lasts from one session to the next.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct AgentSession {
     membership: Option<JoinedState>,
     number: SessionNumber,
@@ -38,6 +44,8 @@ pub(crate) struct AgentSession {
     pub retirement: Retirement,
     /// How tasks reach the master, in the form of their variable.
     pub master_endpoint: String,
+    /// The fingerprints of the tokens that may read the agent's HTTP pages.
+    pub readers: BTreeSet<String>,
     /// What the master was last told.
     told_slack: Slack,
     /// What the usage collector was last told.
@@ -52,6 +60,7 @@ impl AgentSession {
             ledger: Ledger::new(incarnation, total),
             retirement: Retirement::default(),
             master_endpoint: String::new(),
+            readers: BTreeSet::new(),
             told_slack: Slack::default(),
             told_batch_cpus: MilliCpus(0),
         }
@@ -67,8 +76,20 @@ impl AgentSession {
         self.membership.as_ref().map(|membership| membership.joined.agent)
     }
 
+    /// What the master answered when the agent joined.
+    pub fn joined(&self) -> Option<&Joined> {
+        self.membership.as_ref().map(|membership| &membership.joined)
+    }
+
+    /// A change to who may read the agent's HTTP pages.
+    pub fn on_readers(&mut self, Readers { added, removed }: Readers) {
+        self.readers.retain(|it| !removed.contains(it));
+        self.readers.extend(added);
+    }
+
     /// Returns how long either side may be silent.
-    pub fn on_joined(&mut self, joined: Joined, conn: ConnId, now: Instant) -> Duration {
+    pub fn on_joined(&mut self, mut joined: Joined, conn: ConnId, now: Instant) -> Duration {
+        self.readers = std::mem::take(&mut joined.readers).into_iter().collect();
         let interval = heartbeat_interval(&joined);
         self.membership = Some(JoinedState { conn, joined, next_heartbeat: now + interval });
         self.told_slack = Slack::default();

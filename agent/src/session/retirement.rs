@@ -5,13 +5,16 @@
 
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic, Same};
+use serde::{Deserialize, Serialize};
+
 use crate::mailbox::RetirementPolicy;
 
 /// How long it waits, with nothing else to do, for its services to move or for a master that is away.
 const MAX_WAIT: Duration = Duration::from_secs(60);
 
 /// What an agent has to finish.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Workload {
     None,
     Services,
@@ -31,7 +34,7 @@ pub(crate) enum RetirementStep {
 }
 
 /// How far the master knows of the retirement.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum MasterStatus {
     #[default]
     NeverJoined,
@@ -42,12 +45,16 @@ pub(crate) enum MasterStatus {
     MayLeave,
 }
 
-#[derive(Default)]
+/// After a reload, its policy is set anew.
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Retirement {
+    #[serde(skip)]
     idle_timeout: Option<Duration>,
     /// When it retires at the latest, and why.
+    #[serde(skip)]
     end: Option<(Instant, &'static str)>,
     /// Its workload, and since when.
+    #[serde(with = "As::<Option<(Same, Monotonic)>>")]
     workload: Option<(Workload, Instant)>,
     pub is_retiring: bool,
     pub master_status: MasterStatus,
@@ -69,7 +76,7 @@ impl Retirement {
 
     /// Whether it will ever retire.
     pub fn is_limited(&self) -> bool {
-        self.idle_timeout.is_some() || self.end.is_some()
+        self.is_retiring || self.idle_timeout.is_some() || self.end.is_some()
     }
 
     /// `may_ask` says whether the master's store shard can be reached.

@@ -13,6 +13,7 @@ use kaon_schema::message::{
     UnexpectedMessage,
 };
 use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
+use serde::{Deserialize, Serialize};
 
 use self::relay::StoreRelay;
 pub use self::workers::WorkerSenders;
@@ -28,22 +29,33 @@ use crate::usage::UsageEvent;
 /// How often a stopping shard looks whether its sockets have taken their last bytes, which no event tells.
 const FLUSH_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-/// The logic of one shard.
+/// The logic of one shard. It can be [saved](kaon_runtime::saved), apart from its extension and its channels.
+#[derive(Serialize, Deserialize)]
 pub struct AgentShard {
     index: u32,
     session_number: SessionNumber,
     leases: LeaseTable,
     /// Only the primary shard has these three.
     session: Option<AgentSession>,
+    #[serde(skip)]
     extension: Option<Box<dyn AgentExtension>>,
+    #[serde(skip)]
     on_retired: Option<Box<dyn FnOnce() + Send>>,
     /// Present once the agent is stopping.
+    #[serde(skip)]
     shutdown: Option<ShardShutdown>,
+    #[serde(skip)]
     has_stopped: bool,
+    #[serde(skip)]
+    wants_pause: bool,
+    /// The agent's id, as of the last time that this shard dialed the master.
+    agent: AgentId,
     /// Whether the master may ask for a log, even of an instance that has left.
     has_service_logs: bool,
     relay: StoreRelay,
+    #[serde(skip)]
     shards: ShardSenders<AgentEvent>,
+    #[serde(skip)]
     workers: WorkerSenders,
 }
 
@@ -57,10 +69,12 @@ impl Shard for AgentShard {
                 if self.shutdown.is_some() => {}
             AgentEvent::Launcher(link) => {
                 // The new launcher's connection can come before the old one is seen to close.
-                if self.leases.peers.launcher().is_some() {
+                let launchers = &self.leases.peers.launchers;
+                if launchers.is_connected() && !launchers.expects_successor {
                     self.on_launcher_lost(io);
                 }
-                self.leases.on_launcher_connected(adopt_trusted(link, io), io);
+                let extensions_leases = self.extension.as_ref().map(|it| it.leases()).unwrap_or_default();
+                self.leases.on_launcher_connected(adopt_trusted(link, io), extensions_leases, io);
             }
             AgentEvent::Connected(link) => _ = io.adopt(link),
             AgentEvent::Attached(session, holder, link) if session == self.session_number => {
@@ -108,13 +122,14 @@ impl Shard for AgentShard {
             AgentEvent::SilenceLimit(limit) => self.leases.silence_limit = limit,
             AgentEvent::UserRevoked(user) => self.leases.on_user_revoked(&user, io),
             AgentEvent::Stop => self.on_stop(io),
+            AgentEvent::Pause => self.wants_pause = true,
             AgentEvent::ForLauncher(message) => {
                 if let (AgentToLauncher::TaskEnvironment(environment), Some(extension)) =
                     (&message, &mut self.extension)
                 {
                     extension.on_task_environment(environment);
                 }
-                self.leases.peers.send_to_launcher(message, io);
+                self.leases.pass_to_launcher(message, io);
             }
             AgentEvent::MasterEndpoint(endpoint) => self.session().master_endpoint = endpoint,
             AgentEvent::Joined(joined, link) => self.on_joined(joined, adopt_trusted(link, io), io),
@@ -150,8 +165,8 @@ impl Shard for AgentShard {
         io: &mut Io,
     ) -> Result<(), LinkError> {
         let peers = &self.leases.peers;
-        if peers.launcher() == Some(conn) {
-            if let Some(unclaimed) = self.leases.on_launcher_message(for_link(message)?, frame, io)
+        if peers.launchers.has(conn) {
+            if let Some(unclaimed) = self.leases.on_launcher_message(conn, for_link(message)?, frame, io)
                 && let (Some(extension), Some(session)) = (&mut self.extension, &mut self.session)
             {
                 extension.on_launcher_message(unclaimed, &mut session.ledger, io);
@@ -183,7 +198,7 @@ impl Shard for AgentShard {
     }
 
     fn on_closed(&mut self, conn: ConnId, peer: &str, cause: LinkError, io: &mut Io) {
-        if self.leases.peers.launcher() == Some(conn) {
+        if self.leases.peers.launchers.has(conn) {
             return self.on_launcher_lost(io);
         }
         if self.leases.peers.is_master(conn) {
@@ -213,6 +228,10 @@ impl Shard for AgentShard {
         ];
         deadlines.into_iter().flatten().min()
     }
+
+    fn wants_pause(&self) -> bool {
+        self.wants_pause
+    }
 }
 
 impl AgentShard {
@@ -227,6 +246,8 @@ impl AgentShard {
             on_retired: None,
             shutdown: None,
             has_stopped: false,
+            wants_pause: false,
+            agent: AgentId::default(),
             has_service_logs: !join.can_attach_later,
             relay: StoreRelay::default(),
             shards,
@@ -266,6 +287,7 @@ impl AgentShard {
     }
 
     fn dial_master(&mut self, agent: AgentId, holder: u32) {
+        self.agent = agent;
         self.workers.dialer.push(DialRequest::Attach {
             session: self.session_number,
             agent,
@@ -312,7 +334,8 @@ impl AgentShard {
                 self.tell_all(|| AgentEvent::RecallFormerLeases { spares_actors: false }, io)
             }
             Message::Readers(change) if gives_orders => {
-                self.workers.dialer.push(DialRequest::Readers(change))
+                self.session().on_readers(change);
+                self.publish_readers();
             }
             Message::Masters(masters) if gives_orders => {
                 self.workers.dialer.push(DialRequest::Masters(masters))
@@ -345,6 +368,7 @@ impl AgentShard {
             io.send(conn, Retire { is_stopping, ..Retire::default() });
         }
         let vacant = session.ledger.first_vacant();
+        self.publish_readers();
         self.tell_all(|| AgentEvent::SilenceLimit(silence_limit), io);
         self.on_master_connected(master_shard, conn, io);
         if !self.session_number.is_first() {
@@ -410,11 +434,19 @@ impl AgentShard {
             extension.on_session_ended();
         }
         self.tell_all(|| AgentEvent::SessionEnded(next), io);
-        let can_attach_later =
-            !self.has_service_logs && !self.relay.is_needed && !self.leases.has_work_for_store();
-        self.workers.dialer.push(DialRequest::Rejoin { can_attach_later });
+        self.workers.dialer.push(DialRequest::Rejoin { can_attach_later: self.can_attach_later() });
         if self.session().retirement.is_retiring {
             self.announce_retirement(io);
+        }
+    }
+
+    fn can_attach_later(&self) -> bool {
+        !self.has_service_logs && !self.relay.is_needed && !self.leases.has_work_for_store()
+    }
+
+    fn publish_readers(&self) {
+        if let Some(session) = &self.session {
+            self.workers.http.set_readers(session.readers.iter().cloned().collect());
         }
     }
 
@@ -447,7 +479,7 @@ impl AgentShard {
 
     fn end_extensions_turn(&mut self, io: &mut Io) -> Option<Instant> {
         let (extension, session) = (self.extension.as_mut()?, self.session.as_mut()?);
-        let deadline = extension.end_turn(self.leases.peers.launcher(), &mut session.ledger, io);
+        let deadline = extension.end_turn(&mut self.leases.peers.launchers, &mut session.ledger, io);
         for event in extension.take_usage_events() {
             self.workers.collector.push(event);
         }
@@ -479,6 +511,55 @@ impl AgentShard {
             io.send(master, Heartbeat {});
         }
         session.next_heartbeat()
+    }
+}
+
+/// Reloading.
+impl AgentShard {
+    /// Whether all that it has for other threads is in their mailboxes. Only then may it be saved.
+    pub fn is_settled(&self) -> bool {
+        self.leases.is_settled() && self.shards.are_flushed() && self.workers.are_flushed()
+    }
+
+    /// Gives it the channels of the agent that is starting. If it was saved, it asks the new threads for all that the
+    /// old ones had not answered, and takes the next launcher for the successor of the one that it has.
+    pub fn connect(&mut self, shards: ShardSenders<AgentEvent>, workers: WorkerSenders, now: Instant) {
+        (self.shards, self.workers) = (shards, workers);
+        self.leases.on_reloaded(now);
+        for holder in self.leases.peers.masters_being_dialed() {
+            self.dial_master(self.agent, holder);
+        }
+        self.publish_readers();
+    }
+
+    /// For the primary shard: the connection on which the agent has joined, and what the master answered.
+    pub fn joined(&self) -> Option<(ConnId, &Joined)> {
+        self.master().zip(self.session.as_ref()?.joined())
+    }
+
+    /// For the primary shard: what the agent's next `Join` says.
+    pub fn next_join(&self, first: Join) -> Join {
+        Join { has_past: !self.session_number.is_first(), can_attach_later: self.can_attach_later(), ..first }
+    }
+
+    pub(crate) fn extension(&self) -> Option<&dyn AgentExtension> {
+        self.extension.as_deref()
+    }
+
+    pub(crate) fn pause_extension(&mut self) {
+        if let Some(extension) = &mut self.extension {
+            extension.pause();
+        }
+    }
+
+    pub(crate) fn save_extension(&self) -> std::io::Result<Option<Vec<u8>>> {
+        self.extension.as_ref().map(|extension| extension.save()).transpose()
+    }
+
+    /// Call before its thread starts.
+    pub(crate) fn resume(&mut self) -> std::io::Result<()> {
+        self.wants_pause = false;
+        self.extension.as_mut().map_or(Ok(()), |extension| extension.resume(self.shards.to(PRIMARY_SHARD)))
     }
 }
 

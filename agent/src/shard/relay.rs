@@ -5,8 +5,9 @@
 
 use kaon_schema::{LeaseId, Message};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct StoreRelay {
     /// Whether another shard has ever had a lease of the master's.
     pub is_needed: bool,

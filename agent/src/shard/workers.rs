@@ -1,5 +1,6 @@
 //! A shard's channels to the threads that do its blocking work.
 
+use std::sync::mpsc;
 use std::time::Instant;
 
 use kaon_runtime::Sender;
@@ -9,13 +10,14 @@ use kaon_schema::message::{WantImage, WantTaskEnvironment};
 use crate::leases::WorkerRequest;
 use crate::leases::services::logs::LogRequest;
 use crate::leases::services::prober::HealthProbe;
+use crate::mailbox::FlushMarker;
 use crate::provision::TaskDataRequest;
 use crate::session::DialRequest;
 use crate::usage::UsageEvent;
 use crate::values::StoreRequest;
 
 /// A shard's channels to the agent's other threads. What is sent to a thread that doesn't run is dropped.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct WorkerSenders {
     pub(crate) dialer: Sender<DialRequest>,
     /// Each request to these three names the shard that wants the answer.
@@ -32,17 +34,24 @@ pub struct WorkerSenders {
 impl WorkerSenders {
     /// With no thread but the dialer.
     pub fn new(dialer: Sender<DialRequest>) -> Self {
-        Self {
-            dialer,
-            images: Sender::to_thread().0,
-            provisioner: Sender::to_thread().0,
-            task_data: Sender::to_thread().0,
-            collector: Sender::to_thread().0,
-            logs: Sender::to_thread().0,
-            prober: Sender::to_thread().0,
-            store: Sender::to_thread().0,
-            http: HttpRoutes::default(),
-        }
+        Self { dialer, ..Self::default() }
+    }
+
+    /// The result is disconnected once the threads that keep a state have done all that they were sent. Not for shards.
+    pub(crate) fn request_flush(&mut self) -> mpsc::Receiver<()> {
+        let (marker, flushed) = mpsc::channel();
+        let marker = FlushMarker(marker);
+        self.logs.push(LogRequest::Flush(marker.clone()));
+        self.store.push(StoreRequest::Flush(marker.clone()));
+        self.collector.push(UsageEvent::Flush(marker));
+        // A marker that finds its channel full stays here until the next flush.
+        self.flush(Instant::now());
+        flushed
+    }
+
+    /// Whether those threads have been sent all that was pushed for them.
+    pub(super) fn are_flushed(&self) -> bool {
+        self.logs.is_flushed() && self.store.is_flushed() && self.collector.is_flushed()
     }
 
     pub(super) fn push(&mut self, shard: u32, request: WorkerRequest) {
@@ -58,7 +67,7 @@ impl WorkerSenders {
     }
 
     /// Sends what has gathered. If a channel is full, says when to try again.
-    pub(super) fn flush(&mut self, now: Instant) -> Option<Instant> {
+    pub(crate) fn flush(&mut self, now: Instant) -> Option<Instant> {
         let retries = [
             self.dialer.flush(now),
             self.images.flush(now),

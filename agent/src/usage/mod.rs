@@ -8,7 +8,7 @@ mod slack;
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 pub use kaon_launcher::cgroups::CgroupUsage;
@@ -17,9 +17,10 @@ use kaon_runtime::Sender;
 use kaon_schema::message::{Class, Unwatch, Watch};
 use kaon_schema::{LeaseId, MilliCpus, Resources};
 use rustix::process::{Pid, Resource};
+use serde::{Deserialize, Serialize};
 
 use self::slack::{MemoryPressure, RecentPeaks};
-use crate::mailbox::{AgentEvent, SpareResources};
+use crate::mailbox::{AgentEvent, FlushMarker, SpareResources};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Of a task that has used no cpu since the last sample, only one file is read, except once in this many samples.
@@ -46,6 +47,25 @@ pub enum UsageEvent {
     JoinedMaster(String),
     /// From the extension, for its publisher.
     Extension(Box<dyn Any + Send>),
+    /// The agent is about to reload, and waits until the collector has come this far.
+    Flush(FlushMarker),
+    /// It then asks for the collector's state.
+    Save(mpsc::Sender<SavedUsage>),
+}
+
+/// What the collector hands on in a reload.
+#[derive(Default, Serialize, Deserialize)]
+pub struct SavedUsage {
+    tasks: Vec<SavedTask>,
+    told: SpareResources,
+    batch_cpus: MilliCpus,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedTask {
+    watch: Watch,
+    is_native: bool,
+    peaks: RecentPeaks,
 }
 
 /// Presents the samples. It runs on the collector's thread.
@@ -59,6 +79,7 @@ pub trait UsagePublisher: Send {
 
 struct WatchedTask {
     watch: Watch,
+    is_native: bool,
     /// Absent if it has no cgroup, or ended before that could be opened.
     meter: Option<CgroupMeter>,
     peaks: RecentPeaks,
@@ -108,7 +129,13 @@ impl UsageCollector {
     }
 
     /// Serves for the rest of the process's life. With no task to watch, it sleeps.
-    pub fn run(mut self, events: &Receiver<Vec<UsageEvent>>, mut primary_shard: Sender<AgentEvent>) {
+    pub fn run(
+        mut self,
+        saved: SavedUsage,
+        events: &Receiver<Vec<UsageEvent>>,
+        mut primary_shard: Sender<AgentEvent>,
+    ) {
+        self.restore(saved, &mut primary_shard);
         let mut due = Some(Instant::now());
         let mut batch = Vec::new().into_iter();
         loop {
@@ -133,28 +160,60 @@ impl UsageCollector {
         }
     }
 
+    fn save(&self) -> SavedUsage {
+        let save = |WatchedTask { watch, is_native, peaks, .. }: &WatchedTask| SavedTask {
+            // It is in its cgroup by now.
+            watch: Watch { outside: None, ..watch.clone() },
+            is_native: *is_native,
+            peaks: peaks.clone(),
+        };
+        SavedUsage {
+            tasks: self.watched.values().map(save).collect(),
+            told: self.told,
+            batch_cpus: self.batch_cpus,
+        }
+    }
+
+    fn restore(&mut self, saved: SavedUsage, primary_shard: &mut Sender<AgentEvent>) {
+        (self.told, self.batch_cpus) = (saved.told, saved.batch_cpus);
+        // The shard may have been saved before it heard this.
+        primary_shard.send_blocking(AgentEvent::Spare(self.told));
+        for SavedTask { watch, is_native, peaks } in saved.tasks {
+            let key = (watch.lease, watch.index);
+            self.on_event(UsageEvent::Watch { watch: Box::new(watch), is_native });
+            self.watched.entry(key).and_modify(|task| task.peaks = peaks);
+        }
+    }
+
     fn on_event(&mut self, event: UsageEvent) {
         if let Some(publisher) = &mut self.publisher {
             publisher.on_event(&event);
         }
-        self.has_changed |= !matches!(event, UsageEvent::LauncherStarted | UsageEvent::BatchCpus(_));
+        self.has_changed |= !matches!(
+            event,
+            UsageEvent::LauncherStarted
+                | UsageEvent::BatchCpus(_)
+                | UsageEvent::Flush(_)
+                | UsageEvent::Save(_)
+        );
         match event {
-            UsageEvent::Watch { watch, .. } => self.watch(*watch),
+            UsageEvent::Watch { watch, is_native } => self.watch(*watch, is_native),
             UsageEvent::Unwatch(Unwatch { lease, index }) => _ = self.watched.remove(&(lease, index)),
             UsageEvent::LeaseLost(lost) => self.watched.retain(|&(lease, _), _| lease != lost),
             UsageEvent::LauncherStarted => self.has_new_launcher = true,
             UsageEvent::BatchCpus(cpus) => self.batch_cpus = cpus,
-            UsageEvent::JoinedMaster(_) | UsageEvent::Extension(_) => {}
+            UsageEvent::Save(answer) => _ = answer.send(self.save()),
+            UsageEvent::JoinedMaster(_) | UsageEvent::Extension(_) | UsageEvent::Flush(_) => {}
         }
     }
 
-    fn watch(&mut self, watch: Watch) {
+    fn watch(&mut self, watch: Watch, is_native: bool) {
         if std::mem::take(&mut self.has_new_launcher) {
             self.plain_weight = MilliCpus(0);
         }
         let meter = self.open_meter(&watch);
         let peaks = RecentPeaks::new(watch.needs);
-        self.watched.insert((watch.lease, watch.index), WatchedTask { watch, meter, peaks });
+        self.watched.insert((watch.lease, watch.index), WatchedTask { watch, is_native, meter, peaks });
     }
 
     fn open_meter(&mut self, watch: &Watch) -> Option<CgroupMeter> {

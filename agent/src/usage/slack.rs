@@ -4,7 +4,9 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use kaon_launcher::cgroups::{CgroupUsage, text};
+use kaon_runtime::saved::{As, Monotonic, Same};
 use kaon_schema::{MilliCpus, Resources};
+use serde::{Deserialize, Serialize};
 
 /// How long a peak of use, or of pressure, counts after its end.
 const PEAK_LIFETIME: Duration = Duration::from_secs(10);
@@ -14,8 +16,8 @@ const HIGH_STALL: f64 = 10.0;
 const LOW_MEMORY: u64 = 20;
 
 /// The highest recent use of one resource, in tenths of what is reserved.
-#[derive(Default)]
-struct Peak(Option<(u64, Instant)>);
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Peak(#[serde(with = "As::<Option<(Same, Monotonic)>>")] Option<(u64, Instant)>);
 
 impl Peak {
     /// Takes a sample, and returns the tenths that the peak leaves unused.
@@ -28,9 +30,11 @@ impl Peak {
 
 /// Estimates what an instance leaves unused. Counting in tenths and by peaks makes the estimate change seldom, and fall
 /// at once.
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct RecentPeaks {
     needs: Resources,
     /// The last sample's time and cpu time.
+    #[serde(with = "As::<Option<(Monotonic, Same)>>")]
     last: Option<(Instant, u64)>,
     cpu: Peak,
     memory: Peak,

@@ -4,6 +4,7 @@
 //! descriptor or mapping of it has gone, in whichever process. So a file that can be locked exclusively is mapped nowhere,
 //! and may be written again.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -11,17 +12,30 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use kaon_runtime::saved::{As, Descriptor};
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::ledger::Pinnable;
 
 /// Spilled values leave this much of a disk free, or a twentieth of it if that is less.
 const DISK_RESERVE_BYTES: u64 = 1 << 30;
 
+#[derive(Serialize, Deserialize)]
 pub(super) enum StoreFile {
-    Memory(File),
+    Memory(#[serde(with = "As::<Descriptor>")] File),
     /// It is deleted when this is dropped. Whatever has it mapped keeps it.
-    Disk(PathBuf),
+    Disk(#[serde(serialize_with = "save_path", deserialize_with = "restore_path")] PathBuf),
+}
+
+fn save_path<S: Serializer>(path: &Path, out: S) -> Result<S::Ok, S::Error> {
+    path.as_os_str().serialize(out)
+}
+
+/// A trial must not delete the files of the agent that runs.
+fn restore_path<'de, D: Deserializer<'de>>(input: D) -> Result<PathBuf, D::Error> {
+    OsString::deserialize(input)
+        .map(|path| if kaon_runtime::saved::is_trial() { PathBuf::new() } else { path.into() })
 }
 
 impl StoreFile {

@@ -7,7 +7,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_schema::message::Account;
+use serde::{Deserialize, Serialize};
 
 const PAGE_BYTES: u64 = 4096;
 /// How long a spare is kept for its session.
@@ -37,7 +39,7 @@ pub(super) enum Room<F> {
     Disk,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum ValueStage {
     Writing,
     /// It was freed, and its writer still has the file.
@@ -45,6 +47,7 @@ enum ValueStage {
     Sealed,
 }
 
+#[derive(Serialize, Deserialize)]
 struct StoreEntry<F> {
     /// Absent until it has been made.
     file: Option<F>,
@@ -54,6 +57,7 @@ struct StoreEntry<F> {
     stage: ValueStage,
 }
 
+#[derive(Serialize, Deserialize)]
 struct StoreSession<F> {
     number: u64,
     user: String,
@@ -63,18 +67,21 @@ struct StoreSession<F> {
     values: HashMap<u64, StoreEntry<F>>,
 }
 
+#[derive(Serialize, Deserialize)]
 struct SpareFile<F> {
     file: F,
     user: String,
+    #[serde(with = "As::<Monotonic>")]
     expires_at: Instant,
 }
 
 /// A session's number, a file's size, and a number that falls with each spare, so that the newest comes first.
 type SpareKey = (u64, u64, u64);
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct StoreLedger<F> {
-    capacity: u64,
-    most_files: u64,
+    pub capacity: u64,
+    pub most_files: u64,
     memory_bytes: u64,
     memory_files: u64,
     disk_bytes: u64,

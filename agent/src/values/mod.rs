@@ -22,11 +22,14 @@ use std::sync::{Arc, Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use kaon_runtime::metrics::{IntGaugeVec, gauges};
-use kaon_runtime::{BlockingPool, Link};
+use kaon_runtime::{BlockingPool, Link, PauseFlag};
 use kaon_schema::message::Account;
+use serde::{Deserialize, Serialize};
 
+use self::connection::StoreConnection;
 use self::files::StoreFile;
 use self::ledger::{Lookup, Room, StoreLedger};
+use crate::mailbox::FlushMarker;
 use crate::provision::Provisioner;
 
 /// The part of an agent's memory that its store may take, unless it is told otherwise.
@@ -44,11 +47,12 @@ const FULL_DISK_PAUSE: Duration = Duration::from_millis(50);
 static BYTES: LazyLock<IntGaugeVec> =
     LazyLock::new(|| gauges("kaon_agent_store_bytes", "What the store of values takes.", &["place"]));
 
-/// What a shard asks of the store. Each has a session's secret.
+/// What a shard asks of the store. A string is a session's secret.
 pub(crate) enum StoreRequest {
     Open(String, Account),
     Close(String),
     Free(String, Vec<u64>),
+    Flush(FlushMarker),
 }
 
 type LockedLedger<'a> = MutexGuard<'a, StoreLedger<Arc<StoreFile>>>;
@@ -59,6 +63,29 @@ pub(crate) struct ValueStore {
     provisioner: Arc<Provisioner>,
     threads: BlockingPool,
     greeting: AtomicUsize,
+    /// Set for a reload. A request that waits then fails as [`io::ErrorKind::Interrupted`], and is made again later.
+    pause: PauseFlag,
+    connections: Mutex<StoreConnections>,
+    connection_ended: Condvar,
+}
+
+struct StoreConnections {
+    /// How many have a thread, or wait for one.
+    served: usize,
+    paused: Vec<StoreConnection>,
+}
+
+/// What an agent hands on in a reload.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedStore {
+    ledger: StoreLedger<Arc<StoreFile>>,
+    connections: Vec<StoreConnection>,
+}
+
+impl Default for SavedStore {
+    fn default() -> Self {
+        Self { ledger: StoreLedger::new(0, 0), connections: Vec::new() }
+    }
 }
 
 /// A file for a new value.
@@ -69,37 +96,127 @@ enum NewFile {
     Exists,
 }
 
+/// Counts a connection as one that has not shown a secret yet, until this is dropped.
+struct Greeting<'a>(&'a AtomicUsize);
+
+impl Drop for Greeting<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// The store's connections, and pausing them.
 impl ValueStore {
-    /// Without `capacity_bytes`, it takes a part of `agent_mem_bytes`.
-    pub fn new(capacity_bytes: Option<u64>, agent_mem_bytes: u64, provisioner: Arc<Provisioner>) -> Self {
-        let capacity = capacity_bytes.unwrap_or(agent_mem_bytes / 100 * DEFAULT_SHARE_PERCENT);
-        // Each file in memory takes a descriptor. One on disk takes none.
-        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
-        Self {
-            ledger: Mutex::new(StoreLedger::new(capacity, descriptors.unwrap_or(u64::MAX) / 4)),
-            changed: Condvar::new(),
-            provisioner,
-            threads: BlockingPool::new("values", MOST_CONNECTIONS, MOST_GREETING),
-            greeting: AtomicUsize::new(0),
+    /// Serves a connection on a thread of its own. One that there is no room for is dropped.
+    pub fn accept(self: &Arc<Self>, link: Link) {
+        if self.greeting.load(Ordering::Relaxed) < MOST_GREETING {
+            self.spawn(StoreConnection::new(link));
         }
     }
 
-    /// Serves a connection on a thread of its own. One that there is no room for is dropped.
-    pub fn accept(self: &Arc<Self>, link: Link) {
-        if self.greeting.fetch_add(1, Ordering::Relaxed) < MOST_GREETING {
-            let store = self.clone();
-            if self.threads.spawn(move || connection::serve(&store, link)).is_ok() {
-                return;
+    /// Returns once no connection has a thread. Whether that fails or not, [`Self::resume`] undoes it.
+    pub fn pause(&self, deadline: Instant) -> io::Result<()> {
+        self.pause.set();
+        self.unlock(self.lock());
+        let time = deadline.saturating_duration_since(Instant::now());
+        let waited = self.connection_ended.wait_timeout_while(self.connections(), time, |it| it.served > 0);
+        match waited.unwrap_or_else(PoisonError::into_inner).0.served {
+            0 => Ok(()),
+            _ => Err(io::Error::other("its store of values is busy making a file; try again")),
+        }
+    }
+
+    /// Gives the paused connections threads again.
+    pub fn resume(self: &Arc<Self>) {
+        let mut connections = self.connections();
+        self.pause.clear();
+        let paused = std::mem::take(&mut connections.paused);
+        drop(connections);
+        for connection in paused {
+            self.spawn(connection);
+        }
+    }
+
+    /// Empties a store that is paused, and to which no shard sends anything.
+    pub fn take_state(&self) -> SavedStore {
+        let ledger = std::mem::replace(&mut *self.lock(), StoreLedger::new(0, 0));
+        SavedStore { ledger, connections: std::mem::take(&mut self.connections().paused) }
+    }
+
+    /// Undoes that.
+    pub fn restore_state(&self, SavedStore { ledger, connections }: SavedStore) {
+        *self.lock() = ledger;
+        self.connections().paused = connections;
+    }
+
+    fn connections(&self) -> MutexGuard<'_, StoreConnections> {
+        self.connections.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn spawn(self: &Arc<Self>, connection: StoreConnection) {
+        self.connections().served += 1;
+        let store = self.clone();
+        if self.threads.spawn(move || store.serve(connection)).is_err() {
+            self.connections().served -= 1;
+        }
+    }
+
+    fn serve(&self, mut connection: StoreConnection) {
+        loop {
+            let paused = connection.serve(self);
+            let mut connections = self.connections();
+            match paused {
+                // The pause was called off meanwhile.
+                Some(paused) if !self.pause.is_set() => connection = paused,
+                paused => {
+                    connections.paused.extend(paused);
+                    connections.served -= 1;
+                    return self.connection_ended.notify_all();
+                }
             }
         }
-        self.greeting.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    fn begin_greeting(&self) -> Option<Greeting<'_>> {
+        let (others, greeting) = (self.greeting.fetch_add(1, Ordering::Relaxed), Greeting(&self.greeting));
+        (others < MOST_GREETING).then_some(greeting)
+    }
+}
+
+impl ValueStore {
+    /// Without `capacity_bytes`, it takes a part of `agent_mem_bytes`. Its connections wait for [`Self::resume`].
+    pub fn new(
+        SavedStore { mut ledger, connections }: SavedStore,
+        capacity_bytes: Option<u64>,
+        agent_mem_bytes: u64,
+        provisioner: Arc<Provisioner>,
+    ) -> io::Result<Self> {
+        ledger.capacity = capacity_bytes.unwrap_or(agent_mem_bytes / 100 * DEFAULT_SHARE_PERCENT);
+        // Each file in memory takes a descriptor. One on disk takes none.
+        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        ledger.most_files = descriptors.unwrap_or(u64::MAX) / 4;
+        Ok(Self {
+            ledger: Mutex::new(ledger),
+            changed: Condvar::new(),
+            provisioner,
+            threads: BlockingPool::new("values", MOST_CONNECTIONS, MOST_CONNECTIONS),
+            greeting: AtomicUsize::new(0),
+            pause: PauseFlag::new()?,
+            connections: Mutex::new(StoreConnections { served: 0, paused: connections }),
+            connection_ended: Condvar::new(),
+        })
     }
 
     /// Does what the shards ask, and gives back the memory of files that have gone unused.
     pub fn run(&self, requests: &Receiver<Vec<StoreRequest>>) {
         let mut next_sweep = Instant::now();
+        self.unlock(self.lock());
         loop {
-            let time = if self.lock().needs_sweeps() { SWEEP_INTERVAL } else { Duration::MAX };
+            let time = if self.pause.is_set() || self.lock().needs_sweeps() {
+                SWEEP_INTERVAL
+            } else {
+                Duration::MAX
+            };
             let batch = match requests.recv_timeout(time) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 received => received.unwrap_or_default(),
@@ -109,6 +226,7 @@ impl ValueStore {
                 match request {
                     StoreRequest::Open(secret, account) => ledger.open(secret, &account),
                     StoreRequest::Free(secret, keys) => ledger.free(&secret, &keys, now),
+                    StoreRequest::Flush(marker) => drop(marker),
                     StoreRequest::Close(secret) => {
                         ledger.close(&secret, now);
                         next_sweep = now;
@@ -144,31 +262,34 @@ impl ValueStore {
     }
 
     /// Waits while someone writes the value.
-    fn settled(&self, secret: &str, key: u64) -> LockedLedger<'_> {
-        let is_written = |ledger: &mut StoreLedger<_>| matches!(ledger.look_up(secret, key), Lookup::Writing);
-        self.changed.wait_while(self.lock(), is_written).unwrap_or_else(PoisonError::into_inner)
+    fn settled(&self, secret: &str, key: u64) -> io::Result<LockedLedger<'_>> {
+        let is_written = |ledger: &StoreLedger<_>| matches!(ledger.look_up(secret, key), Lookup::Writing);
+        let waited =
+            self.changed.wait_while(self.lock(), |ledger| is_written(ledger) && !self.pause.is_set());
+        let ledger = waited.unwrap_or_else(PoisonError::into_inner);
+        if is_written(&ledger) { Err(io::ErrorKind::Interrupted.into()) } else { Ok(ledger) }
     }
 
-    fn find(&self, secret: &str, key: u64) -> Option<(Arc<StoreFile>, u64)> {
-        match self.settled(secret, key).look_up(secret, key) {
-            Lookup::Sealed(file, size) => Some((file.clone(), size)),
-            Lookup::Writing | Lookup::Absent => None,
+    fn find(&self, secret: &str, key: u64) -> io::Result<Option<(Arc<StoreFile>, u64)>> {
+        match self.settled(secret, key)?.look_up(secret, key) {
+            Lookup::Sealed(file, size) => Ok(Some((file.clone(), size))),
+            Lookup::Writing | Lookup::Absent => Ok(None),
         }
     }
 
-    /// Unless the value exists or the session has ended, it is the caller's to [seal](Self::seal), even after an error.
+    /// Unless the value exists or the session has ended, it is the caller's to [seal](Self::seal).
     fn create(&self, secret: &str, key: u64, size: u64) -> io::Result<NewFile> {
-        let mut ledger = self.settled(secret, key);
+        let mut ledger = self.settled(secret, key)?;
         let room = ledger.create(secret, key, size);
         self.unlock(ledger);
         let file = match room {
             Room::Exists => return Ok(NewFile::Exists),
             Room::NoSession => return Ok(NewFile::NoSession),
             Room::Spare(file) => return Ok(NewFile::Yours(file)),
-            Room::Memory(capacity) => StoreFile::in_memory(capacity)?,
-            Room::Disk => self.make_disk_file(secret, size)?,
+            Room::Memory(capacity) => StoreFile::in_memory(capacity),
+            Room::Disk => self.make_disk_file(secret, size),
         };
-        let file = Arc::new(file);
+        let file = Arc::new(file.inspect_err(|_| self.seal(secret, &[key], true))?);
         self.lock().on_file_made(secret, key, file.clone());
         Ok(NewFile::Yours(file))
     }
@@ -180,6 +301,9 @@ impl ValueStore {
             match StoreFile::on_disk(&dir, size) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => {}
                 made => return made,
+            }
+            if self.pause.is_set() {
+                return Err(io::ErrorKind::Interrupted.into());
             }
             if Instant::now() >= deadline || !self.lock().is_open(secret) {
                 return Err(io::Error::other(format!(

@@ -1,20 +1,24 @@
 //! `kaon agent`: turns its flags into the agent's configuration, and serves until it is stopped.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use bpaf::Bpaf;
+use bpaf::{Bpaf, Parser};
 use kaon_agent::{
-    AgentConfig, AgentServeError, ImageConfig, Inventory, IsolationMode, ResourceOffer, RetirementPolicy,
-    TaskEnvironmentConfig,
+    AgentConfig, AgentHostConfig, AgentServeError, ImageConfig, Inventory, IsolationMode, ResourceOffer,
+    RetirementPolicy, TaskEnvironmentConfig, UnstartedAgent,
 };
 use kaon_runtime::Access;
 use kaon_runtime::{DialError, LinkError};
 use kaon_schema::{MilliCpus, Resources};
-use signal_hook::consts::SIGUSR1;
+use signal_hook::consts::{SIGHUP, SIGUSR1};
 
-use crate::daemon::{Daemon, DaemonFlags, address, advertised_address, config_file, daemon_flags};
+use crate::daemon::agent_process::AgentProcess;
+use crate::daemon::{
+    Daemon, DaemonFlags, address, advertised_address, config_file, daemon_flags, signal_mask, successor,
+};
 use crate::failure::{Failure, status};
 use crate::flags::values;
 
@@ -92,91 +96,125 @@ fn distinct_labels(labels: Vec<String>) -> Result<Vec<String>, &'static str> {
     kaon_schema::check_labels(&labels).map(|()| labels)
 }
 
-pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
-    let args = match &given.common.config {
-        Some(file) => config_file::merge_with_flags(file, agent_args())?,
-        None => given,
+/// The flags, with the config file's keys in place of those that are missing, and the words for both.
+fn with_config_file(given: AgentArgs) -> Result<(AgentArgs, Vec<OsString>), Failure> {
+    let (args, words) = match &given.common.config {
+        Some(file) => config_file::merge(file, &agent_args().to_options())?,
+        None => (given, std::env::args_os().skip(2).collect()),
     };
+    if let Some(file) = &args.registry_auth {
+        std::fs::File::open(file).map_err(|error| {
+            Failure::usage(format!("can't read --registry-auth {}: {error}", file.display()))
+        })?;
+    }
+    Ok((args, words))
+}
+
+fn parse(words: &[OsString]) -> Result<AgentArgs, Failure> {
+    config_file::parse(&agent_args().to_options(), words).map_err(Failure::usage)
+}
+
+/// Begins the daemon, for an agent's first start.
+fn begin_new(args: &AgentArgs) -> Result<(Daemon, UnstartedAgent), Failure> {
     let AgentArgs {
         access,
         name,
         cpus,
         mem,
-        store_size,
         resources,
         labels,
         listen,
         advertise,
         http,
         isolation,
-        keep_images,
         scratch_dir,
-        keep_files,
-        registry_auth,
-        idle_timeout,
-        lifetime,
         common,
+        ..
     } = args;
-    let access =
-        access.or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE])).ok_or_else(|| {
+    let access = access
+        .clone()
+        .or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE]))
+        .ok_or_else(|| {
             Failure::usage("no cluster is configured")
                 .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
         })?;
-    if let Some(file) = &registry_auth {
-        std::fs::File::open(file).map_err(|error| {
-            Failure::usage(format!("can't read --registry-auth {}: {error}", file.display()))
-        })?;
-    }
-    let Inventory { named, items } =
-        Inventory::with_detected(resources).map_err(|hint| Failure::usage("bad --resource").hint(hint))?;
+    let Inventory { named, items } = Inventory::with_detected(resources.clone())
+        .map_err(|hint| Failure::usage("bad --resource").hint(hint))?;
     if let Some(dir) = scratch_dir.as_ref().filter(|dir| !dir.is_dir()) {
         return Err(
             Failure::usage(format!("--scratch-dir {} is no directory", dir.display())).hint("make it first")
         );
     }
-    let mut daemon = Daemon::begin(&common)?;
+    let daemon = begin_daemon(common)?;
     let cores = daemon.topology.place_agent(common.shards, common.cores.as_ref()).map_err(Failure::usage)?;
     let resources = Resources {
         milli_cpus: cpus.unwrap_or_else(|| kaon_agent::usable_cpus(cores.tasks.0.len())),
         mem_bytes: mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
         named,
     };
-    let (name, state_dir, http_insecure) =
-        (name.unwrap_or_else(host_name), common.state_dir()?, common.http_insecure);
-    let config = AgentConfig {
-        access: access.clone(),
-        state_dir,
-        name,
+    let config = AgentHostConfig {
+        access,
+        state_dir: common.state_dir()?,
+        name: name.clone().unwrap_or_else(host_name),
         resources,
-        labels,
-        listen,
-        advertise,
-        http,
-        http_insecure,
+        labels: labels.clone(),
+        listen: listen.clone(),
+        advertise: advertise.clone(),
+        http: http.clone(),
+        http_insecure: common.http_insecure,
         cores,
-        isolation,
-        keep_images,
-        registry_auth,
+        isolation: *isolation,
         items,
-        scratch_dir,
-        keep_files,
-        store_bytes: store_size,
+        scratch_dir: scratch_dir.clone(),
         extension: Some(kaon_mesos_agent::new_extension),
     };
+    let agent = UnstartedAgent::new(config).map_err(|error| match error {
+        AgentServeError::Start(_) => Failure::cluster(error),
+        _ => Failure::usage(error),
+    })?;
+    Ok((daemon, agent))
+}
 
+fn begin_daemon(flags: &DaemonFlags) -> Result<Daemon, Failure> {
+    signal_mask::block();
+    let daemon = Daemon::begin(flags)?;
+    for signal in [SIGHUP, SIGUSR1] {
+        daemon.signals.add_signal(signal).map_err(Failure::cluster)?;
+    }
+    Ok(daemon)
+}
+
+pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
+    let inherited =
+        UnstartedAgent::inherit::<AgentProcess>(kaon_mesos_agent::restore_extension).map_err(|error| {
+            Failure::cluster(format!("can't read the state that it saved for its reload: {error}"))
+        })?;
+    let (args, mut process, (mut daemon, agent)) = match inherited {
+        Some((agent, process)) => {
+            let args = parse(&process.words)?;
+            let daemon = begin_daemon(&args.common)?;
+            (args, process, (daemon, agent))
+        }
+        None => {
+            let (args, words) = with_config_file(given)?;
+            let (process, begun) = (AgentProcess::new(words)?, begin_new(&args)?);
+            (args, process, begun)
+        }
+    };
+    let AgentArgs {
+        access, store_size, keep_images, keep_files, registry_auth, idle_timeout, lifetime, ..
+    } = args;
+    let config = AgentConfig { access, keep_images, registry_auth, keep_files, store_bytes: store_size };
     let ((refusal_sender, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
     let on_refusal = move |error: DialError| {
         let _ = refusal_sender.send(error);
         waiting.close();
     };
-    daemon.signals.add_signal(SIGUSR1).map_err(Failure::cluster)?;
-    let mut serving = kaon_agent::serve(config, on_refusal).map_err(|error| match error {
-        AgentServeError::Start(_) => Failure::cluster(error),
-        _ => Failure::usage(error),
-    })?;
-    let waiting = daemon.signals.handle();
+    let mut serving = agent.start(config, on_refusal).map_err(Failure::cluster)?;
+    let (waiting, access) = (daemon.signals.handle(), serving.access_path().to_owned());
+    let lifetime = lifetime.map(|lifetime| lifetime.saturating_sub(process.age()));
     serving.agent.set_retirement_policy(RetirementPolicy { idle_timeout, lifetime }, move || waiting.close());
-    daemon.wait(|| serving.agent.retire());
+    process.serve(&mut daemon, &mut serving)?;
     serving.stop();
     match refusal.try_recv() {
         Ok(error) => {
@@ -198,6 +236,18 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
 pub fn host_name() -> String {
     let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
     if kaon_schema::is_agent_name(&host) { host } else { "localhost".into() }
+}
+
+/// The hidden subcommand in which this binary shows that it can take over from a running agent.
+pub fn try_reload() -> Result<u8, Failure> {
+    let (args, words) = with_config_file(parse(&Vec::from_iter(std::env::args_os().skip(2)))?)?;
+    if let Some(file) = &args.access {
+        Access::load(file).map_err(Failure::usage)?;
+    }
+    let read =
+        |state: &[u8]| UnstartedAgent::try_out::<AgentProcess>(state, kaon_mesos_agent::restore_extension);
+    successor::serve_trial(&words, read).map_err(Failure::cluster)?;
+    Ok(status::SUCCESS)
 }
 
 /// The hidden subcommand that is an agent's launcher process.

@@ -6,12 +6,15 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_agent::{Agent, AgentSetup, CgroupTree, ImageConfig, Inventory, TaskEnvironmentConfig};
+use kaon_agent::{
+    Agent, AgentHost, AgentPorts, AgentSetup, AgentState, CgroupTree, ImageConfig, Inventory,
+    TaskEnvironmentConfig,
+};
 use kaon_client::embedded::Keys;
 use kaon_master::store::{MemorySegmentStore, MemoryStore};
 use kaon_master::{Master, MasterHandle, MasterSettings, Tokens, UserPolicy};
 use kaon_runtime::cores::CpuList;
-use kaon_runtime::{Acceptor, DialError, Link, LinkError};
+use kaon_runtime::{Acceptor, DialError, LeaderDiscovery, Link, LinkError};
 use kaon_schema::message::{Endpoint, Join, Refused};
 use kaon_schema::{MilliCpus, Resources};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -105,17 +108,29 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
         keep: ImageConfig::KEEP,
         auth_file: None,
     });
-    let setup = AgentSetup {
+    let task_environments = TaskEnvironmentConfig::default();
+    let host = AgentHost {
+        cores: None,
         cgroups: CgroupTree::find(false).ok(),
+        items: inventory.items,
+        images_dir: images.as_ref().map(|images| images.cache_dir.clone()),
+        scratch_dir: task_environments.scratch_dir.clone(),
+        ports: AgentPorts { acceptor, http: None },
+        extension: None,
+    };
+    let setup = AgentSetup {
         images,
         logs_dir: own_dir.join("logs"),
-        http: None,
         store_bytes: None,
-        items: inventory.items,
-        task_environments: TaskEnvironmentConfig::default(),
-        extension: None,
+        task_environments,
+        leader_discovery: LeaderDiscovery::default(),
         master_endpoint: Box::new(move || master_endpoint.clone()),
     };
-    let agent = Agent::start(join, setup, None, acceptor, Arc::new(dial), on_refusal);
+    let agent = Agent::start(
+        AgentState::new(join, host).map_err(Failure::cluster)?,
+        setup,
+        Arc::new(dial),
+        on_refusal,
+    );
     Ok((master, agent.map_err(Failure::cluster)?))
 }

@@ -152,7 +152,7 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
     let serving = kaon_master::serve(&config).map_err(failure)?;
     process.on_elected(serving.endpoint()).map_err(Failure::cluster)?;
     say_how_to_join(&serving.endpoint().addresses, &config.state_dir);
-    daemon.wait(|| {});
+    daemon.wait();
     serving.stop();
     Ok(status::SUCCESS)
 }

@@ -89,6 +89,7 @@ pub fn execute() -> Result<u8, Failure> {
     // kaon starts itself with these hidden subcommands. They skip the parser, and so are not in `--help`.
     match words.next().as_deref() {
         Some(kaon_agent::launcher::SUBCOMMAND) => agent::run_launcher(),
+        Some(crate::daemon::successor::SUBCOMMAND) => agent::try_reload(),
         Some(kaon_mesos_agent::fetcher::SUBCOMMAND) => {
             kaon_mesos_agent::fetcher::run().map(|()| status::SUCCESS).map_err(Failure::usage)
         }

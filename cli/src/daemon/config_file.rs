@@ -13,11 +13,15 @@ use crate::flags::help::{self, HelpPage};
 
 /// Parses the command line again, with the file's keys in place of the flags that it lacks.
 pub fn merge_with_flags<T: 'static>(file: &Path, parser: impl Parser<T> + 'static) -> Result<T, Failure> {
-    let parser = parser.to_options();
+    merge(file, &parser.to_options()).map(|(merged, _)| merged)
+}
+
+/// The same. It also returns the words that it has parsed.
+pub fn merge<T>(file: &Path, parser: &OptionParser<T>) -> Result<(T, Vec<OsString>), Failure> {
     let entries = state::read_entries(file)
         .map_err(|error| Failure::usage(format!("can't use the config file {error}")))?;
     reject_daemon_files(file, &entries)?;
-    let (flags, given) = (LongFlag::all_of(&parser), Vec::from_iter(std::env::args_os().skip(2)));
+    let (flags, given) = (LongFlag::all_of(parser), Vec::from_iter(std::env::args_os().skip(2)));
     let mut words = given.clone();
     for TomlEntry { line, key, value } in &entries {
         let at_line = |fault: String| Failure::usage(format!("{}, line {line}: {fault}", file.display()));
@@ -29,12 +33,14 @@ pub fn merge_with_flags<T: 'static>(file: &Path, parser: impl Parser<T> + 'stati
         let bad_value = |hint| at_line(format!("bad value for `{key}`")).hint(hint);
         let own = flag.words(value, file).map_err(bad_value)?;
         // Every flag has a default, so each can be tried alone.
-        parse(&parser, &own).map_err(|message| bad_value(hint_in(&message)))?;
+        parse(parser, &own).map_err(|message| bad_value(hint_in(&message)))?;
         if !given.iter().any(|word| flag.is_set_by(word)) {
             words.extend(own);
         }
     }
-    parse(&parser, &words).map_err(|message| Failure::usage(format!("{}: {message}", file.display())))
+    let merged =
+        parse(parser, &words).map_err(|message| Failure::usage(format!("{}: {message}", file.display())))?;
+    Ok((merged, words))
 }
 
 /// Rejects access files and state files. They are TOML too, and are easily mistaken for a config file.
@@ -50,7 +56,7 @@ fn reject_daemon_files(file: &Path, entries: &[TomlEntry]) -> Result<(), Failure
     Err(Failure::usage(format!("{} is {kind}, and not a config file", file.display())).hint(hint))
 }
 
-fn parse<T>(parser: &OptionParser<T>, words: &[OsString]) -> Result<T, String> {
+pub fn parse<T>(parser: &OptionParser<T>, words: &[OsString]) -> Result<T, String> {
     parser.run_inner(words).map_err(|failure| match failure {
         ParseFailure::Stdout(text, _) | ParseFailure::Stderr(text) => help::unwrapped(&text),
         ParseFailure::Completion(text) => text,

@@ -1,9 +1,12 @@
 //! What `kaon master` and `kaon agent` share: their common flags, and the life of a daemon process, from its start to
 //! the signal that stops it.
 
+pub mod agent_process;
 pub mod config_file;
 pub mod etcd;
 mod logging;
+pub mod signal_mask;
+pub mod successor;
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -86,14 +89,9 @@ impl Daemon {
     }
 
     /// Reports that the daemon is ready. Then waits for SIGINT or SIGTERM, or until the handle of `signals` is closed.
-    pub fn wait(&mut self, mut on_other_signal: impl FnMut()) {
+    pub fn wait(&mut self) {
         self.say_ready();
-        for signal in self.signals.forever() {
-            if [SIGINT, SIGTERM].contains(&signal) {
-                break;
-            }
-            on_other_signal();
-        }
+        self.signals.forever().next();
         say_stopping();
     }
 

@@ -17,14 +17,17 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
 use http::Request;
-use kaon_agent::extension::{AgentExtension, AgentFacts, BulkAmounts, BulkShortage, Ledger};
+use kaon_agent::AgentEvent;
+use kaon_agent::extension::{AgentExtension, AgentFacts, BulkAmounts, BulkShortage, Launchers, Ledger};
 use kaon_agent::usage::{UsageEvent, UsagePublisher};
 use kaon_mesos::MesosTaskState;
 use kaon_mesos::tunnel::{self, CALL_BYTES, MesosAgentEvent, Unpacker};
 use kaon_runtime::http::HttpRoutes;
-use kaon_runtime::{ConnId, Io, LinkError};
+use kaon_runtime::saved::{As, Monotonic};
+use kaon_runtime::{ConnId, Io, LinkError, Sender};
 use kaon_schema::message::{LauncherToAgent, ResizeBulk, TaskEnvironment, Tunnel};
-use kaon_schema::{ClaimId, Resources};
+use kaon_schema::{ClaimId, LeaseId, Resources};
+use serde::{Deserialize, Serialize};
 
 pub use crate::conventions::TASK_CONVENTIONS;
 use crate::executors::{ExecutorApi, ExecutorConnection};
@@ -42,7 +45,7 @@ pub fn new_extension(agent: &AgentFacts<'_>) -> Box<dyn AgentExtension> {
     Box::new(MesosAgent {
         tasks: AgentTasks::new(tunnel::agent_id(&agent.join.name, agent.join.incarnation)),
         processes: FrameworkProcesses::default(),
-        executors: ExecutorApi::new(agent.join.name.clone(), agent.primary_shard.clone()),
+        executors: ExecutorApi::new(agent.join.name.clone()),
         usage_reporter: UsageReporter::default(),
         gateway: None,
         disk_mib: agent.disk_mib,
@@ -52,6 +55,13 @@ pub fn new_extension(agent: &AgentFacts<'_>) -> Box<dyn AgentExtension> {
     })
 }
 
+/// Reads the state of the extension that an agent had before it reloaded.
+pub fn restore_extension(saved: &[u8]) -> std::io::Result<Box<dyn AgentExtension>> {
+    Ok(Box::new(serde_json::from_slice::<MesosAgent>(saved)?))
+}
+
+/// It is saved as JSON, since it keeps parts of frameworks' calls as they came.
+#[derive(Serialize, Deserialize)]
 struct MesosAgent {
     tasks: AgentTasks,
     processes: FrameworkProcesses,
@@ -62,6 +72,7 @@ struct MesosAgent {
     disk_mib: u64,
     /// What revocable leases held when the gateway was last told that it is too much.
     last_shortage: Option<BulkAmounts>,
+    #[serde(with = "As::<Monotonic>")]
     started: Instant,
     started_since_1970: Duration,
 }
@@ -177,14 +188,14 @@ impl AgentExtension for MesosAgent {
     }
 
     /// While there is no launcher, the messages for it wait.
-    fn end_turn(&mut self, launcher: Option<ConnId>, ledger: &mut Ledger, io: &mut Io) -> Option<Instant> {
+    fn end_turn(&mut self, launchers: &mut Launchers, ledger: &mut Ledger, io: &mut Io) -> Option<Instant> {
         self.relieve(ledger.bulk_shortage(), io.now());
         let (executors, mut turn) = self.split(ledger, io.now());
         let executors_due = executors.step(io, &mut turn);
         let processes_due = self.processes.step(io.now());
-        if let Some(launcher) = launcher {
+        if launchers.is_connected() {
             for message in self.processes.for_launcher.drain(..) {
-                io.send(launcher, message);
+                launchers.send(message, io);
             }
         }
         let Self { tasks, processes, executors, usage_reporter, gateway, .. } = self;
@@ -199,6 +210,24 @@ impl AgentExtension for MesosAgent {
 
     fn take_usage_events(&mut self) -> Vec<UsageEvent> {
         std::mem::take(&mut self.usage_reporter.events)
+    }
+
+    fn leases(&self) -> Vec<LeaseId> {
+        self.processes.leases()
+    }
+
+    fn pause(&mut self) {
+        self.executors.pause();
+    }
+
+    fn save(&self) -> std::io::Result<Vec<u8>> {
+        Ok(serde_json::to_vec(self)?)
+    }
+
+    fn resume(&mut self, primary_shard: &Sender<AgentEvent>) -> std::io::Result<()> {
+        let Self { tasks, processes, executors, usage_reporter, .. } = self;
+        usage_reporter.describe_all(MesosView { tasks, processes, executors });
+        executors.resume(primary_shard)
     }
 }
 

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use kaon_agent::extension::FIRST_EXTENSION_LEASE;
 use kaon_mesos::tunnel::FrameworkKey;
 use kaon_mesos::{MesosId, MesosProcess, MesosTaskState, ResourceSet, StatusReason};
+use kaon_runtime::saved::{As, Monotonic, Same};
 use kaon_schema::message::{
     Account, AgentToLauncher, Assign, Kill, LauncherToAgent, Resize, Started, Task, Tasks,
 };
 use kaon_schema::{JobId, LeaseId, Outcome, Report, Resources, Template, Word, limits};
+use serde::{Deserialize, Serialize};
 
 use crate::fetcher;
 
@@ -21,7 +23,7 @@ const GENERATION_SECONDS: u64 = 600;
 const PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A command task or an executor.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ProcessOwner {
     pub framework: FrameworkKey,
     pub id: MesosId,
@@ -39,7 +41,7 @@ pub(crate) struct ProcessSpec {
 }
 
 /// What a task's next status update says. A process's end is one too.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct StatusChange {
     pub state: MesosTaskState,
     pub reason: Option<StatusReason>,
@@ -65,6 +67,7 @@ pub(crate) enum ProcessEvent {
 }
 
 /// All who share a generation and an account have their sandboxes in one scratch folder.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Sandbox {
     pub generation: JobId,
     pub account: Account,
@@ -72,6 +75,7 @@ pub(crate) struct Sandbox {
     pub path: String,
 }
 
+#[derive(Serialize, Deserialize)]
 struct ProcessEntry {
     owner: ProcessOwner,
     sandbox: Sandbox,
@@ -84,21 +88,27 @@ struct ProcessEntry {
     peak_mem_bytes: u64,
     /// How long it may run, and once it does, until when.
     time_limit: Option<Duration>,
+    #[serde(with = "As::<Option<Monotonic>>")]
     expiry: Option<Instant>,
     /// Why it is being ended, if it is.
     ending: Option<StatusChange>,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FrameworkProcesses {
     all: BTreeMap<LeaseId, ProcessEntry>,
     last: u64,
     /// When each is killed that was asked to end, or that has a time limit.
+    #[serde(with = "As::<BTreeSet<(Monotonic, Same)>>")]
     deadlines: BTreeSet<(Instant, LeaseId)>,
     pub for_launcher: Vec<AgentToLauncher>,
 }
 
 impl FrameworkProcesses {
+    pub fn leases(&self) -> Vec<LeaseId> {
+        self.all.keys().copied().collect()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.all.is_empty()
     }

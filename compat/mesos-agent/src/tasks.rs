@@ -8,13 +8,16 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use kaon_agent::extension::{BulkLeases, BulkShare};
 use kaon_mesos::tunnel::{FrameworkKey, FrameworkRecord, MesosAgentEvent, TaskProperties, UnackedUpdate};
 use kaon_mesos::{MesosId, MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
+use kaon_runtime::saved::{As, Same, Seq};
 use kaon_schema::LeaseId;
+use serde::{Deserialize, Serialize};
 
 use crate::processes::StatusChange;
 
 const MAX_UPDATES: usize = 1024;
 const MAX_HELD_BYTES: usize = 1 << 30;
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct AgentTask {
     pub framework: Arc<FrameworkRecord>,
     pub properties: Arc<TaskProperties>,
@@ -28,7 +31,9 @@ pub(crate) struct AgentTask {
     updates: VecDeque<Arc<UnackedUpdate>>,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct AgentTasks {
+    #[serde(with = "As::<Seq<(Same, Same)>>")]
     pub all: BTreeMap<(FrameworkKey, MesosId), AgentTask>,
     pub agent: MesosId,
     /// How many are in each live state, and how many have ended in each final one.

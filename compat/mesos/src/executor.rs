@@ -10,12 +10,14 @@ use crate::json::nullable;
 use crate::transport::{self, MesosHttpError, body_of};
 use crate::{MesosId, MesosTaskState, Raw};
 
+#[derive(Serialize, Deserialize)]
 pub struct MesosExecutorCall {
     pub framework_id: MesosId,
     pub executor_id: MesosId,
     pub body: ExecutorCallBody,
 }
 
+#[derive(Serialize, Deserialize)]
 pub enum ExecutorCallBody {
     /// With the updates, and the tasks, that have not been acknowledged.
     Subscribe(Vec<ExecutorUpdate>, Vec<MesosId>),
@@ -24,6 +26,7 @@ pub enum ExecutorCallBody {
     Heartbeat,
 }
 
+#[derive(Serialize, Deserialize)]
 pub struct ExecutorUpdate {
     pub task_id: MesosId,
     pub state: MesosTaskState,

@@ -73,7 +73,7 @@ pub enum StatusSource {
     Executor,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum StatusReason {
     #[serde(rename = "REASON_AGENT_REMOVED")]
     AgentRemoved,

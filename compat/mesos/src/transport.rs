@@ -5,8 +5,8 @@ use std::io::Write;
 
 use http::header::{ACCEPT, ALLOW, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{Method, Request, Response, StatusCode};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 const JSON: &str = "application/json";
 
@@ -92,7 +92,7 @@ pub fn stream_head(stream_id: Option<&str>) -> Response<()> {
 }
 
 /// Events in RecordIO, which are sent together at the end of the shard's turn.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct RecordIoBuffer {
     pub bytes: Vec<u8>,
     event: Vec<u8>,

@@ -185,7 +185,7 @@ pub fn pack(queue: &mut VecDeque<impl Serialize>) -> Vec<Tunnel> {
 }
 
 /// Reassembles what [`pack`] made.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Unpacker(Vec<u8>);
 
 impl Unpacker {

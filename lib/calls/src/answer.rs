@@ -1,12 +1,13 @@
 //! An answer in a ring. It is much smaller than a `Report`, which only the calls that need one get.
 
 use kaon_schema::{Outcome, Report};
+use serde::{Deserialize, Serialize};
 
 /// The most of a refusal's reason that is kept.
 const REASON_BYTES: usize = 1024;
 
 /// How a call ended, as its executor says.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum AnswerKind {
     /// It returned.
     Value,
@@ -23,7 +24,7 @@ impl AnswerKind {
 }
 
 /// An answer, with the call that it is for.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub struct RingAnswer {
     pub index: u64,

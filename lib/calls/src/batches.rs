@@ -4,21 +4,24 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_schema::Report;
 use kaon_schema::message::Task;
+use serde::{Deserialize, Serialize};
 
 /// An executor answered for a call that it doesn't have.
 #[derive(Debug, thiserror::Error)]
 #[error("it answered for a call that it was not given, or out of order")]
 pub struct OutOfOrder;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct SentBatch {
+    #[serde(with = "As::<Monotonic>")]
     at: Instant,
     calls: usize,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct BatchExecutor {
     /// All but a batch's first keep their input, in case they are declined.
     pub owed: VecDeque<Task>,

@@ -11,6 +11,7 @@ use kaon_runtime::shm::SharedMemory;
 use kaon_schema::message::{Reports, Returned, Task, Tasks};
 use kaon_schema::{ClaimId, LeaseId, Outcome, Report, limits};
 use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
 
 use crate::answer::RingAnswer;
 use crate::batches::{BatchExecutor, OutOfOrder};
@@ -30,7 +31,7 @@ const WAKE_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_SUSPECTS: usize = 1 << 16;
 
 /// What a queue asks its driver to do.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum QueueEffect {
     /// Tell the dispatcher.
     Report(Reports),
@@ -45,6 +46,7 @@ pub enum QueueEffect {
 }
 
 /// One lease's calls, from the dispatcher to their answers.
+#[derive(Serialize, Deserialize)]
 pub struct CallQueue {
     lease: LeaseId,
     claim: ClaimId,

@@ -3,12 +3,15 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_runtime::shm::{CallerEnd, CorruptRing, SharedMemory};
 use kaon_schema::message::Task;
+use serde::{Deserialize, Serialize};
 
 use crate::answer::{AnswerKind, RingAnswer};
 
 /// A task in a ring, which keeps its input in case it is taken back.
+#[derive(Serialize, Deserialize)]
 struct RingCall(Task);
 
 impl AsRef<[u8]> for RingCall {
@@ -17,7 +20,7 @@ impl AsRef<[u8]> for RingCall {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum RingHealth {
     /// It has answered nothing yet, and gets one call at a time.
     Fresh,
@@ -28,11 +31,13 @@ pub(crate) enum RingHealth {
     Corrupt,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct RingExecutor {
     pub number: u64,
     pub health: RingHealth,
     end: CallerEnd<RingCall>,
     /// When it last answered, or got a call while it had none.
+    #[serde(with = "As::<Monotonic>")]
     pub progress_at: Instant,
     /// Whether it is being killed to cancel its call. It gets no other.
     pub is_killed: bool,

@@ -18,25 +18,33 @@ use futures_rustls::TlsAcceptor;
 use http_body_util::Full;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::rt::ReadBufCursor;
-use rustls::{ServerConfig, ServerConnection};
+use rustls::ServerConfig;
+use serde::{Deserialize, Serialize};
 
 use super::executor::{self, AsyncExecutor, AsyncStream};
 use super::routes::HttpRoutes;
 use crate::net::acceptor::ACCEPT_PAUSE;
 use crate::net::dial::{GREETING_TIMEOUT, tune};
 use crate::net::link::Link;
+use crate::net::tls_session::TlsSession;
 use crate::net::wire::{LinkError, Wire};
 use crate::process::descriptors::{self, ConnectionPurpose, RETRY_PAUSE};
+use crate::process::pause::PausableThread;
 use crate::process::threads::spawn_pinned;
+use crate::saved::{As, Descriptor};
 use crate::shard::mailbox::{MAX_BATCHES, Mailbox, Sender};
 
 const MAX_CONNECTIONS: u64 = 128;
 const IDLE_TIME: Duration = Duration::from_secs(120);
 
 /// A bound HTTP port.
+#[derive(Serialize, Deserialize)]
 pub struct HttpListener {
+    #[serde(with = "As::<Descriptor>")]
     tcp: TcpListener,
-    tls: Option<Arc<ServerConfig>>,
+    /// It isn't saved.
+    #[serde(skip)]
+    pub tls: Option<Arc<ServerConfig>>,
 }
 
 struct Accepted {
@@ -56,6 +64,7 @@ impl HttpListener {
     /// Binds a port. It speaks plain HTTP on loopback or without `tls`, and TLS otherwise.
     pub fn bind(address: &str, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
         let tcp = TcpListener::bind(address)?;
+        tcp.set_nonblocking(true)?;
         let loopback = tcp.local_addr()?.ip().is_loopback();
         Ok(Self { tcp, tls: tls.filter(|_| !loopback) })
     }
@@ -74,10 +83,19 @@ impl HttpListener {
                 deliver(link);
             }
         })
+        .map(drop)
     }
 
     /// Accepts on a thread of its own, for the rest of the process's life.
-    pub fn spawn(self, mut deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+    pub fn spawn(self, deliver: impl FnMut(HttpConnection) + Send + 'static) -> io::Result<()> {
+        self.spawn_pausable(deliver).map(drop)
+    }
+
+    /// Accepts until it is paused. New connections then wait in the kernel.
+    pub fn spawn_pausable(
+        self,
+        mut deliver: impl FnMut(HttpConnection) + Send + 'static,
+    ) -> io::Result<PausableThread<Self>> {
         let (server, mailbox) = Mailbox::new()?;
         let mut unstarted = Some(mailbox);
         // These connections are few, so they may use the reserve: then `/health` is answered however many clients there are.
@@ -95,15 +113,15 @@ impl HttpListener {
         self,
         purpose: ConnectionPurpose,
         mut deliver: impl FnMut(Accepted) + Send + 'static,
-    ) -> io::Result<()> {
+    ) -> io::Result<PausableThread<Self>> {
         let open = Arc::new(AtomicUsize::new(0));
-        let accept = move || {
-            for accepted in self.tcp.incoming() {
+        PausableThread::spawn("http-acceptor", move |pause| {
+            while pause.wait_for(&self.tcp) {
                 let max = (descriptors::limit() / 16).clamp(2, MAX_CONNECTIONS) as usize;
-                match accepted {
+                match self.tcp.accept().map(|(socket, _)| socket) {
                     Ok(socket) if open.load(Ordering::Relaxed) < max => {
                         let mut socket = socket.into();
-                        while !purpose.try_to_keep(&mut socket) {
+                        while !purpose.try_to_keep(&mut socket) && !pause.is_set() {
                             std::thread::sleep(RETRY_PAUSE);
                         }
                         open.fetch_add(1, Ordering::Relaxed);
@@ -117,14 +135,15 @@ impl HttpListener {
                         let peer = socket.peer_addr().map(|peer| peer.to_string()).unwrap_or_default();
                         tracing::warn!(peer, "dropped an HTTP connection: {max} are open")
                     }
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
                     Err(error) => {
                         tracing::warn!(%error, "can't accept an HTTP connection");
                         std::thread::sleep(ACCEPT_PAUSE);
                     }
                 }
             }
-        };
-        spawn_pinned("http-acceptor".into(), None, accept).map(drop)
+            self
+        })
     }
 }
 
@@ -200,8 +219,8 @@ impl Link {
             return Err(io::Error::other(LinkError::Busy));
         }
         tune(&socket)?;
-        let tls = tls.map(ServerConnection::new).transpose().map_err(io::Error::other)?;
-        let (wire, peer) = (tls.map(|tls| Wire::with_tls(tls.into())), socket.peer_addr()?.to_string());
+        let tls = tls.as_deref().map(TlsSession::server).transpose().map_err(io::Error::other)?;
+        let (wire, peer) = (tls.map(Wire::with_tls), socket.peer_addr()?.to_string());
         let mut link = Self::new(socket.into(), wire.unwrap_or_default(), peer);
         link.is_http = true;
         Ok(link)

@@ -14,13 +14,16 @@ use kaon_schema::Preamble;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
-use rustls::{ServerConfig, ServerConnection};
+use rustls::ServerConfig;
+use serde::{Deserialize, Serialize};
 
 use super::dial::{self, GREETING_TIMEOUT};
 use super::link::Link;
+use super::tls_session::TlsSession;
 use super::wire::{LinkError, Wire};
 use crate::process::descriptors::{ConnectionPurpose, RETRY_PAUSE};
-use crate::process::threads::spawn_pinned;
+use crate::process::pause::{PausableThread, PauseFlag};
+use crate::saved::{As, Descriptor, Monotonic};
 
 /// The most connections whose preamble has not come. Beyond it the oldest is dropped.
 const MAX_WAITING: usize = 512;
@@ -30,19 +33,28 @@ const ACCEPTED_AT_ONCE: usize = 64;
 pub(crate) const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A daemon's listening sockets: TLS on a port, and a Unix socket for its own host.
+#[derive(Serialize, Deserialize)]
 pub struct Acceptor {
-    remote: Option<(TcpListener, Arc<ServerConfig>)>,
+    #[serde(with = "As::<Option<Descriptor>>")]
+    remote: Option<TcpListener>,
+    /// For the connections to `remote`. It isn't saved.
+    #[serde(skip)]
+    pub tls: Option<Arc<ServerConfig>>,
+    #[serde(with = "As::<Option<Descriptor>>")]
     local: Option<UnixListener>,
     waiting: VecDeque<PendingConnection>,
     /// Connections whose descriptor may be in the daemon's reserve. Until they get a lower one, nothing more is accepted.
     excess: Vec<PendingConnection>,
 }
 
+#[derive(Serialize, Deserialize)]
 struct PendingConnection {
+    #[serde(with = "As::<Descriptor>")]
     socket: OwnedFd,
     peer: String,
     needs_tls: bool,
     preamble: Vec<u8>,
+    #[serde(with = "As::<Monotonic>")]
     deadline: Instant,
 }
 
@@ -51,22 +63,37 @@ impl Acceptor {
     pub fn new(remote: Option<(TcpListener, Arc<ServerConfig>)>, socket: &str) -> io::Result<Self> {
         let local = UnixListener::bind_addr(&SocketAddr::from_abstract_name(socket)?)
             .and_then(|local| local.set_nonblocking(true).map(|()| local));
-        let Some((tcp, _)) = &remote else {
-            return Ok(Self { remote, local: Some(local?), waiting: VecDeque::new(), excess: Vec::new() });
+        let (remote, tls) = remote.unzip();
+        let Some(tcp) = &remote else {
+            return Ok(Self {
+                remote,
+                tls,
+                local: Some(local?),
+                waiting: VecDeque::new(),
+                excess: Vec::new(),
+            });
         };
         tcp.set_nonblocking(true)?;
         // The kernel lowers this to its own limit. The standard library's 128 is too few when a whole rack boots.
         rustix::net::listen(tcp, i32::MAX)?;
         let local = local
             .inspect_err(|error| tracing::warn!(%error, "no Unix socket, so this host's peers use TLS too"));
-        Ok(Self { remote, local: local.ok(), waiting: VecDeque::new(), excess: Vec::new() })
+        Ok(Self { remote, tls, local: local.ok(), waiting: VecDeque::new(), excess: Vec::new() })
     }
 
     /// Serves for the rest of the process's life.
-    pub fn spawn(mut self, mut deliver: impl FnMut(Preamble, Link) + Send + 'static) -> io::Result<()> {
-        let serve = move || {
-            loop {
-                self.sleep();
+    pub fn spawn(self, deliver: impl FnMut(Preamble, Link) + Send + 'static) -> io::Result<()> {
+        self.spawn_pausable(deliver).map(drop)
+    }
+
+    /// Serves until it is paused. New connections then wait in the kernel.
+    pub fn spawn_pausable(
+        mut self,
+        mut deliver: impl FnMut(Preamble, Link) + Send + 'static,
+    ) -> io::Result<PausableThread<Self>> {
+        PausableThread::spawn("acceptor", move |pause| {
+            while !pause.is_set() {
+                self.sleep(pause);
                 for _ in 0..ACCEPTED_AT_ONCE {
                     if !self.accept() {
                         break;
@@ -74,14 +101,13 @@ impl Acceptor {
                 }
                 self.read_preambles(&mut deliver);
             }
-        };
-        spawn_pinned("acceptor".into(), None, serve).map(drop)
+            self
+        })
     }
 
-    fn sleep(&self) {
-        let sockets = self.waiting.iter().map(|connection| connection.socket.as_fd());
-        let listeners =
-            [self.remote.as_ref().map(|(tcp, _)| tcp.as_fd()), self.local.as_ref().map(AsFd::as_fd)];
+    fn sleep(&self, pause: &PauseFlag) {
+        let sockets = self.waiting.iter().map(|connection| connection.socket.as_fd()).chain([pause.as_fd()]);
+        let listeners = [self.remote.as_ref().map(AsFd::as_fd), self.local.as_ref().map(AsFd::as_fd)];
         let all = sockets.chain(listeners.into_iter().flatten().filter(|_| self.excess.is_empty()));
         let mut fds: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let left =
@@ -107,7 +133,7 @@ impl Acceptor {
     }
 
     fn accept_from_each(&mut self) {
-        let remote = self.remote.iter().map(|(tcp, _)| -> io::Result<_> {
+        let remote = self.remote.iter().map(|tcp| -> io::Result<_> {
             let (socket, peer) = tcp.accept()?;
             dial::tune(&socket)?;
             // On `[::]`, an IPv4 peer comes in IPv6's form.
@@ -166,10 +192,11 @@ impl Acceptor {
     }
 
     fn wire_for(&self, connection: &PendingConnection) -> Result<Wire, LinkError> {
-        let Some((_, tls)) = self.remote.as_ref().filter(|_| connection.needs_tls) else {
+        if !connection.needs_tls {
             return Ok(Wire::default());
-        };
-        Ok(Wire::with_tls(ServerConnection::new(tls.clone())?.into()))
+        }
+        let tls = self.tls.as_ref().ok_or_else(|| io::Error::other("the port has no certificate"))?;
+        Ok(Wire::with_tls(TlsSession::server(tls)?))
     }
 }
 

@@ -15,6 +15,7 @@ use rustix::net::sockopt;
 use super::happy_eyeballs::HappyEyeballs;
 use super::link::Link;
 use super::tls;
+use super::tls_session::TlsSession;
 use super::wire::{LinkError, Wire};
 
 /// How long either side waits for each step of opening a connection.
@@ -127,7 +128,7 @@ pub fn open_tls(
 ) -> Result<Link, LinkError> {
     tune(&socket)?;
     socket.write_all(preamble)?;
-    Ok(Link::new(socket.into(), Wire::with_tls(tls::connect(certificate)?.into()), address.to_owned()))
+    Ok(Link::new(socket.into(), Wire::with_tls(TlsSession::client(certificate)?), address.to_owned()))
 }
 
 /// An endpoint for a Unix socket of this account, with a random name.

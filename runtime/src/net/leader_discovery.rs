@@ -109,19 +109,31 @@ impl LeaderDiscovery {
             }
         })?;
         if let Some((masters, socket)) = link.masters.take().zip(link.as_fd().try_clone_to_owned().ok()) {
-            let socket = Arc::new(socket);
-            self.state().watched.push((masters.epoch, Arc::downgrade(&socket)));
-            link.watch = Some(LeaderWatch { leader_discovery: self.clone(), _socket: socket });
-            // The access file may list a master that has only just started, and that the leader has yet to hear of.
-            let is_unlisted = |address: &&String| {
-                let mut told = masters.standbys.iter().flat_map(|it| &it.addresses).chain(&masters.leader);
-                *address != link.peer() && !told.any(|it| it == *address)
-            };
-            let unlisted = endpoint.addresses.iter().filter(is_unlisted).map(|it| vec![it.clone()]);
-            // Its leader may have been replaced since its welcome.
-            self.learn_with_unlisted(&masters, unlisted.take(MAX_STANDBYS).collect());
+            link.watch = Some(self.watch(socket, masters.epoch, link.peer(), &masters, endpoint));
         }
         Ok(link)
+    }
+
+    /// Shuts down a socket to the leader of `epoch`, at `peer`, once another has taken over. `masters` is the latest report.
+    pub fn watch(
+        &self,
+        socket: OwnedFd,
+        epoch: u32,
+        peer: &str,
+        masters: &Masters,
+        endpoint: &Endpoint,
+    ) -> LeaderWatch {
+        let socket = Arc::new(socket);
+        self.state().watched.push((epoch, Arc::downgrade(&socket)));
+        // The access file may list a master that has only just started, and that the leader has yet to hear of.
+        let is_unlisted = |address: &&String| {
+            let mut told = masters.standbys.iter().flat_map(|it| &it.addresses).chain(&masters.leader);
+            *address != peer && !told.any(|it| it == *address)
+        };
+        let unlisted = endpoint.addresses.iter().filter(is_unlisted).map(|it| vec![it.clone()]);
+        // Its leader may have been replaced since its welcome.
+        self.learn_with_unlisted(masters, unlisted.take(MAX_STANDBYS).collect());
+        LeaderWatch { leader_discovery: self.clone(), _socket: socket }
     }
 
     /// Sets the certificate and token that watchers use. What was learnt of another cluster is dropped.

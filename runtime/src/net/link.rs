@@ -12,16 +12,20 @@ use kaon_schema::{Encoder, Message, limits};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use serde::{Deserialize, Serialize};
 
 use super::leader_discovery::LeaderWatch;
 use super::wire::{DESCRIPTORS_AT_ONCE, LinkError, Wire};
+use crate::saved::{As, Descriptor};
 
 const READ_BYTES: usize = 128 << 10;
 /// The most descriptors that wait on one connection, to be sent or to be taken.
 pub(crate) const MAX_DESCRIPTORS: usize = 4096;
 
 /// A socket that carries messages. Only [`Link::wait`], [`Link::drain`] and the methods that receive block.
+#[derive(Serialize, Deserialize)]
 pub struct Link {
+    #[serde(with = "As::<Descriptor>")]
     pub(crate) socket: OwnedFd,
     pub(crate) wire: Wire,
     pub(crate) peer: String,
@@ -29,13 +33,19 @@ pub struct Link {
     #[cfg(feature = "shards")]
     pub(crate) is_http: bool,
     /// What its peer's welcome said, if that is one of several masters.
+    #[serde(skip)]
     pub(crate) masters: Option<Box<Masters>>,
     /// Whether that one leads. It then says when its standbys change.
+    #[serde(skip)]
     pub(crate) is_to_leader: bool,
+    #[serde(skip)]
     pub(crate) watch: Option<LeaderWatch>,
+    #[serde(skip)]
     encoder: Encoder,
+    #[serde(skip)]
     buffer: Vec<u8>,
     /// The descriptors that have come and have not been taken, if the link accepts any.
+    #[serde(with = "As::<Option<VecDeque<Descriptor>>>")]
     descriptors: Option<VecDeque<OwnedFd>>,
 }
 
@@ -102,14 +112,9 @@ impl Link {
         Ok(count)
     }
 
-    /// Waits for the first message of a peer that is not known yet, which must be small.
-    pub fn receive_greeting(&mut self, deadline: Instant) -> Result<Message, LinkError> {
-        loop {
-            if let Some(frame) = self.wire.inbox.next_frame(limits::GREETING_BYTES)? {
-                return Ok(kaon_schema::decode(frame)?);
-            }
-            self.wait(None, Some(deadline))?;
-        }
+    /// As [`Self::pop`], for the first message of a peer that is not known yet, which must be small.
+    pub fn pop_greeting(&mut self) -> Result<Option<Message>, LinkError> {
+        Ok(self.wire.inbox.next_frame(limits::GREETING_BYTES)?.map(kaon_schema::decode).transpose()?)
     }
 
     /// Whether it has TLS, as every connection to another host does.
@@ -128,6 +133,22 @@ impl Link {
         while self.flush() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
             let _ = poll(&mut [PollFd::new(&self.socket, PollFlags::OUT)], timeout_for(deadline).as_ref());
         }
+    }
+
+    /// Sleeps until the socket has room, or `also` is readable, or the deadline has come.
+    pub fn wait_for_room(&self, also: BorrowedFd<'_>, deadline: Instant) {
+        let mut fds = [PollFd::new(&self.socket, PollFlags::OUT), PollFd::new(&also, PollFlags::IN)];
+        let _ = poll(&mut fds, timeout_for(Some(deadline)).as_ref());
+    }
+
+    /// Whether it has TLS whose handshake is not over.
+    pub fn is_handshaking(&self) -> bool {
+        self.wire.is_handshaking()
+    }
+
+    /// Call before it is [saved](crate::saved). It fails during a handshake, and the link is then of no more use.
+    pub fn make_savable(&mut self) -> Result<(), LinkError> {
+        self.wire.make_savable()
     }
 
     /// Bytes that were sent and that the socket has not taken yet.

@@ -14,4 +14,6 @@ pub mod lease_token;
 pub(crate) mod link;
 pub(crate) mod liveness;
 pub mod tls;
+mod tls_records;
+pub(crate) mod tls_session;
 pub(crate) mod wire;

@@ -81,14 +81,21 @@ pub(crate) fn parse_certificate(pem: &str) -> Result<CertificateDer<'static>, Er
 
 /// The client's side of a connection to whoever holds the key of `certificate`.
 pub fn connect(certificate: &str) -> Result<rustls::ClientConnection, Error> {
+    rustls::ClientConnection::new(Arc::new(client_config(certificate)?), server_name())
+}
+
+pub(super) fn client_config(certificate: &str) -> Result<ClientConfig, Error> {
     let pinned = PinnedVerifier { certificate: parse_certificate(certificate)?, provider: provider() };
     let config = ClientConfig::builder_with_provider(pinned.provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(pinned))
         .with_no_client_auth();
-    let name = ServerName::try_from(SERVER_NAME).expect("the fixed name is a DNS name");
-    rustls::ClientConnection::new(Arc::new(config), name)
+    Ok(config)
+}
+
+pub(super) fn server_name() -> ServerName<'static> {
+    ServerName::try_from(SERVER_NAME).expect("the fixed name is a DNS name")
 }
 
 fn provider() -> Arc<CryptoProvider> {

@@ -1,7 +1,7 @@
 //! One connection's bytes, without its socket: TLS where there is any, and frames.
 
 use std::collections::VecDeque;
-use std::io::{self, BufRead, IoSlice, Write};
+use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -9,6 +9,10 @@ use kaon_schema::message::Refused;
 use kaon_schema::{FrameError, Inbox};
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use serde::{Deserialize, Serialize};
+
+use super::tls_session::TlsSession;
+use crate::saved::{As, Descriptor};
 
 /// Why a connection ended.
 #[derive(Debug, thiserror::Error)]
@@ -81,9 +85,9 @@ const KEPT_BYTES: usize = 256 << 10;
 /// The most descriptors that go with one byte. Linux takes 253.
 pub(crate) const DESCRIPTORS_AT_ONCE: usize = 64;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Wire {
-    tls: Option<Box<rustls::Connection>>,
+    tls: Option<TlsSession>,
     pub inbox: Inbox,
     /// Frames that were queued since the last write began.
     pub outbox: Vec<u8>,
@@ -91,33 +95,33 @@ pub(crate) struct Wire {
     sealed: Vec<u8>,
     written: usize,
     /// Descriptors that must reach the peer no later than the frames that are queued.
+    #[serde(with = "As::<VecDeque<Descriptor>>")]
     pub descriptors: VecDeque<OwnedFd>,
 }
 
 impl Wire {
-    pub fn with_tls(mut tls: rustls::Connection) -> Self {
-        // The caller bounds the backlog.
-        tls.set_buffer_limit(None);
-        Self { tls: Some(Box::new(tls)), ..Self::default() }
+    pub fn with_tls(tls: TlsSession) -> Self {
+        Self { tls: Some(tls), ..Self::default() }
     }
 
     /// Takes bytes that were read from the socket.
-    pub fn receive(&mut self, mut bytes: &[u8]) -> Result<(), LinkError> {
-        let Some(tls) = &mut self.tls else {
-            self.inbox.extend(bytes);
-            return Ok(());
-        };
-        while !bytes.is_empty() && tls.read_tls(&mut bytes)? > 0 {
-            let mut plain_bytes = tls.process_new_packets()?.plaintext_bytes_to_read();
-            while plain_bytes > 0 {
-                let mut reader = tls.reader();
-                let plain = reader.fill_buf()?;
-                let taken = plain.len();
-                self.inbox.extend(plain);
-                reader.consume(taken);
-                plain_bytes -= taken;
-            }
+    pub fn receive(&mut self, bytes: &[u8]) -> Result<(), LinkError> {
+        match &mut self.tls {
+            Some(tls) => tls.receive(bytes, &mut self.inbox)?,
+            None => self.inbox.extend(bytes),
         }
+        Ok(())
+    }
+
+    /// Whether it has TLS whose handshake is not over.
+    pub fn is_handshaking(&self) -> bool {
+        self.tls.as_ref().is_some_and(TlsSession::is_handshaking)
+    }
+
+    /// Call before it is saved. After an error it sends nothing more, and must be closed.
+    pub fn make_savable(&mut self) -> Result<(), LinkError> {
+        let converted = self.tls.take().map(|tls| tls.into_savable(&mut self.sealed)).transpose();
+        self.tls = converted.inspect_err(|_| *self = Self::default())?;
         Ok(())
     }
 
@@ -194,12 +198,9 @@ impl Wire {
             std::mem::swap(&mut self.sealed, &mut self.outbox);
             return Ok(());
         };
-        tls.writer().write_all(&self.outbox)?;
+        tls.seal(&self.outbox, &mut self.sealed)?;
         self.outbox.clear();
         self.outbox.shrink_to(KEPT_BYTES);
-        while tls.wants_write() {
-            tls.write_tls(&mut self.sealed)?;
-        }
         Ok(())
     }
 

@@ -5,12 +5,13 @@ use std::str::FromStr;
 use std::{fmt, fs, io};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
 
 /// The most shards in one daemon.
 pub const MAX_SHARDS: usize = 256;
 
 /// Cpu numbers, written as `0-3,8`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct CpuList(pub Vec<usize>);
 
 impl CpuList {
@@ -131,7 +132,7 @@ impl MasterCores {
 }
 
 /// Where an agent's threads and tasks run.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct AgentCores {
     /// The cpu of each shard.
     pub shards: Vec<usize>,

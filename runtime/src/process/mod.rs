@@ -7,5 +7,7 @@ pub(crate) mod busy_poll;
 pub mod cores;
 #[cfg(feature = "shards")]
 pub(crate) mod descriptors;
+#[cfg(feature = "shards")]
+pub(crate) mod pause;
 pub(crate) mod spin_wait;
 pub(crate) mod threads;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +13,7 @@ use kaon_schema::{Encoder, Inbox, Message, limits};
 use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
+use serde::{Deserialize, Serialize};
 
 use super::backend::{Backend, Event, FilledBuffer, Outgoing};
 use super::buffer_pool::BufferPool;
@@ -23,6 +24,7 @@ use crate::net::link::{Link, MAX_DESCRIPTORS};
 use crate::net::liveness;
 use crate::net::wire::{LinkError, Wire};
 use crate::process::descriptors::ConnectionPurpose;
+use crate::saved::{As, Descriptor, Monotonic, Same};
 
 /// The most that one read takes from a socket.
 const READ_BYTES: usize = 256 << 10;
@@ -33,13 +35,17 @@ const MAX_UNAUTHENTICATED: usize = 4096;
 /// What the back end knows the mailbox's socket as.
 const MAILBOX: ConnId = ConnId(u64::MAX >> 8);
 
+#[derive(Serialize, Deserialize)]
 struct ShardConnection {
+    #[serde(with = "As::<Descriptor>")]
     socket: OwnedFd,
     wire: Wire,
     peer: String,
     /// Whether it is on the list of those to write at the end of the turn.
+    #[serde(skip)]
     listed: bool,
     /// Whether its socket takes nothing more, until the back end says so.
+    #[serde(skip)]
     is_full: bool,
     trusted: bool,
     /// Present if it speaks HTTP.
@@ -61,10 +67,12 @@ pub(super) enum Source {
 }
 
 /// The connections whose peers' hosts must keep answering.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct SilenceLimits {
     /// With when each is next checked.
-    limits: FxHashMap<ConnId, (Duration, Instant)>,
+    #[serde(with = "As::<BTreeMap<Same, (Same, Monotonic)>>")]
+    limits: BTreeMap<ConnId, (Duration, Instant)>,
+    #[serde(with = "As::<BTreeSet<(Monotonic, Same)>>")]
     checks: BTreeSet<(Instant, ConnId)>,
 }
 
@@ -86,6 +94,23 @@ pub(super) struct ClosedConnection {
     pub conn: ConnId,
     pub peer: String,
     pub cause: LinkError,
+}
+
+/// The connections of a shard that doesn't run. Nothing is read from them or written to them.
+#[derive(Default, Serialize, Deserialize)]
+pub struct PausedNetwork {
+    connections: FxHashMap<ConnId, ShardConnection>,
+    #[serde(with = "As::<BTreeMap<Same, Monotonic>>")]
+    unauthenticated: BTreeMap<ConnId, Instant>,
+    silence: SilenceLimits,
+    next_id: u64,
+}
+
+impl PausedNetwork {
+    /// A connection's socket, and its peer's name or address.
+    pub fn socket(&self, conn: ConnId) -> Option<(BorrowedFd<'_>, &str)> {
+        self.connections.get(&conn).map(|it| (it.socket.as_fd(), &*it.peer))
+    }
 }
 
 pub(super) struct SocketNetwork {
@@ -132,6 +157,59 @@ impl SocketNetwork {
             buffer: vec![0; READ_BYTES],
             buffer_pool: BufferPool::default(),
         })
+    }
+}
+
+/// Pausing and resuming.
+impl SocketNetwork {
+    /// Takes over these connections, under the ids that they had. It must have none of its own yet.
+    pub(super) fn resume(&mut self, paused: PausedNetwork) {
+        PausedNetwork {
+            connections: self.connections,
+            unauthenticated: self.unauthenticated,
+            silence: self.silence,
+            next_id: self.next_id,
+        } = paused;
+        for (&conn, connection) in &mut self.connections {
+            (connection.listed, connection.is_full) = (false, false);
+            self.unread.push(conn);
+        }
+        self.unread.sort_unstable();
+        for conn in self.unread.clone() {
+            if let Err(error) = self.backend.add(conn, self.connections[&conn].socket.as_fd()) {
+                self.close(conn, error.into());
+            }
+        }
+    }
+
+    pub(super) fn has_handshakes(&self) -> bool {
+        self.unauthenticated
+            .keys()
+            .any(|conn| self.connections.get(conn).is_some_and(|it| it.wire.is_handshaking()))
+    }
+
+    /// As [`Backend::stop_receiving`]. It leaves out the events whose handling would start another receive.
+    pub(super) fn stop_receiving(&mut self, events: &mut Vec<Event>) {
+        self.backend.stop_receiving(events);
+        events.retain(|event| !matches!(event, Event::Readable(_) | Event::ReceiveFailed(MAILBOX, _)));
+    }
+
+    pub(super) fn is_receiving(&self) -> bool {
+        self.backend.is_receiving()
+    }
+
+    /// Closes the connections that can't be saved.
+    pub(super) fn make_savable(&mut self) {
+        let failed =
+            self.connections.iter_mut().filter_map(|(&conn, it)| Some((conn, it.wire.make_savable().err()?)));
+        for (conn, error) in Vec::from_iter(failed) {
+            self.close(conn, io::Error::other(format!("it can't go on through a reload: {error}")).into());
+        }
+    }
+
+    pub(super) fn into_paused(self) -> PausedNetwork {
+        let Self { connections, unauthenticated, silence, next_id, .. } = self;
+        PausedNetwork { connections, unauthenticated, silence, next_id }
     }
 }
 

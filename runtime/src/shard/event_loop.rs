@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use kaon_schema::Message;
 
 use super::backend::choice::BackendError;
-use super::backend::{self, Event};
-use super::connections::{SocketNetwork, Source};
+use super::backend::{self, Event, NoBackend};
+use super::connections::{PausedNetwork, SocketNetwork, Source};
 use super::mailbox::{MAX_BATCHES, Mailbox};
 use super::network::{ConnId, Network, Shard};
 use crate::metrics::ShardLoad;
@@ -19,6 +19,9 @@ use crate::process::threads::spawn_pinned;
 
 /// A turn that takes longer than this is logged.
 const STALL_THRESHOLD: Duration = Duration::from_millis(250);
+
+/// How long a shard that is to pause goes on for TLS handshakes, which can't be saved.
+const HANDSHAKE_WAIT: Duration = Duration::from_secs(1);
 
 /// A daemon's thread can't start.
 #[derive(Debug, thiserror::Error)]
@@ -31,7 +34,43 @@ pub enum StartError {
     Backend(#[from] BackendError),
 }
 
-/// A shard that is starting. Its thread lasts as long as the process.
+/// A shard without a thread. What it sends waits until it is [resumed](ShardThread::resume).
+#[allow(missing_docs)]
+pub struct PausedShard<S: Shard> {
+    pub shard: S,
+    pub network: PausedNetwork,
+    pub mailbox: Mailbox<S::Mail>,
+}
+
+impl<S: Shard> PausedShard<S> {
+    /// Takes a turn with only its mail, as if the time were `now`, and leaves its network ready to be saved. Returns
+    /// whether the shard was told of anything.
+    pub fn take_mail(&mut self, now: Instant) -> bool {
+        let io = SocketNetwork::new(Box::new(NoBackend), self.mailbox.wake_socket.clone());
+        let mut io = io.expect("without a back end, nothing can fail");
+        io.resume(std::mem::take(&mut self.network));
+        io.now = now;
+        let mut has_heard = false;
+        for mail in std::iter::from_fn(|| self.mailbox.take()).take(MAX_BATCHES).flatten() {
+            has_heard = true;
+            self.shard.on_mail(mail, &mut io);
+        }
+        io.make_savable();
+        loop {
+            for closed in std::mem::take(&mut io.closed) {
+                has_heard = true;
+                self.shard.on_closed(closed.conn, &closed.peer, closed.cause, &mut io);
+            }
+            self.shard.end_turn(&mut io);
+            if io.closed.is_empty() {
+                self.network = io.into_paused();
+                return has_heard;
+            }
+        }
+    }
+}
+
+/// A shard that is starting. Its thread lasts as long as the process, unless the shard [wants a pause](Shard::wants_pause).
 pub struct ShardThread(mpsc::Receiver<Result<(), StartError>>);
 
 impl ShardThread {
@@ -42,12 +81,22 @@ impl ShardThread {
         mailbox: Mailbox<S::Mail>,
         shard: S,
     ) -> Result<Self, StartError> {
+        Self::resume(name, pinning, PausedShard { shard, network: PausedNetwork::default(), mailbox }, drop)
+    }
+
+    /// The same, for a shard that may have connections already. `on_paused` gets it back.
+    pub fn resume<S: Shard + Send>(
+        name: String,
+        pinning: Pinning,
+        shard: PausedShard<S>,
+        on_paused: impl FnOnce(PausedShard<S>) + Send + 'static,
+    ) -> Result<Self, StartError> {
         let (report, started) = mpsc::sync_channel(1);
-        spawn_pinned(name, pinning.cpu(), move || match EventLoop::new(shard, mailbox, pinning) {
+        spawn_pinned(name, pinning.cpu(), move || match EventLoop::new(shard, pinning) {
             Err(error) => drop(report.send(Err(error))),
             Ok(event_loop) => {
                 drop(report.send(Ok(())));
-                event_loop.run()
+                on_paused(event_loop.run())
             }
         })?;
         Ok(Self(started))
@@ -71,10 +120,15 @@ struct EventLoop<S: Shard> {
 }
 
 impl<S: Shard> EventLoop<S> {
-    fn new(shard: S, mailbox: Mailbox<S::Mail>, pinning: Pinning) -> Result<Self, StartError> {
+    fn new(
+        PausedShard { shard, network, mailbox }: PausedShard<S>,
+        pinning: Pinning,
+    ) -> Result<Self, StartError> {
+        let mut io = SocketNetwork::new(backend::open()?, mailbox.wake_socket.clone())?;
+        io.resume(network);
         Ok(Self {
             shard,
-            io: SocketNetwork::new(backend::open()?, mailbox.wake_socket.clone())?,
+            io,
             mailbox,
             busy_poll: BusyPoll::new(pinning.owns_core()),
             load: ShardLoad::of(thread::current().name().unwrap_or_default()),
@@ -83,11 +137,28 @@ impl<S: Shard> EventLoop<S> {
         })
     }
 
-    fn run(mut self) -> ! {
+    fn run(mut self) -> PausedShard<S> {
+        let mut pause_due = None;
         loop {
-            let deadline = self.turn();
+            let mut deadline = self.turn();
+            if self.shard.wants_pause() {
+                let due = *pause_due.get_or_insert(self.io.now + HANDSHAKE_WAIT);
+                if due <= self.io.now || !self.io.has_handshakes() {
+                    return self.pause();
+                }
+                deadline = deadline.into_iter().chain([due]).min();
+            }
             self.wait(deadline);
         }
+    }
+
+    fn pause(mut self) -> PausedShard<S> {
+        // A turn may adopt a connection, and so start to receive again.
+        while self.io.is_receiving() {
+            self.io.stop_receiving(&mut self.events);
+            self.turn();
+        }
+        PausedShard { shard: self.shard, network: self.io.into_paused(), mailbox: self.mailbox }
     }
 
     /// Sends what the turn has queued, and returns when there is an event or mail, or at the deadline.

@@ -12,6 +12,7 @@ use httparse::Status;
 use hyper::header::{CONNECTION, CONTENT_LENGTH, EXPECT, HeaderName, TRANSFER_ENCODING};
 use hyper::{Method, Request, Response, StatusCode, Version};
 use kaon_schema::Inbox;
+use serde::{Deserialize, Serialize};
 
 pub(super) const HEAD_BYTES: usize = 16 << 10;
 const MAX_HEADERS: usize = 64;
@@ -21,19 +22,19 @@ const ANONYMOUS_BODY_BYTES: usize = 64 << 10;
 /// Why a request can't be read. The connection then ends.
 pub(super) type BadRequest = (StatusCode, String);
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 enum ParseState {
     #[default]
     Head,
     /// With how many bytes are left of the body or of its chunk.
-    Body(Box<Request<Vec<u8>>>, Framing, usize),
+    Body(#[serde(with = "saved_request")] Box<Request<Vec<u8>>>, Framing, usize),
     /// The next request waits until this one is answered.
     Answering,
     Closing,
 }
 
 /// What follows the bytes that are left.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 enum Framing {
     /// Nothing: the body ends there.
     Whole,
@@ -45,7 +46,7 @@ enum Framing {
 }
 
 /// One connection's requests.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct HttpCodec {
     state: ParseState,
     max_body_bytes: usize,
@@ -226,6 +227,35 @@ fn check_size(bytes: u64, max: usize) -> Result<(), BadRequest> {
 
 fn bad(why: impl std::fmt::Display) -> BadRequest {
     (StatusCode::BAD_REQUEST, format!("this is no HTTP request: {why}"))
+}
+
+/// Saves a request whose body has come in part.
+mod saved_request {
+    use serde::{Deserializer, Serializer};
+
+    use super::*;
+
+    #[derive(Serialize, Deserialize)]
+    struct SavedRequest {
+        method: String,
+        uri: String,
+        headers: Vec<(String, Vec<u8>)>,
+        body: Vec<u8>,
+    }
+
+    pub fn serialize<S: Serializer>(request: &Request<Vec<u8>>, out: S) -> Result<S::Ok, S::Error> {
+        let headers =
+            request.headers().iter().map(|(name, value)| (name.to_string(), value.as_bytes().into()));
+        let (method, uri) = (request.method().to_string(), request.uri().to_string());
+        SavedRequest { method, uri, headers: headers.collect(), body: request.body().clone() }.serialize(out)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Box<Request<Vec<u8>>>, D::Error> {
+        let SavedRequest { method, uri, headers, body } = SavedRequest::deserialize(input)?;
+        let request = Request::builder().method(&*method).uri(uri);
+        let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value));
+        request.body(body).map(Box::new).map_err(serde::de::Error::custom)
+    }
 }
 
 #[cfg(test)]

@@ -123,6 +123,11 @@ impl<M> Sender<M> {
         self.batch.push(mail);
     }
 
+    /// Whether all that was pushed has been sent.
+    pub fn is_flushed(&self) -> bool {
+        self.batch.is_empty()
+    }
+
     /// Sends the batch. If the mailbox is full, keeps it and says when to try again.
     #[must_use]
     pub fn flush(&mut self, now: Instant) -> Option<Instant> {
@@ -168,6 +173,13 @@ impl<M> Sender<M> {
     }
 }
 
+/// One that drops all mail.
+impl<M> Default for Sender<M> {
+    fn default() -> Self {
+        Self::to_thread().0
+    }
+}
+
 impl<M> Clone for Sender<M> {
     fn clone(&self) -> Self {
         Self { channel: self.channel.clone(), waker: self.waker.clone(), batch: Vec::new() }
@@ -207,6 +219,11 @@ impl<M> ShardSenders<M> {
         }
     }
 
+    /// As [`Sender::is_flushed`], for each.
+    pub fn are_flushed(&self) -> bool {
+        self.0.iter().all(Sender::is_flushed)
+    }
+
     /// As [`Sender::flush`], for each.
     #[must_use]
     pub fn flush(&mut self, now: Instant) -> Option<Instant> {
@@ -224,6 +241,13 @@ impl<M> ShardSenders<M> {
 impl<M> FromIterator<Sender<M>> for ShardSenders<M> {
     fn from_iter<I: IntoIterator<Item = Sender<M>>>(senders: I) -> Self {
         Self(senders.into_iter().collect())
+    }
+}
+
+/// For no shard.
+impl<M> Default for ShardSenders<M> {
+    fn default() -> Self {
+        Self(Vec::new())
     }
 }
 

@@ -9,7 +9,7 @@ pub(crate) mod backend;
 #[cfg(feature = "shards")]
 mod buffer_pool;
 #[cfg(feature = "shards")]
-mod connections;
+pub(crate) mod connections;
 #[cfg(feature = "shards")]
 pub(crate) mod event_loop;
 #[cfg(feature = "shards")]

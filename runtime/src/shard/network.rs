@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use hyper::{Request, Response};
 use kaon_schema::Message;
+use serde::{Deserialize, Serialize};
 
 use crate::net::wire::LinkError;
 use crate::process::descriptors::ConnectionPurpose;
 
 /// One connection of one shard. Never used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnId(pub u64);
 
 /// A new connection on its way to a shard, in whatever form that shard's [`Network`] takes. For sockets it is a
@@ -73,6 +74,11 @@ pub trait Shard: 'static {
 
     /// Acts on what the turn brought and on the time, and says when it next needs a turn.
     fn end_turn(&mut self, io: &mut Io) -> Option<Instant>;
+
+    /// Whether its thread is to end, and give it back as a [`PausedShard`](crate::PausedShard).
+    fn wants_pause(&self) -> bool {
+        false
+    }
 }
 
 /// What a shard can do during a turn. A call that names a closed connection does nothing.

@@ -3,19 +3,26 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::{self, AtomicU64, Ordering};
 
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, ProtFlags};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::rings::{HEADER_WORDS, Words};
+use crate::saved::{As, Descriptor};
 
 /// 256 KiB for each ring.
 const WORDS: usize = HEADER_WORDS + 2 * (32 << 10);
 const BYTES: usize = WORDS * size_of::<u64>();
 
 /// One mapping of the file. Other processes write to it at any time, so it is only ever seen as atomics.
-pub struct SharedMemory(NonNull<[AtomicU64; WORDS]>);
+pub struct SharedMemory {
+    words: NonNull<[AtomicU64; WORDS]>,
+    /// Only a mapping that has its file can be [saved](crate::saved).
+    file: Option<Arc<OwnedFd>>,
+}
 
 #[allow(unsafe_code)]
 // SAFETY: it owns its mapping, which holds only atomics.
@@ -41,14 +48,24 @@ impl SharedMemory {
         // SAFETY: the kernel picks the address, so no other mapping is replaced.
         let start =
             unsafe { rustix::mm::mmap(std::ptr::null_mut(), BYTES, access, MapFlags::SHARED, file, 0) }?;
-        Ok(Self(NonNull::new(start.cast()).expect("the kernel maps nothing at address 0")))
+        Ok(Self {
+            words: NonNull::new(start.cast()).expect("the kernel maps nothing at address 0"),
+            file: None,
+        })
+    }
+
+    /// The same, for a mapping that may have to be saved.
+    pub fn map_savable(file: Arc<OwnedFd>) -> io::Result<Self> {
+        let mut memory = Self::map(&file)?;
+        memory.file = Some(file);
+        Ok(memory)
     }
 
     #[inline]
     #[allow(unsafe_code)]
     fn word(&self, at: usize) -> &AtomicU64 {
         // SAFETY: the mapping is page-aligned, has this size for as long as `self` lives, and any bits are an atomic.
-        unsafe { &self.0.as_ref()[at] }
+        unsafe { &self.words.as_ref()[at] }
     }
 }
 
@@ -84,11 +101,25 @@ impl Words for SharedMemory {
     }
 }
 
+impl Serialize for SharedMemory {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let file =
+            self.file.as_ref().ok_or_else(|| serde::ser::Error::custom("the rings' file was not kept"))?;
+        As::<Descriptor>::serialize(file, out)
+    }
+}
+
+impl<'de> Deserialize<'de> for SharedMemory {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        Self::map_savable(As::<Descriptor>::deserialize(input)?).map_err(serde::de::Error::custom)
+    }
+}
+
 impl Drop for SharedMemory {
     #[allow(unsafe_code)]
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and nothing borrows from it any more.
-        let _ = unsafe { rustix::mm::munmap(self.0.as_ptr().cast(), BYTES) };
+        let _ = unsafe { rustix::mm::munmap(self.words.as_ptr().cast(), BYTES) };
     }
 }
 

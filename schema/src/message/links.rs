@@ -70,6 +70,7 @@ links! {
     AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, SurvivingTasks, Instances, LogPiece, Tunnel }
 
     /// From an agent's shard to its launcher.
+    #[derive(serde::Serialize, serde::Deserialize)]
     AgentToLauncher {
         Resize, Assign, Tasks, TakeBack, Kill, Evict, Window, StreamData, RunCheck, ImageRoot, TaskEnvironment,
     }
@@ -86,6 +87,7 @@ links! {
     ExecutorToAgent { Ready, Retire, Reports, Returned, Fetch, Piece, Partial, Wake, Paused }
 
     /// From a client or an executor to an agent's store, which answers with [`ValueFiles`].
+    #[derive(serde::Serialize, serde::Deserialize)]
     ToStore { ReadValues, CreateValues, SealValues }
 }
 

@@ -1,10 +1,12 @@
-//! A large job or a graph of calls, while its daemons are killed and stopped and their links are cut.
+//! A large job or a graph of calls, while its daemons are killed, stopped and reloaded, and their links are cut.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kaon_client::detached::{Jobs, Results};
 use kaon_client::{CallOptions, JobId, Options, TaskState};
+use kaon_testbed::images::{Image, Layer};
+use kaon_testbed::mesos::{self, Scheduler};
 use kaon_testbed::{Cluster, Etcd, Process, wait_until};
 use rustix::process::Signal;
 
@@ -94,10 +96,15 @@ fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
             )),
         }
         faults += 1;
-        std::thread::sleep(Duration::from_millis(rng.u64(500..4000)));
+        // The first reloads fall into the recovery.
+        for _ in 0..4 {
+            daemons[rng.usize(masters..hosts.len())].process.signal(Signal::HUP);
+            std::thread::sleep(Duration::from_millis(rng.u64(100..1000)));
+        }
     }
     assert!(faults >= 4, "the jobs ended after {faults} faults");
     assert!(daemons.iter_mut().all(|daemon| daemon.process.status().is_none()), "a daemon has exited");
+    wait_until("a reload", || daemons.iter().any(|daemon| daemon.process.log().contains("reloaded as")));
 
     let mut marks = BTreeMap::<(u64, u64), Vec<u32>>::new();
     for line in scratch.lines("marks") {
@@ -141,7 +148,7 @@ fn run_in_chaos(hosts: &[Host], mut etcd: Option<Etcd>, tasks: u64) {
     assert!(marks.is_empty());
 }
 
-/// A graph of large values grows at random, and an actor counts, while the other agents fail.
+/// A graph of large values grows at random, and an actor counts, while its agent reloads and the others fail.
 #[test]
 fn every_value_is_right_and_an_actor_loses_no_call() {
     let (mut rng, mut cluster) = (seeded(), cluster(&[]));
@@ -174,7 +181,9 @@ fn every_value_is_right_and_an_actor_loses_no_call() {
         let (value, wanted) = &live[rng.usize(..live.len())];
         assert_eq!(values::read(value), *wanted);
         let name = names[rng.usize(..2)];
-        match round % 3 {
+        cluster.agents["steady"].signal(Signal::HUP);
+        match round % 4 {
+            3 => cluster.agents[name].signal(Signal::HUP),
             0 => start(&mut cluster, name),
             1 => pause(&cluster.agents[name], Duration::from_millis(rng.u64(..300))),
             _ => cluster
@@ -188,6 +197,67 @@ fn every_value_is_right_and_an_actor_loses_no_call() {
     drop((live, actor, pool));
     let is_empty = |agent: &Process| values::stored_files(agent.pid(), scratch.file("").as_ref()) == [0, 0];
     wait_until("the stores to empty", || cluster.agents.values().all(is_empty));
+}
+
+/// Nothing may be lost or repeated at all, since nothing fails.
+#[test]
+fn every_kind_of_work_goes_on_together_through_reloads() {
+    let Some(image) = Layer::busybox().filter(|_| !lacks_root()).map(|it| Image::new().layer(it)) else {
+        return;
+    };
+    let mut cluster = Cluster::start(KAON, &["--shards", "2", "--mesos", "127.0.0.1:0"]);
+    cluster.add_agent("a", &["--cpus", "8", "--shards", "2", "--store-size", "1MiB"]);
+    cluster.add_agent("b", &["--cpus", "8", "--store-size", "1MiB"]);
+    import(&cluster, &image, APP);
+    let (cluster, scratch, sleep) = (&cluster, &Scratch::new(), Sleep::new());
+    start_in_container(cluster, "true", &format!("--wait --instances 4 --health-timeout 1m -- {sleep}"))
+        .finish()
+        .exits(0);
+    let noting = |name: &str| format!("echo {{index}} >> {}; echo {{index}}", scratch.file(name));
+    scratch.write("main.py", "import sys\nprint(sys.argv[1])\n");
+    let commands = |flags: &str, command: &[&str], count: u64| {
+        let ran = on(cluster, &format!("-j 2 --count {count} {flags}"), command).finish();
+        assert_eq!(ran.exits(0).numbers(), Vec::from_iter(0..count));
+    };
+    let kinds: [&(dyn Fn() + Sync); 7] = [
+        &|| commands("--shell", &[&noting("attached")], 1000),
+        &|| commands("--shell --direct", &[&noting("direct")], 1000),
+        &|| commands(&format!("--image {APP}"), &["echo", "{index}"], 100),
+        &|| commands("--warm", &["python3", &scratch.file("main.py"), "{index}"], 100),
+        &|| {
+            let job = submitted(cluster, "-j 2 --count 1000 --shell", &[&noting("detached")]);
+            about(cluster, &format!("wait {job}")).exits(0);
+        },
+        &|| {
+            let mut job = values::job();
+            job.spec.max_running = Some(3);
+            let pool = cluster.client().into_pool(&job).unwrap();
+            let (actor, mut sum) =
+                (pool.actor("accumulate 0", &[]).unwrap(), pool.submit("sum 0", &[]).unwrap());
+            for count in 1..200 {
+                sum = pool.submit("sum 1", &[&sum]).unwrap();
+                assert_eq!([&sum, &actor.call("accumulate 1", &[]).unwrap()].map(values::read), [count; 2]);
+            }
+        },
+        &|| {
+            let mut scheduler = Scheduler::start(cluster, serde_json::json!({}));
+            for index in 0..30 {
+                let offer = scheduler.offer();
+                let script = noting("mesos").replace("{index}", &index.to_string());
+                scheduler.launch(&offer, &[mesos::script(&offer, &index.to_string(), &script)], 0.0);
+                assert_eq!(scheduler.end()["state"], "TASK_FINISHED");
+            }
+        },
+    ];
+    cluster.while_reloading(|| std::thread::scope(|scope| kinds.map(|kind| _ = scope.spawn(kind))));
+    for (name, count) in [("attached", 1000), ("direct", 1000), ("detached", 1000), ("mesos", 30)] {
+        assert_eq!(sh(&format!("cat {}", scratch.file(name))).numbers(), Vec::from_iter(0..count), "{name}");
+    }
+    let service = about(cluster, "service status web --json").json().remove(0);
+    assert!(
+        service["members"].as_array().unwrap().iter().all(|it| it["restarts"] == 0) && sleep.running() == 4
+    );
+    crate::reload::assert_undisturbed(cluster);
 }
 
 fn seeded() -> fastrand::Rng {

@@ -16,4 +16,4 @@ mod scheduling;
 mod security;
 mod sharing;
 mod users;
-mod values;
+pub mod values;

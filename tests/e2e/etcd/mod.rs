@@ -5,6 +5,7 @@ mod compaction;
 mod failover;
 mod library;
 mod limits;
+mod reloads;
 mod transfer;
 
 use kaon_testbed::{Cluster, Etcd, Process};

@@ -7,6 +7,7 @@ mod failures;
 mod marathon;
 mod monitoring;
 mod offers;
+mod reloads;
 mod tasks;
 
 use kaon_testbed::Cluster;

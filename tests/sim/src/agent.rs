@@ -1,4 +1,4 @@
-//! A real agent from its start to its exit, with models of the threads that dial the master and supervise launchers.
+//! A real agent from its start to its exit, and through its reloads, with models of the threads that dial the master and supervise launchers.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use kaon_agent::{AgentEvent, AgentShard, DialRequest, PRIMARY_SHARD, RetirementPolicy, WorkerSenders};
-use kaon_runtime::{ConnId, Leadership, NewConnection, Sender, ShardSenders};
+use kaon_runtime::{ConnId, Leadership, NewConnection, Sender, ShardSenders, saved};
 use kaon_schema::message::{Attach, Join};
 use kaon_schema::{Message, MilliCpus, MilliItems, Resources, SharedItemId};
 
@@ -27,7 +27,10 @@ pub struct SimAgent {
     number: usize,
     join: Join,
     shards: Vec<DrivenShard<AgentShard>>,
+    /// Every launcher that it has started, by its number. One that has ended is absent.
     pub launchers: Vec<Option<ModelLauncher>>,
+    /// The number of each shard's launcher, unless that has yet to be started.
+    current_launchers: Vec<Option<u32>>,
     post: ShardSenders<AgentEvent>,
     requests: Receiver<Vec<DialRequest>>,
     /// What each connection that the dialer has is for.
@@ -64,12 +67,13 @@ impl SimAgent {
             let delay = net.delay(100);
             net.wake(SimNode::Dialer(number), delay, wake);
         }
-        let launchers = shards.iter().map(|_| None).collect();
+        let current_launchers = vec![None; shards.len()];
         Self {
             number,
             join,
             shards,
-            launchers,
+            launchers: Vec::new(),
+            current_launchers,
             post,
             requests,
             dialing: BTreeMap::new(),
@@ -131,21 +135,69 @@ impl SimAgent {
         self.shards.iter_mut().for_each(|shard| shard.check_mail(net));
     }
 
-    pub fn retire(&mut self, net: &mut Net) {
+    fn set_retirement_policy(&mut self) {
         let has_retired = self.has_retired.clone();
         let on_retired = Box::new(move || has_retired.store(true, Ordering::Relaxed));
         self.post
             .to(PRIMARY_SHARD)
-            .push(AgentEvent::SetRetirementPolicy(RetirementPolicy::default(), on_retired));
+            .send_blocking(AgentEvent::SetRetirementPolicy(RetirementPolicy::default(), on_retired));
+    }
+
+    pub fn retire(&mut self, net: &mut Net) {
+        self.set_retirement_policy();
         self.post.to(PRIMARY_SHARD).send_blocking(AgentEvent::Retire);
         self.shards[PRIMARY_SHARD as usize].check_mail(net);
     }
 
-    pub fn kill_launcher(&mut self, shard: u32, truth: &mut Truth, net: &mut Net) {
-        if let Some(launcher) = self.launchers.get_mut(shard as usize).and_then(Option::take) {
+    /// Its shards go on from their saved state, and its dialer and its launchers' supervisors start anew.
+    pub fn reload(&mut self, net: &mut Net) {
+        // A real one waits for the answer to its join.
+        if self.dialing.values().any(|request| matches!(request, DialRequest::Rejoin { .. })) {
+            return;
+        }
+        while self
+            .shards
+            .iter_mut()
+            .fold(false, |is_busy, it| it.take_mail(net) | !it.shard.is_settled() | is_busy)
+        {}
+        self.has_retired.store(false, Ordering::Relaxed);
+        net.kill(|node| node == SimNode::Dialer(self.number));
+        self.dialing.clear();
+        let dialer;
+        (dialer, self.requests) = Sender::to_thread();
+        for (at, driven) in (0..).zip(&mut self.shards) {
+            let bytes = saved::encode(&driven.shard).expect("a settled shard can be saved");
+            driven.shard = saved::decode(&bytes).expect("it reads its own state");
+            driven.shard.connect(self.post.clone(), WorkerSenders::new(dialer.clone()), net.instant());
+            self.current_launchers[at as usize] = None;
+            let delay = net.delay(100);
+            net.wake(SimNode::AgentShard(self.number, at), Duration::ZERO, 0);
+            net.wake(SimNode::Dialer(self.number), delay, at.into());
+        }
+        let primary = &self.shards[PRIMARY_SHARD as usize].shard;
+        if primary.joined().is_none() {
+            self.join = primary.next_join(self.join.clone());
+            net.wake(SimNode::Dialer(self.number), Duration::ZERO, JOIN);
+        }
+        self.set_retirement_policy();
+    }
+
+    pub fn kill_any_launcher(&mut self, truth: &mut Truth, net: &mut Net) {
+        let living =
+            Vec::from_iter((0..).zip(&self.launchers).filter_map(|(at, it)| it.as_ref().map(|_| at)));
+        if let Some(number) = net.rng.choice(living) {
+            self.kill_launcher(number, truth, net);
+        }
+    }
+
+    fn kill_launcher(&mut self, number: u32, truth: &mut Truth, net: &mut Net) {
+        if let Some(launcher) = self.launchers[number as usize].take() {
             launcher.die(truth, net);
-            net.kill(|node| node == SimNode::Launcher(self.number, shard));
-            net.wake(SimNode::Dialer(self.number), Duration::from_millis(100), shard.into());
+            net.kill(|node| node == SimNode::Launcher(self.number, number));
+        }
+        if let Some(shard) = self.current_launchers.iter().position(|&it| it == Some(number)) {
+            self.current_launchers[shard] = None;
+            net.wake(SimNode::Dialer(self.number), Duration::from_millis(100), shard as u64);
         }
     }
 
@@ -159,12 +211,15 @@ impl SimAgent {
     ) {
         match (node, event) {
             (SimNode::AgentShard(_, shard), event) => self.shards[shard as usize].on_event(event, false, net),
-            (SimNode::Launcher(_, shard), event) => {
-                let launcher = self.launchers[shard as usize].as_mut().expect("it lives");
+            (SimNode::Launcher(_, number), event) => {
+                let launcher = self.launchers[number as usize].as_mut().expect("it lives");
                 if matches!(event, SimEvent::Closed(conn) if conn == launcher.conn) {
-                    self.kill_launcher(shard, truth, net);
+                    self.kill_launcher(number, truth, net);
                 } else {
                     launcher.on_event(event, truth, net);
+                    let SimNode::AgentShard(_, shard) = launcher.shard else {
+                        unreachable!("it serves a shard")
+                    };
                     for conn in launcher.dialed.drain(..) {
                         self.post.to(shard).send_blocking(AgentEvent::Connected(NewConnection::new(conn)));
                     }
@@ -177,10 +232,15 @@ impl SimAgent {
                 net,
             ),
             (_, SimEvent::Wake(shard)) => {
-                let (shard, node) = (shard as u32, SimNode::Launcher(self.number, shard as u32));
+                let (shard, number) = (shard as u32, self.launchers.len() as u32);
+                let node = SimNode::Launcher(self.number, number);
+                self.current_launchers[shard as usize] = Some(number);
                 let [its_own, shards] = net.connect(node, SimNode::AgentShard(self.number, shard));
-                self.launchers[shard as usize] =
-                    Some(ModelLauncher::new(node, SimNode::AgentShard(self.number, shard), its_own));
+                self.launchers.push(Some(ModelLauncher::new(
+                    node,
+                    SimNode::AgentShard(self.number, shard),
+                    its_own,
+                )));
                 self.post.to(shard).send_blocking(AgentEvent::Launcher(NewConnection::new(shards)));
             }
             (_, SimEvent::Frame(conn, frame)) => {
@@ -210,7 +270,7 @@ impl SimAgent {
                 kaon_schema::home_shard(&self.join.name)
             }
             DialRequest::Attach { holder, .. } => holder,
-            DialRequest::Readers(_) | DialRequest::Masters(_) => return,
+            DialRequest::Masters(_) => return,
         };
         match master {
             Some(master) => {
@@ -247,7 +307,7 @@ impl SimAgent {
     fn on_failed(&mut self, request: DialRequest, net: &mut Net) {
         match request {
             DialRequest::Rejoin { .. } => net.wake(SimNode::Dialer(self.number), AGENT_TIMEOUT / 10, JOIN),
-            DialRequest::Readers(_) | DialRequest::Masters(_) => {}
+            DialRequest::Masters(_) => {}
             DialRequest::Attach { session, .. } => {
                 self.post.to(PRIMARY_SHARD).send_blocking(AgentEvent::Broken(session, "no answer".into()))
             }

@@ -38,7 +38,7 @@ enum ProcessKind {
 
 pub struct ModelLauncher {
     node: SimNode,
-    shard: SimNode,
+    pub shard: SimNode,
     pub conn: ConnId,
     queues: Queues,
     leases: BTreeMap<LeaseId, ModelLease>,

@@ -16,6 +16,7 @@ pub enum SimNode {
     Allocator(u32),
     StoreWorker(u32),
     AgentShard(usize, u32),
+    /// An agent counts its launchers as it starts them.
     Launcher(usize, u32),
     Dialer(usize),
     Client(usize),

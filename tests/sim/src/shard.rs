@@ -58,7 +58,7 @@ impl Network for SimTurn {
 
 pub struct DrivenShard<S: Shard> {
     node: SimNode,
-    shard: S,
+    pub shard: S,
     mailbox: Receiver<Vec<S::Mail>>,
     mail: Vec<S::Mail>,
     /// What has come and has not been handled, which is how turns come to have batches.
@@ -88,6 +88,15 @@ impl<S: Shard> DrivenShard<S> {
             let delay = net.delay(5);
             net.wake(self.node, delay, 0);
         }
+    }
+
+    /// Takes a turn with its mail alone, as a paused shard does. Returns whether it had any.
+    pub fn take_mail(&mut self, net: &mut Net) -> bool {
+        self.mail.extend(self.mailbox.try_iter().flatten());
+        let (has_mail, unread) = (!self.mail.is_empty(), std::mem::take(&mut self.events));
+        self.turn(net);
+        self.events = unread;
+        has_mail
     }
 
     /// A shard that is stalled only collects the event.

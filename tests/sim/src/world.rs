@@ -41,6 +41,7 @@ enum SimFault {
     FailDisk,
     ResetClientLinks,
     RetireAgent,
+    ReloadAgent,
     ResetAgentLink,
     PartitionAgent,
     KillAgent,
@@ -52,7 +53,7 @@ enum SimFault {
 }
 
 /// One that is here twice is twice as likely.
-const FAULTS: [SimFault; 15] = {
+const FAULTS: [SimFault; 18] = {
     use SimFault::*;
     [
         CutOffLeader,
@@ -62,6 +63,9 @@ const FAULTS: [SimFault; 15] = {
         FailDisk,
         ResetClientLinks,
         RetireAgent,
+        ReloadAgent,
+        ReloadAgent,
+        ReloadAgent,
         ResetAgentLink,
         PartitionAgent,
         KillAgent,
@@ -73,7 +77,7 @@ const FAULTS: [SimFault; 15] = {
     ]
 };
 /// This many, from the first, may cost no task anything.
-const GENTLE_FAULTS: usize = 7;
+const GENTLE_FAULTS: usize = 10;
 
 /// What a seed did.
 #[derive(Debug, PartialEq, Eq)]
@@ -347,9 +351,8 @@ impl SimWorld {
                 }
             }
             (SimFault::KillAgent, _, Some(_)) => self.kill_agent(at),
-            (SimFault::KillLauncher, _, Some(agent)) => {
-                agent.kill_launcher(net.rng.u32(..2), &mut truth.borrow_mut(), net)
-            }
+            (SimFault::KillLauncher, _, Some(agent)) => agent.kill_any_launcher(&mut truth.borrow_mut(), net),
+            (SimFault::ReloadAgent, _, Some(agent)) => agent.reload(net),
             (SimFault::StopAgent, _, Some(agent)) => agent.stop(net),
             (SimFault::CrashProcesses, _, Some(agent)) => {
                 for launcher in agent.launchers.iter_mut().flatten() {

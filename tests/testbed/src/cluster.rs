@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::AtomicBool;
+use std::sync::mpsc::RecvTimeoutError;
 use std::time::Duration;
 
 use kaon_client::{AgentState, Client};
@@ -12,6 +13,8 @@ use kaon_runtime::Access;
 use tempfile::TempDir;
 
 use crate::{Process, Scraper, TestUser, wait_until};
+
+const RELOAD_PAUSE: Duration = Duration::from_millis(30);
 
 /// A cluster. All of its connections use TLS, as between hosts, unless it is told to [stay local](Self::stay_local).
 pub struct Cluster {
@@ -160,6 +163,23 @@ impl Cluster {
         let agent = Process::spawn(command.stdin(Stdio::null()));
         agent.wait_for_log(" joined ");
         self.agents.insert(name.to_owned(), agent);
+    }
+
+    /// Does `work` while the agents reload, one after another, again and again.
+    pub fn while_reloading<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (is_working, work_ended) = std::sync::mpsc::channel::<()>();
+        std::thread::scope(|scope| {
+            scope.spawn(move || {
+                for agent in self.agents.values().cycle() {
+                    agent.reload().expect("the agent reloads");
+                    if work_ended.recv_timeout(RELOAD_PAUSE) == Err(RecvTimeoutError::Disconnected) {
+                        return;
+                    }
+                }
+            });
+            let _is_working = is_working;
+            work()
+        })
     }
 
     /// Joins agents that report success without spawning anything. They end with this start of the master.

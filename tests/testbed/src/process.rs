@@ -58,6 +58,21 @@ impl Process {
             .expect("it is this process's child");
     }
 
+    /// Has an agent reload, and waits for the outcome. The error is the line that says why it couldn't.
+    #[track_caller]
+    pub fn reload(&self) -> Result<(), String> {
+        let before = self.log().len();
+        self.signal(Signal::HUP);
+        wait_for("an agent to reload", || {
+            let log = self.log();
+            let lines = log[before..].split_inclusive('\n').filter(|line| line.ends_with('\n'));
+            lines.into_iter().find_map(|line| match line {
+                _ if line.contains("reloaded as kaon") => Some(Ok(())),
+                _ => line.contains("can't reload").then(|| Err(line.to_owned())),
+            })
+        })
+    }
+
     /// How it ended, if it has.
     pub fn status(&mut self) -> Option<ExitStatus> {
         self.child.try_wait().expect("it is this process's child")

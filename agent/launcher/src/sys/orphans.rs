@@ -58,9 +58,20 @@ impl Orphans {
                 ))
             })?;
         let mut orphans = Self { children, known: FxHashMap::default(), text: Vec::new() };
-        let spared = Orphan { due: Instant::now(), is_idle: false };
-        orphans.known = orphans.list().into_iter().map(|pid| (pid, spared)).collect();
+        let present = orphans.list();
+        orphans.spare_only(present.into_iter().map(Pid::as_raw_pid));
         Ok(orphans)
+    }
+
+    /// Spares these children, in place of those that it has spared or killed so far.
+    pub fn spare_only(&mut self, pids: impl Iterator<Item = i32>) {
+        let spared = Orphan { due: Instant::now(), is_idle: false };
+        self.known = pids.filter_map(Pid::from_raw).map(|pid| (pid, spared)).collect();
+    }
+
+    /// The children that it has spared or killed.
+    pub fn known(&self) -> Vec<i32> {
+        self.known.keys().map(|pid| pid.as_raw_pid()).collect()
     }
 
     /// Kills every orphan with its descendants, but for those in the `spared` process groups. `on_found` is called first,

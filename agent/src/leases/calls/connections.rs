@@ -9,9 +9,11 @@ use kaon_runtime::{ConnId, Io, LinkError};
 use kaon_schema::LeaseId;
 use kaon_schema::message::{Task, Tasks};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use super::ExecutorId;
 
+#[derive(Serialize, Deserialize)]
 enum DialBack {
     /// The executor has yet to connect and show this token.
     Awaited(String),
@@ -19,7 +21,7 @@ enum DialBack {
 }
 
 /// One connection for each executor.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct DialBacks {
     by_id: FxHashMap<ExecutorId, DialBack>,
     by_token: HashMap<String, ExecutorId>,
@@ -67,6 +69,7 @@ impl DialBacks {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub(in crate::leases) struct ExecutorConnections {
     /// What an executor needs to dial this shard, apart from its token.
     address: String,

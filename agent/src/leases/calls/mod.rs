@@ -13,6 +13,7 @@ use kaon_schema::message::{
     Assign, ExecutorToAgent, Fetch, HolderToAgent, Kill, LauncherToAgent, Piece, PieceTaken, Resize,
 };
 use kaon_schema::{LeaseId, Outcome, limits};
+use serde::{Deserialize, Serialize};
 
 pub(super) use self::connections::ExecutorConnections;
 use self::pool::ExecutorPool;
@@ -20,12 +21,13 @@ use super::effect::{Forward, dropped, unexpected};
 use super::output::OutputFlow;
 
 /// An executor, among all those of a shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct ExecutorId {
     pub lease: LeaseId,
     pub number: u64,
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct CallLease {
     pub pool: ExecutorPool,
     /// What the executors print.

@@ -3,9 +3,12 @@
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Descriptor, Monotonic, Same};
 use kaon_runtime::shm::{RingMonitor, RunningCall, SharedMemory, monotonic_ns};
+use serde::{Deserialize, Serialize};
 
 use crate::leases::effect::Descriptors;
 
@@ -22,23 +25,31 @@ pub(super) enum TimeoutCheck {
     },
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct ExecutorRings {
-    file: OwnedFd,
+    #[serde(with = "As::<Descriptor>")]
+    file: Arc<OwnedFd>,
     monitor: RingMonitor,
     /// The call that ran at the last check, and when it began by this agent's own clock.
+    #[serde(with = "As::<Option<(Same, Monotonic)>>")]
     last_seen: Option<(RunningCall, Instant)>,
     counted: u64,
 }
 
 impl ExecutorRings {
     pub fn new() -> io::Result<Self> {
-        let file = SharedMemory::new_file()?;
-        Ok(Self { monitor: RingMonitor::new(SharedMemory::map(&file)?), file, last_seen: None, counted: 0 })
+        let file = Arc::new(SharedMemory::new_file()?);
+        Ok(Self {
+            monitor: RingMonitor::new(SharedMemory::map_savable(file.clone())?),
+            file,
+            last_seen: None,
+            counted: 0,
+        })
     }
 
     /// For when this agent writes the calls: its own mapping, and what the executor gets.
     pub fn for_relay(&self) -> io::Result<(SharedMemory, Descriptors)> {
-        Ok((SharedMemory::map(&self.file)?, Descriptors(vec![self.file.try_clone()?])))
+        Ok((SharedMemory::map_savable(self.file.clone())?, Descriptors(vec![self.file.try_clone()?])))
     }
 
     /// For when the client writes them: what it gets, and what the executor gets.

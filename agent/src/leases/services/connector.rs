@@ -11,6 +11,7 @@ use kaon_launcher::orphans::threads_of;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, netlink};
+use serde::{Deserialize, Serialize};
 
 /// Listeners that share a port by `SO_REUSEPORT` each get the connections from some source ports. This many are tried.
 const MAX_SOURCES: usize = 128;
@@ -22,7 +23,7 @@ const TCP_LISTEN: u8 = 10;
 const LOOPBACK_INDEX: u32 = 1;
 
 /// The process that an instance began as. All of its other processes descend from it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct FirstProcess {
     pub pid: u32,
     pub uid: u32,

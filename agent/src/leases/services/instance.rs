@@ -2,8 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_schema::message::{self, Health, InstanceState, RunCheck, Watch};
-use kaon_schema::{Report, Supervision};
+use kaon_schema::{CheckKind, Report, Supervision};
+use serde::{Deserialize, Serialize};
 
 use super::connector::FirstProcess;
 
@@ -16,8 +18,10 @@ const FIRST_TRY: Duration = Duration::from_millis(100);
 const EARLY_INTERVAL: Duration = Duration::from_millis(500);
 const MESSAGE_CHARS: usize = 240;
 
+#[derive(Serialize, Deserialize)]
 struct CheckState {
     /// When it is tried next. Absent while a try is under way.
+    #[serde(with = "As::<Option<Monotonic>>")]
     due: Option<Instant>,
     has_passed: bool,
     failures: u32,
@@ -25,16 +29,19 @@ struct CheckState {
     failure: String,
 }
 
+#[derive(Serialize, Deserialize)]
 enum InstancePhase {
     /// The launcher has yet to spawn it.
     Launching,
     Up {
+        #[serde(with = "As::<Monotonic>")]
         since: Instant,
         checks: Vec<CheckState>,
     },
     /// It is being killed, for its health or on request, and will start again.
     Failing,
     Backoff {
+        #[serde(with = "As::<Monotonic>")]
         until: Instant,
     },
     Stopping,
@@ -46,6 +53,7 @@ pub(super) enum DueAction {
     Check(RunCheck),
 }
 
+#[derive(Serialize, Deserialize)]
 pub(super) struct SupervisedInstance {
     /// What the master is told.
     pub status: message::Instance,
@@ -115,6 +123,16 @@ impl SupervisedInstance {
             self.phase = InstancePhase::Up { since: now, checks: checks.collect() };
             self.process = FirstProcess { pid: watch.pid, uid: watch.uid };
             self.status.ports.clone_from(&watch.ports);
+        }
+    }
+
+    /// Makes the TCP and HTTP checks that were under way due again.
+    pub fn on_probes_lost(&mut self, supervision: &Supervision, now: Instant) {
+        let InstancePhase::Up { checks, .. } = &mut self.phase else { return };
+        for (check, rule) in checks.iter_mut().zip(&supervision.checks) {
+            if rule.kind != CheckKind::Command {
+                check.due.get_or_insert(now);
+            }
         }
     }
 

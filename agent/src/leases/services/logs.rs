@@ -16,7 +16,7 @@ use kaon_runtime::Sender;
 use kaon_schema::message::{LogPiece, ReadLog, Window};
 use kaon_schema::{JobId, LeaseId, Stream, limits};
 
-use crate::mailbox::AgentEvent;
+use crate::mailbox::{AgentEvent, FlushMarker};
 
 const FILE_BYTES: u64 = 4 << 20;
 const FILES: usize = 4;
@@ -46,6 +46,7 @@ pub(crate) enum LogRequest {
     Read(ReadLog),
     /// Deletes the old logs of all indexes but these.
     Sweep(Vec<(JobId, u64)>),
+    Flush(FlushMarker),
 }
 
 /// A log's newest file, and the offsets of its start and its end.
@@ -76,6 +77,9 @@ impl LogWriter {
                 Err(RecvTimeoutError::Disconnected) => return,
             };
             for request in batch {
+                if let LogRequest::Flush(_) = request {
+                    primary_shard.flush_blocking();
+                }
                 if let Some(answer) = self.handle(request) {
                     primary_shard.push(answer);
                 }
@@ -107,6 +111,7 @@ impl LogWriter {
                 };
                 Some(AgentEvent::LogPiece(piece))
             }
+            LogRequest::Flush(_marker) => None,
             LogRequest::Sweep(present) => {
                 self.sweep(&present, RETENTION);
                 None

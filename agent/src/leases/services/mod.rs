@@ -16,11 +16,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use kaon_runtime::LinkError;
+use kaon_runtime::saved::{As, Drained, Monotonic, Same};
 use kaon_schema::message::{
     Assign, Checked, EndRun, HolderToAgent, Instance, InstanceState, Instances, Kill, LauncherToAgent,
     Output, Returned, Task, Tasks,
 };
 use kaon_schema::{CheckKind, ClaimId, JobId, Outcome, Report, Stream, Supervision};
+use serde::{Deserialize, Serialize};
 
 use self::instance::{DueAction, SupervisedInstance};
 use self::logs::{LogName, LogRequest};
@@ -30,6 +32,7 @@ use super::effect::{Forward, LeaseEffect, unexpected};
 const INSTANCES_PER_FRAME: usize = 512;
 
 /// It has one version of one service for all its life. Its maps are by an instance's index.
+#[derive(Serialize, Deserialize)]
 pub(super) struct ServiceLease {
     assign: Assign,
     claim: ClaimId,
@@ -38,9 +41,11 @@ pub(super) struct ServiceLease {
     /// image again.
     must_assign: bool,
     instances: BTreeMap<u64, SupervisedInstance>,
+    #[serde(with = "As::<BTreeSet<(Monotonic, Same)>>")]
     deadlines: BTreeSet<(Instant, u64)>,
     /// The statuses that the master has yet to hear.
     unreported: BTreeMap<u64, Instance>,
+    #[serde(with = "As::<Drained>")]
     pub effects: Vec<LeaseEffect>,
 }
 
@@ -127,6 +132,13 @@ impl ServiceLease {
     pub fn on_new_master(&mut self) {
         self.unreported =
             self.instances.iter().map(|(&index, instance)| (index, instance.status.clone())).collect();
+    }
+
+    /// The prober has ended with a reload, and the checks that it was making with it.
+    pub fn on_probes_lost(&mut self, now: Instant) {
+        for index in Vec::from_iter(self.instances.keys().copied()) {
+            self.change(index, |instance, supervision| instance.on_probes_lost(supervision, now));
+        }
     }
 
     /// Does what is due, and says when more will be.

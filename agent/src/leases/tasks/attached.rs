@@ -5,12 +5,13 @@ use std::time::Instant;
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{HolderToAgent, LauncherToAgent};
+use serde::{Deserialize, Serialize};
 
 use super::check_inputs;
 use crate::leases::effect::Forward;
 use crate::leases::output::OutputFlow;
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(in crate::leases) struct TaskLease {
     pub output: OutputFlow,
 }

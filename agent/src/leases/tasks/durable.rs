@@ -4,10 +4,12 @@
 use kaon_runtime::LinkError;
 use kaon_schema::JobId;
 use kaon_schema::message::{HolderToAgent, LauncherToAgent};
+use serde::{Deserialize, Serialize};
 
 use super::{DurableOutbox, check_inputs};
 use crate::leases::effect::Forward;
 
+#[derive(Serialize, Deserialize)]
 pub(in crate::leases) struct DurableTaskLease {
     pub job: JobId,
 }

@@ -4,10 +4,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_schema::message::{
     Delivered, HolderToAgent, LauncherToAgent, StreamCredit, SurvivingTasks, Task, Tasks,
 };
 use kaon_schema::{JobId, LeaseId};
+use serde::{Deserialize, Serialize};
 
 use super::DurableOutbox;
 
@@ -15,7 +17,7 @@ use super::DurableOutbox;
 const MASTER_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// What one lease has of one job. It is bounded because the master gives credit only as fast as the client acknowledges.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 struct KeptLease {
     outbox: DurableOutbox,
     /// The last credit of each open stream, by its number, with where it would resume.
@@ -26,11 +28,12 @@ struct KeptLease {
     is_former: bool,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(in crate::leases) struct KeptRuns {
     /// By the job's key.
     leases: BTreeMap<(u64, LeaseId), KeptLease>,
     /// While there is no master: when all is given up.
+    #[serde(with = "As::<Option<Monotonic>>")]
     deadline: Option<Instant>,
 }
 

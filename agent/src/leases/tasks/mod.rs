@@ -4,6 +4,7 @@ mod attached;
 mod durable;
 mod kept;
 mod outbox;
+mod streams;
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{Reports, Tasks};
@@ -13,6 +14,7 @@ pub(super) use self::attached::TaskLease;
 pub(super) use self::durable::DurableTaskLease;
 pub(super) use self::kept::KeptRuns;
 pub(super) use self::outbox::DurableOutbox;
+pub(super) use self::streams::TaskDataStreams;
 use super::effect::dropped;
 
 /// A command's input must not be too long for an argument. The launcher, which has the template, checks the rest.

@@ -6,14 +6,16 @@ use std::collections::{BTreeMap, VecDeque};
 
 use kaon_schema::message::{Reports, Returned, SurvivingTasks, Task, Tasks};
 use kaon_schema::{JobId, LeaseId, Outcome, Report, limits};
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 struct AttemptKey {
     lease: LeaseId,
     index: u64,
     attempt: u32,
 }
 
+#[derive(Serialize, Deserialize)]
 struct UnstoredTask {
     job: JobId,
     input: Vec<u8>,
@@ -21,6 +23,7 @@ struct UnstoredTask {
     is_reported: bool,
 }
 
+#[derive(Serialize, Deserialize)]
 struct UnstoredFrame {
     frame: Vec<u8>,
     /// The attempts whose reports it holds.
@@ -28,7 +31,7 @@ struct UnstoredFrame {
 }
 
 /// It is bounded because the master sends tasks and credit only as fast as it stores.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(in crate::leases) struct DurableOutbox {
     tasks: BTreeMap<AttemptKey, UnstoredTask>,
     frames: VecDeque<UnstoredFrame>,

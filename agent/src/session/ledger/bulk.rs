@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use kaon_schema::message::{Account, Class, ResizeBulk};
 use kaon_schema::{ClaimId, Resources};
+use serde::{Deserialize, Serialize};
 
 use super::former::FormerHoldings;
 
+#[derive(Serialize, Deserialize)]
 struct BulkLease {
     class: Class,
     account: Account,
@@ -16,7 +18,7 @@ struct BulkLease {
 }
 
 /// What one bulk lease or several hold.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct BulkAmounts {
     /// What no task has taken.
     pub idle: Resources,
@@ -25,6 +27,7 @@ pub struct BulkAmounts {
 }
 
 /// What one task has taken, from a firm lease and from a revocable one. It must be given back.
+#[derive(Serialize, Deserialize)]
 pub struct BulkShare {
     claims: [ClaimId; 2],
     session: u64,
@@ -34,7 +37,7 @@ pub struct BulkShare {
 }
 
 /// An agent's bulk leases, by their claim.
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct BulkLeases {
     leases: BTreeMap<ClaimId, BulkLease>,
     session: u64,

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use kaon_schema::Resources;
 use kaon_schema::message::{Class, Holding};
+use serde::{Deserialize, Serialize};
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct FormerHoldings {
     all: BTreeMap<(String, Class), Resources>,
     /// Those that have shrunk since the master was told.

@@ -15,6 +15,7 @@ use kaon_schema::message::{
 };
 use kaon_schema::{LeaseId, MilliCpus, Resources, SharedItemId};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 pub use self::bulk::{BulkAmounts, BulkLeases, BulkShare};
 use self::former::FormerHoldings;
@@ -42,6 +43,7 @@ pub struct BulkShortage {
     pub held: BulkAmounts,
 }
 
+#[derive(Serialize, Deserialize)]
 struct LedgerEntry {
     user: String,
     holder: u32,
@@ -75,6 +77,7 @@ impl LedgerEntry {
 }
 
 /// What an agent has leased out, and what it has free.
+#[derive(Serialize, Deserialize)]
 pub struct Ledger {
     incarnation: u64,
     total: Resources,

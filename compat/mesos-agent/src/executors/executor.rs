@@ -9,15 +9,18 @@ use kaon_mesos::executor::{self, MesosExecutorCall, MesosExecutorEvent};
 use kaon_mesos::transport::{self, RecordIoBuffer};
 use kaon_mesos::tunnel::{FrameworkRecord, TaskProperties};
 use kaon_mesos::{MesosId, Raw};
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_runtime::{ConnId, HttpAnswer, Io};
 use kaon_schema::LeaseId;
 use kaon_schema::message::Started;
+use serde::{Deserialize, Serialize};
 
 use crate::processes::StatusChange;
 
 /// How long it has to subscribe, at its start and when its stream breaks.
 pub(crate) const SUBSCRIBE_TIME: Duration = Duration::from_secs(60);
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct CustomExecutor {
     pub framework: Arc<FrameworkRecord>,
     pub properties: Arc<TaskProperties>,
@@ -38,6 +41,7 @@ pub(crate) struct CustomExecutor {
     /// Once its process is gone.
     pub ending: Option<StatusChange>,
     /// When it is killed for not subscribing, or when its end is reported.
+    #[serde(with = "As::<Option<Monotonic>>")]
     pub deadline: Option<Instant>,
 }
 

@@ -1,4 +1,4 @@
-//! The port of the executor API. ExecutorApi send no credentials, so it is on loopback, is open only while one runs, and
+//! The port of the executor API. Executors send no credentials, so it is on loopback, is open only while one runs, and
 //! has the kernel say whose each connection is.
 
 use std::collections::BTreeSet;
@@ -9,7 +9,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use kaon_agent::AgentEvent;
 use kaon_launcher::orphans::threads_of;
-use kaon_runtime::{Link, NewConnection, Sender};
+use kaon_runtime::saved::{As, Descriptor};
+use kaon_runtime::{Link, NewConnection, PausableThread, PauseFlag, Sender};
+use serde::{Deserialize, Serialize};
 
 /// How many of an executor's processes are looked at.
 const MAX_PROCESSES: usize = 256;
@@ -21,6 +23,7 @@ pub(crate) struct ExecutorConnection {
 }
 
 /// The account at the other end of a connection.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct ExecutorPeer {
     uid: u32,
     /// The executors that root started, and that have become that account since.
@@ -34,23 +37,41 @@ impl ExecutorPeer {
     }
 }
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct ExecutorListener {
+    #[serde(with = "As::<Descriptor>")]
     listener: Arc<TcpListener>,
     pub address: SocketAddr,
     /// The processes of the executors that root started. Its lock is held only for a change or a copy.
     roots: Arc<Mutex<BTreeSet<u32>>>,
+    #[serde(skip)]
+    thread: Option<PausableThread<()>>,
 }
 
 impl ExecutorListener {
-    pub fn open(mut shard: Sender<AgentEvent>) -> io::Result<Self> {
+    pub fn open(shard: Sender<AgentEvent>) -> io::Result<Self> {
         let socket = Arc::new(TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?);
-        let listener =
-            Self { address: socket.local_addr()?, listener: socket.clone(), roots: Arc::default() };
-        let roots = listener.roots.clone();
-        let accept = move || {
-            for accepted in socket.incoming() {
-                let socket = match accepted {
-                    Ok(socket) => socket,
+        socket.set_nonblocking(true)?;
+        let mut listener =
+            Self { address: socket.local_addr()?, listener: socket, roots: Arc::default(), thread: None };
+        listener.resume(shard).map(|()| listener)
+    }
+
+    /// Ends its thread. New connections then wait in the kernel.
+    pub fn pause(&mut self) {
+        if let Some(thread) = self.thread.take() {
+            thread.pause();
+        }
+    }
+
+    /// Starts its thread.
+    pub fn resume(&mut self, mut shard: Sender<AgentEvent>) -> io::Result<()> {
+        let (socket, roots) = (self.listener.clone(), self.roots.clone());
+        let accept = move |pause: &PauseFlag| {
+            while pause.wait_for(&socket) {
+                let socket = match socket.accept() {
+                    Ok((socket, _)) => socket,
+                    Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
                     // The listener was shut down.
                     Err(error) if error.kind() == io::ErrorKind::InvalidInput => return,
                     Err(_) => {
@@ -71,7 +92,8 @@ impl ExecutorListener {
                 }
             }
         };
-        kaon_runtime::spawn_pinned("executors".into(), None, accept).map(|_| listener)
+        self.thread = Some(PausableThread::spawn("executors", accept)?);
+        Ok(())
     }
 
     /// Hears that an executor runs as root, and so may become any account, or that it has ended.
@@ -87,7 +109,7 @@ impl ExecutorListener {
 
 impl Drop for ExecutorListener {
     fn drop(&mut self) {
-        // On Linux this ends the listening, and the `accept` that waits.
+        // On Linux this ends the listening, and so the thread.
         let _ = rustix::net::shutdown(&*self.listener, rustix::net::Shutdown::Read);
     }
 }

@@ -14,9 +14,11 @@ use kaon_mesos::executor::{
 use kaon_mesos::transport::{self, MesosHttpError};
 use kaon_mesos::tunnel::{FrameworkKey, MesosAgentEvent};
 use kaon_mesos::{MesosId, MesosTaskState, StatusReason};
+use kaon_runtime::saved::{As, Monotonic, Same, Seq};
 use kaon_runtime::{ConnId, HttpAnswer, Io, Sender};
 use kaon_schema::message::Started;
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 pub(crate) use self::executor::CustomExecutor;
@@ -35,20 +37,24 @@ const MAX_NOTES: usize = 1024;
 /// The executor's id comes first, since a call doesn't say whose its framework is.
 type ExecutorName = (MesosId, FrameworkKey);
 
+#[derive(Serialize, Deserialize)]
 pub(crate) struct ExecutorApi {
+    #[serde(with = "As::<Seq<(Same, Same)>>")]
     pub all: BTreeMap<ExecutorName, CustomExecutor>,
     /// Those that may have events to send, or a new deadline.
     changed: BTreeSet<ExecutorName>,
+    #[serde(with = "As::<BTreeSet<(Monotonic, Same)>>")]
     deadlines: BTreeSet<(Instant, ExecutorName)>,
     listener: Option<ExecutorListener>,
     /// With the executor that has subscribed on it.
     connections: FxHashMap<ConnId, (ExecutorPeer, Option<ExecutorName>)>,
     hostname: String,
+    #[serde(skip)]
     shard: Sender<AgentEvent>,
 }
 
 impl ExecutorApi {
-    pub fn new(hostname: String, shard: Sender<AgentEvent>) -> Self {
+    pub fn new(hostname: String) -> Self {
         Self {
             all: BTreeMap::new(),
             changed: BTreeSet::new(),
@@ -56,7 +62,7 @@ impl ExecutorApi {
             listener: None,
             connections: FxHashMap::default(),
             hostname,
-            shard,
+            shard: Sender::default(),
         }
     }
 
@@ -64,6 +70,17 @@ impl ExecutorApi {
     pub fn address(&mut self) -> std::io::Result<std::net::SocketAddr> {
         let listener = self.listener.take().map_or_else(|| ExecutorListener::open(self.shard.clone()), Ok)?;
         Ok(self.listener.insert(listener).address)
+    }
+
+    pub fn pause(&mut self) {
+        if let Some(listener) = &mut self.listener {
+            listener.pause();
+        }
+    }
+
+    pub fn resume(&mut self, shard: &Sender<AgentEvent>) -> std::io::Result<()> {
+        self.shard = shard.clone();
+        self.listener.as_mut().map_or(Ok(()), |listener| listener.resume(shard.clone()))
     }
 
     pub fn add(&mut self, executor: CustomExecutor) {

@@ -84,7 +84,10 @@ impl UsagePublisher for MesosPages {
                 Some(MonitoringEvent::Counts(counts)) => self.counts = counts.clone(),
                 None => return,
             },
-            UsageEvent::LauncherStarted | UsageEvent::BatchCpus(_) => return,
+            UsageEvent::LauncherStarted
+            | UsageEvent::BatchCpus(_)
+            | UsageEvent::Flush(_)
+            | UsageEvent::Save(_) => return,
         }
         self.has_changed = true;
     }

@@ -2,9 +2,9 @@
 //! everything else at most once a second, so a short task costs nothing here.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use kaon_agent::extension::Ledger;
@@ -12,6 +12,7 @@ use kaon_agent::usage::UsageEvent;
 use kaon_mesos::MesosId;
 use kaon_schema::message::{Account, TaskEnvironment};
 use kaon_schema::{JobId, LeaseId};
+use serde::{Deserialize, Serialize};
 
 use super::MonitoringEvent;
 use super::pages::{AgentTaskCounts, FrameworkProcess, TaskDescription};
@@ -30,18 +31,22 @@ pub(crate) struct MesosView<'a> {
 }
 
 /// The scratch folder with the sandboxes of one generation and account.
+#[derive(Serialize, Deserialize)]
 struct SandboxFolder {
     generation: JobId,
     account: Account,
-    path: PathBuf,
+    path: OsString,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct UsageReporter {
     watched: BTreeSet<LeaseId>,
     folders: Vec<SandboxFolder>,
+    #[serde(skip)]
     last_report: Option<Instant>,
+    #[serde(skip)]
     last_counts: Option<AgentTaskCounts>,
+    #[serde(skip)]
     pub events: Vec<UsageEvent>,
 }
 
@@ -64,6 +69,12 @@ impl UsageReporter {
             self.watched.insert(lease);
             self.events.extend(self.describe(lease, view));
         }
+    }
+
+    /// For a publisher that knows nothing of the processes yet.
+    pub fn describe_all(&mut self, view: MesosView<'_>) {
+        self.events = self.watched.iter().filter_map(|&lease| self.describe(lease, view)).collect();
+        (self.last_report, self.last_counts) = (None, None);
     }
 
     pub fn on_unwatch(&mut self, lease: LeaseId) {
@@ -108,7 +119,7 @@ impl UsageReporter {
             .folders
             .iter()
             .find(|it| (it.generation, &it.account) == (sandbox.generation, &sandbox.account));
-        let directory = folder.map(|it| it.path.join(&sandbox.path)).unwrap_or_default();
+        let directory = folder.map(|it| Path::new(&it.path).join(&sandbox.path)).unwrap_or_default();
         let describe_task = |id: &MesosId| {
             let task = view.tasks.get(&owner.framework, id)?;
             Some(TaskDescription {

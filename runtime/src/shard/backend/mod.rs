@@ -63,8 +63,46 @@ pub(super) trait Backend {
         events: &mut Vec<Event>,
     );
 
+    /// Stops receiving from every socket, and leaves them open. What was received until then is added to `events`.
+    fn stop_receiving(&mut self, _events: &mut Vec<Event>) {}
+
+    /// Whether it may take bytes from some socket without being asked again.
+    fn is_receiving(&self) -> bool {
+        false
+    }
+
     /// The bytes of an [`Event::Received`] from the last exchange.
     fn bytes(&self, buffer: &FilledBuffer) -> &[u8];
+}
+
+/// The back end of a paused shard, which does no I/O.
+pub(super) struct NoBackend;
+
+impl Backend for NoBackend {
+    fn add(&mut self, _: ConnId, _: BorrowedFd<'_>) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn remove(&mut self, _: ConnId, _: BorrowedFd<'_>) {}
+
+    fn after_read(&mut self, _: ConnId, _: BorrowedFd<'_>) {}
+
+    fn watch_writable(&mut self, _: ConnId, _: BorrowedFd<'_>, _: bool) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn exchange(
+        &mut self,
+        _: &mut dyn Iterator<Item = Outgoing<'_>>,
+        _: Option<Duration>,
+        _: &mut Vec<Event>,
+    ) {
+        unreachable!("a paused shard doesn't wait")
+    }
+
+    fn bytes(&self, _: &FilledBuffer) -> &[u8] {
+        unreachable!("a paused shard receives nothing")
+    }
 }
 
 /// Makes a back end, which only the calling thread may use.

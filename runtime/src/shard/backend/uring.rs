@@ -20,7 +20,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use io_uring::squeue::{Entry, Flags};
-use io_uring::types::{Fd, SubmitArgs, Timespec};
+use io_uring::types::{CancelBuilder, Fd, SubmitArgs, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
 use rustix::net::{AddressFamily, Shutdown};
 
@@ -50,6 +50,8 @@ pub(super) struct Uring {
     ring: IoUring,
     buffers: ProvidedBuffers,
     wait_flags: EnterFlags,
+    /// How many multishot receives have yet to end.
+    receives: usize,
 }
 
 impl Uring {
@@ -73,7 +75,7 @@ impl Uring {
         // Otherwise the host's statistics count a sleeping shard as waiting for a disk.
         let wait_flags =
             if ring.params().is_feature_no_iowait() { EnterFlags::NO_IOWAIT } else { EnterFlags::empty() };
-        Ok(Self { ring, buffers, wait_flags })
+        Ok(Self { ring, buffers, wait_flags, receives: 0 })
     }
 
     /// Queues a request that points to no memory.
@@ -154,8 +156,11 @@ impl Uring {
         if let Some(id) = cqueue::buffer_select(flags) {
             events.push(Event::Received(conn, self.buffers.take(id, result.unwrap_or(0))));
         }
+        if cqueue::more(flags) {
+            return;
+        }
+        self.receives -= 1;
         match result {
-            _ if cqueue::more(flags) => {}
             Ok(_) | Err(libc::ENOBUFS | libc::ECANCELED | libc::EAGAIN | libc::EINTR) => {
                 events.push(Event::Readable(conn));
             }
@@ -183,6 +188,7 @@ impl Backend for Uring {
     }
 
     fn after_read(&mut self, conn: ConnId, socket: BorrowedFd<'_>) {
+        self.receives += 1;
         let receive = opcode::RecvMulti::new(Fd(socket.as_raw_fd()), provided_buffers::GROUP);
         self.push(&receive.build().user_data(user_data(conn, request::RECEIVE)));
     }
@@ -224,6 +230,20 @@ impl Backend for Uring {
                 break;
             }
         }
+    }
+
+    fn stop_receiving(&mut self, events: &mut Vec<Event>) {
+        self.buffers.give_back();
+        while self.is_receiving() {
+            let cancel = opcode::AsyncCancel2::new(CancelBuilder::any()).build();
+            self.push(&cancel.user_data(user_data(ConnId(0), request::CANCEL)));
+            self.enter(None);
+            self.collect(events);
+        }
+    }
+
+    fn is_receiving(&self) -> bool {
+        self.receives > 0
     }
 
     fn bytes(&self, buffer: &FilledBuffer) -> &[u8] {

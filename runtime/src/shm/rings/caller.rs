@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use serde::{Deserialize, Serialize};
+
 use super::*;
 
 /// How often taking calls back may lose a race against the executor before it gives up.
@@ -18,6 +20,7 @@ pub struct AnswerFrame {
 }
 
 /// It keeps a `T` for each call that has no answer yet.
+#[derive(Serialize, Deserialize)]
 pub struct CallerEnd<W, T> {
     words: W,
     calls_end: u64,

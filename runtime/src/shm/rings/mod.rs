@@ -9,7 +9,7 @@
 //! Each side says in the header when it sleeps, and the other then wakes it by some other means, such as a socket.
 //!
 //! Neither side trusts the other. Each keeps its own positions, checks those that it reads, and copies a frame before
-//! it looks at it. This folder depends on nothing, so that `tests/loom` can check its memory ordering.
+//! it looks at it. This folder depends only on serde, so that `tests/loom` can check its memory ordering.
 
 mod callee;
 mod caller;

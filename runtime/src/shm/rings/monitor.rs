@@ -2,10 +2,12 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use serde::{Deserialize, Serialize};
+
 use super::*;
 
 /// A call that runs, as its executor describes it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RunningCall {
     claimed: u64,
     /// Which of its items runs, if it has several.
@@ -15,6 +17,7 @@ pub struct RunningCall {
 }
 
 /// It is on no call's path.
+#[derive(Serialize, Deserialize)]
 pub struct RingMonitor<W>(W);
 
 impl<W: Words> RingMonitor<W> {

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use kaon_runtime::saved::{As, Monotonic};
 use kaon_schema::{Outcome, Report};
+use serde::{Deserialize, Serialize};
 
 use crate::leases::calls::rings::{ExecutorRings, TimeoutCheck};
 use crate::leases::credit::HolderCredit;
@@ -10,7 +12,7 @@ use crate::leases::credit::HolderCredit;
 /// How long an executor has to end once its socket is closed.
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum ExecutorState {
     /// It has not said that it is ready.
     #[default]
@@ -26,15 +28,17 @@ pub(super) enum ExecutorState {
     Dismissed,
 }
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct PooledExecutor {
     pub state: ExecutorState,
     pub rings: Option<ExecutorRings>,
     /// Whether it wants no further call.
     pub is_retiring: bool,
     /// When it is killed.
+    #[serde(with = "As::<Option<Monotonic>>")]
     pub deadline: Option<Instant>,
     /// When its rings are next checked for a call past its timeout.
+    #[serde(with = "As::<Option<Monotonic>>")]
     pub next_check: Option<Instant>,
     /// Set once it is being killed for a timeout, to the item of the call that ran too long.
     pub timed_out_item: Option<u32>,

@@ -13,11 +13,13 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use kaon_calls::{CallQueue, OutOfOrder, QueueEffect};
+use kaon_runtime::saved::{As, Drained, Monotonic};
 use kaon_runtime::{PollCost, SpinWait};
 use kaon_schema::message::{
     AgentToHolder, ExecutorEnd, Kill, Pause, Reports, Resume, Returned, Rings, Task, Wake,
 };
 use kaon_schema::{ClaimId, LeaseId, Outcome, Report};
+use serde::{Deserialize, Serialize};
 
 use self::executor::{ExecutorState, GRACE, PooledExecutor};
 use super::rings::ExecutorRings;
@@ -29,6 +31,7 @@ const COUNT_INTERVAL: Duration = Duration::from_secs(1);
 /// The longest that the shard polls for an answer that is about to come. Sleeping, and being woken for it, takes longer.
 const POLL_TIME: Duration = Duration::from_micros(10);
 
+#[derive(Serialize, Deserialize)]
 pub(in crate::leases) struct ExecutorPool {
     lease: LeaseId,
     slots: u32,
@@ -43,10 +46,13 @@ pub(in crate::leases) struct ExecutorPool {
     wanted: usize,
     executors: BTreeMap<u64, PooledExecutor>,
     next_executor: u64,
+    #[serde(with = "As::<Option<Monotonic>>")]
     next_count: Option<Instant>,
+    #[serde(skip)]
     spin_wait: SpinWait,
     /// Calls that were answered, for the lease table to add to its metrics.
     pub answered: u64,
+    #[serde(with = "As::<Drained>")]
     pub effects: Vec<LeaseEffect>,
 }
 
