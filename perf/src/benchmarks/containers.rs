@@ -27,13 +27,13 @@ use crate::{Settings, crowd};
 
 const IMAGE: &str = "127.0.0.1:1/perf";
 const REPEATS: usize = 200;
-const MOST: usize = 1000;
+pub(super) const MOST: usize = 1000;
 
 /// A cluster with an image, and containers that keep running.
-struct Yard {
+pub(super) struct Yard {
     /// Each container lives as long as its client.
     residents: Vec<Client>,
-    cluster: Cluster,
+    pub cluster: Cluster,
 }
 
 impl Yard {
@@ -45,7 +45,7 @@ impl Yard {
         ])
     }
 
-    fn new(kaon: &Path) -> Result<Self> {
+    pub fn new(kaon: &Path) -> Result<Self> {
         let (mut cluster, archive) = (Cluster::start(kaon, &[]), tempfile::NamedTempFile::new()?);
         cluster.stay_local();
         cluster.add_agent("a", &["--cpus", "32", "--mem", "256GiB"]);
@@ -72,7 +72,7 @@ impl Yard {
     }
 
     /// Returns once the agent's statistics have that many.
-    fn fill_to(&mut self, count: usize) -> Result<()> {
+    pub fn fill_to(&mut self, count: usize) -> Result<()> {
         (self.residents.len()..count).try_for_each(|_| self.add_resident().map(drop))?;
         let mut scraper = self.cluster.scraper("a");
         wait_until("every container's statistics", || {
@@ -119,7 +119,7 @@ pub(super) fn containers(kaon: &Path) -> Result<OneTask> {
     Ok(on_own_client(yard.cluster.client(), yard, one_container))
 }
 
-fn one_container(client: &mut Client) -> Result<()> {
+pub(super) fn one_container(client: &mut Client) -> Result<()> {
     one_container_with(client, Vec::new())
 }
 
@@ -133,7 +133,7 @@ fn one_container_with(client: &mut Client, volumes: Vec<Volume>) -> Result<()> {
 }
 
 /// Runs a benchmark on a crowded host, if this one can run containers.
-fn crowded(
+pub(super) fn crowded(
     report: &mut BenchmarkReport,
     benchmark: impl FnOnce(&mut BenchmarkReport) -> Result<()> + Send,
 ) -> Result<()> {

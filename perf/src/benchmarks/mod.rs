@@ -13,6 +13,7 @@ mod footprint;
 mod graphs;
 mod latency;
 mod mesos;
+mod reloads;
 mod revocable;
 mod scale;
 mod scripts;
@@ -179,6 +180,21 @@ pub const ALL: &[Benchmark] = &[
         name: "scrape",
         about: "an agent with 140 and with 1,000 containers, on a crowded host",
         run: containers::scrape,
+    },
+    Benchmark {
+        name: "reload",
+        about: "an agent's reload under 1,000 containers, on a crowded host",
+        run: reloads::containers,
+    },
+    Benchmark {
+        name: "reload-service",
+        about: "a service under load, across 100 reloads of its agent",
+        run: reloads::service,
+    },
+    Benchmark {
+        name: "reload-run",
+        about: "100,000 tasks of kaon run, with ten kills of the master and ten reloads",
+        run: reloads::run,
     },
     Benchmark {
         name: "revocable",
