@@ -58,7 +58,11 @@ impl AgentProcess {
         })
     }
 
-    pub fn age(&self) -> Duration {
+    /// The time since it first began to serve, which is now if it has never reloaded.
+    pub fn age(&mut self) -> Duration {
+        if self.reloads == 0 {
+            self.started = Instant::now();
+        }
         self.started.elapsed()
     }
 
@@ -66,8 +70,9 @@ impl AgentProcess {
     pub fn serve(&mut self, daemon: &mut Daemon, serving: &mut AgentDaemon) -> Result<(), Failure> {
         if self.reloads > 0 {
             self.say_reloaded();
+            notify("STATUS=");
         }
-        notify("READY=1\nSTATUS=");
+        daemon.say_ready();
         signal_mask::unblock();
         // A shell that exits may send its SIGHUP just before the terminal goes, so this is asked after a reload too.
         while !self.has_lost_terminal() {

@@ -241,11 +241,19 @@ fn every_kind_of_work_goes_on_together_through_reloads() {
         },
         &|| {
             let mut scheduler = Scheduler::start(cluster, serde_json::json!({}));
-            for index in 0..30 {
+            let mut index = 0;
+            while index < 30 {
                 let offer = scheduler.offer();
                 let script = noting("mesos").replace("{index}", &index.to_string());
                 scheduler.launch(&offer, &[mesos::script(&offer, &index.to_string(), &script)], 0.0);
-                assert_eq!(scheduler.end()["state"], "TASK_FINISHED");
+                // The other work leaves small offers, and has others rescinded.
+                match scheduler.end() {
+                    end if end["state"] == "TASK_FINISHED" => index += 1,
+                    end => assert!(
+                        end["source"] == "SOURCE_MASTER" && end["reason"] != "REASON_AGENT_REMOVED",
+                        "{end}"
+                    ),
+                }
             }
         },
     ];
