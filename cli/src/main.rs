@@ -7,6 +7,7 @@ mod commands;
 mod daemon;
 mod failure;
 mod flags;
+mod malloc;
 mod output;
 mod stdin;
 

@@ -252,6 +252,7 @@ pub fn try_reload() -> Result<u8, Failure> {
 
 /// The hidden subcommand that is an agent's launcher process.
 pub fn run_launcher() -> Result<u8, Failure> {
+    crate::malloc::keep_freed_memory();
     kaon_agent::launcher::run(kaon_mesos_agent::TASK_CONVENTIONS)
         .map_err(|error| Failure::cluster(format!("the launcher stopped: {error}")))?;
     Ok(status::SUCCESS)

@@ -1,9 +1,11 @@
 //! The process of an embedded cluster: a master and an agent that serve one client. The client's connection is this
 //! process's stdin, and the cluster ends when it closes.
 
+use std::io;
 use std::os::fd::AsFd;
-use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 use kaon_agent::{
@@ -28,9 +30,11 @@ const AGENT_TIMEOUT: Duration = Duration::from_secs(86_400);
 const OUTPUT_BYTES: u64 = 1 << 30;
 
 pub fn serve(cpus: Option<String>) -> Result<u8, Failure> {
+    crate::malloc::share_one_arena();
+    crate::malloc::keep_freed_memory();
     kaon_runtime::prepare_process();
     let _ = rustix::thread::set_name(c"kaon-cluster");
-    let stdin = std::io::stdin();
+    let stdin = io::stdin();
     let client = || stdin.as_fd().try_clone_to_owned().map(|socket| Link::local(socket, "the client"));
     // This directory is made only if a service writes a log, or a job sends files.
     let own_dir = TaskEnvironmentConfig::default()
@@ -69,17 +73,12 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
         gateway: None,
     };
     let state_dir = kaon_runtime::state::default_dir();
-    let (store, segment_store) = (Box::<MemoryStore>::default(), Box::<MemorySegmentStore>::default());
-    let master = Master::start(
-        UserPolicy::default(),
-        None,
-        &settings,
-        store,
-        segment_store,
-        state_dir.as_deref(),
-        &own_dir.join("parcels"),
-    );
-    let master = master.map_err(Failure::cluster)?.handle();
+    let starting =
+        start_master(settings, state_dir.clone(), own_dir.join("parcels")).map_err(Failure::cluster)?;
+    let master = Arc::new(OnceLock::<Mutex<MasterHandle>>::new());
+    let started = master.clone();
+    let accept =
+        move |shard, link| started.wait().lock().unwrap_or_else(PoisonError::into_inner).accept(shard, link);
     let milli_cpus = match cpus {
         Some(cpus) => cpus,
         None => kaon_agent::usable_cpus(CpuList::allowed().map_err(Failure::cluster)?.0.len()),
@@ -87,17 +86,15 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
     let inventory = Inventory::of_caller().map_err(Failure::usage)?;
     let resources =
         Resources { milli_cpus, mem_bytes: kaon_agent::usable_mem_bytes(), named: inventory.named };
-    let (mut accepting, endpoint) = (master.clone(), kaon_runtime::new_local_endpoint());
-    let accept = move |_, link| accepting.accept(0, link);
-    Acceptor::new(None, &socket).and_then(|acceptor| acceptor.spawn(accept)).map_err(Failure::cluster)?;
+    let (accept_client, endpoint) = (accept.clone(), kaon_runtime::new_local_endpoint());
+    let clients = Acceptor::new(None, &socket).map_err(Failure::cluster)?;
     let acceptor = Acceptor::new(None, &endpoint.socket).map_err(Failure::cluster)?;
     let master_endpoint = Endpoint { socket, ..endpoint.clone() };
     let join = Join { name: crate::commands::agent::host_name(), resources, endpoint, ..Join::default() };
-    let dialed = Mutex::new(master.clone());
     let dial = move |shard| {
         let greeted =
             Link::pair("the master", "the agent").map_err(LinkError::from).and_then(|(ours, theirs)| {
-                dialed.lock().unwrap_or_else(PoisonError::into_inner).accept(shard, theirs);
+                accept(shard, theirs);
                 ours.greet(&token)
             });
         greeted.map_err(|cause| DialError { address: "this process".into(), cause })
@@ -132,5 +129,29 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
         Arc::new(dial),
         on_refusal,
     );
-    Ok((master, agent.map_err(Failure::cluster)?))
+    let handle = starting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    master.get_or_init(|| Mutex::new(handle.clone()));
+    clients.spawn(move |_, link| accept_client(0, link)).map_err(Failure::cluster)?;
+    Ok((handle, agent.map_err(Failure::cluster)?))
+}
+
+/// Starts it on a thread, so that the agent and its launcher start meanwhile.
+fn start_master(
+    settings: MasterSettings,
+    state_dir: Option<PathBuf>,
+    bundles_dir: PathBuf,
+) -> io::Result<JoinHandle<Result<MasterHandle, Failure>>> {
+    std::thread::Builder::new().spawn(move || {
+        let (store, segment_store) = (Box::<MemoryStore>::default(), Box::<MemorySegmentStore>::default());
+        let master = Master::start(
+            UserPolicy::default(),
+            None,
+            &settings,
+            store,
+            segment_store,
+            state_dir.as_deref(),
+            &bundles_dir,
+        );
+        Ok(master.map_err(Failure::cluster)?.handle())
+    })
 }

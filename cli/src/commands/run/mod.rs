@@ -41,6 +41,7 @@ const MAX_AHEAD: u64 = 65_536;
 
 pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
     let started = Instant::now();
+    crate::malloc::keep_freed_memory();
     let options = args.options()?;
     let tracer = args.tracer()?;
     let done = args.successes()?;
