@@ -149,13 +149,13 @@ pub fn stream(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
         bench.subject("a task's output", format!("$KAON run --local -- {source} | wc -c"), GIB),
         bench.subject("a task's stdin", format!("{source} | $KAON run --local -- wc -c"), GIB),
         bench.subject(
-            "a task's output, relayed for --retries",
+            "a task's output, with --retries",
             format!("$KAON run --local --retries 1 -- {source} | wc -c"),
             GIB,
         ),
     ];
     let found = interleave(bench.rounds(), subjects, report)?;
-    for (what, samples) in &found[1..3] {
+    for (what, samples) in &found[1..] {
         report.ratio_target(
             &format!("{what} / a bare pipe"),
             samples.ratio_to(&found[0].1),
