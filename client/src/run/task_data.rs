@@ -27,8 +27,8 @@ pub(super) struct TaskDataSender {
 }
 
 enum DataSource {
-    /// With the directory that they are relative to.
-    Files(TaskFileNames, PathBuf),
+    /// With the directory that they are relative to, and the stamp of what each task with no result is being sent.
+    Files(TaskFileNames, PathBuf, BTreeMap<u64, u64>),
     Blocks(BlockReadAhead),
 }
 
@@ -49,7 +49,7 @@ struct OpenStream {
 
 impl TaskDataSender {
     pub fn of_files(names: TaskFileNames, dir: PathBuf) -> Self {
-        Self::new(DataSource::Files(names, dir))
+        Self::new(DataSource::Files(names, dir, BTreeMap::new()))
     }
 
     /// Also returns the permits for [`InputSender::start`].
@@ -102,6 +102,9 @@ impl TaskDataSender {
         if let Some(pipes) = &mut self.pipes {
             pipes.open.remove(&index);
         }
+        if let DataSource::Files(.., stamps) = &mut self.source {
+            stamps.remove(&index);
+        }
         if let DataSource::Blocks(read_ahead) = &mut self.source {
             read_ahead.started.remove(&index);
             read_ahead.allowed = read_ahead.allowed.saturating_sub(1);
@@ -152,13 +155,13 @@ impl DataSource {
     /// Also returns whether it is the last. A block that has a `pipe` goes there, and then its stream just ends. There
     /// is no piece until then.
     fn next_piece(
-        &self,
+        &mut self,
         stream: &mut OpenStream,
         pipe: Option<&mut BlockPipe>,
         inputs: Option<&InputSender>,
     ) -> Result<Option<(Vec<u8>, bool)>, String> {
         let (index, most) = (stream.credit.index, limits::PIECE_BYTES.min(stream.window.room() as usize));
-        let Self::Files(names, dir) = self else {
+        let Self::Files(names, dir, stamps) = self else {
             let block =
                 inputs.and_then(|inputs| inputs.blocks.get(&index)).ok_or("its client has no such block")?;
             if let Some(pipe) = pipe {
@@ -178,6 +181,9 @@ impl DataSource {
                 );
                 // A stream that was resumed starts where its agent is.
                 let mut to_skip = stream.window.sent() as usize;
+                if stamps.insert(index, packer.stamp()) != Some(packer.stamp()) && to_skip > 0 {
+                    return Err("its files changed while they were being sent".into());
+                }
                 while to_skip > 0 && !packer.has_ended() {
                     let piece = packer.next_piece(to_skip.min(limits::PIECE_BYTES));
                     to_skip -= piece.map_err(|error| error.to_string())?.len();

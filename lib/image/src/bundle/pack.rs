@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, btree_map};
 use std::fs::{self, File, Metadata};
+use std::hash::{DefaultHasher, Hash, Hasher as _};
 use std::io::{self, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -76,6 +77,7 @@ pub struct Packer {
     file: Option<(PathBuf, io::Take<File>, u64)>,
     keeps_modes: bool,
     has_last_block: bool,
+    stamp: u64,
 }
 
 impl Packer {
@@ -103,8 +105,18 @@ impl Packer {
     }
 
     fn new(members: BundleMembers, keeps_modes: bool) -> Self {
-        let (members, tar) = (members.into_iter(), Builder::new(Vec::new()));
-        Self { members, tar, file: None, keeps_modes, has_last_block: false }
+        let mut hasher = DefaultHasher::new();
+        for (name, source) in &members {
+            let file = source.as_ref().map(|(_, found)| found).filter(|found| !found.is_dir());
+            (name, file.map(|it| (it.ino(), it.len(), it.ctime(), it.ctime_nsec()))).hash(&mut hasher);
+        }
+        let (members, tar, stamp) = (members.into_iter(), Builder::new(Vec::new()), hasher.finish());
+        Self { members, tar, file: None, keeps_modes, has_last_block: false, stamp }
+    }
+
+    /// A later packer of the same paths has another stamp if any of their files has changed.
+    pub fn stamp(&self) -> u64 {
+        self.stamp
     }
 
     /// Whether the whole tar has been taken.
@@ -282,6 +294,18 @@ mod tests {
                 prop_assert_eq!(fs::read(to.path().join(name)).unwrap(), content(bytes));
             }
         }
+    }
+
+    #[test]
+    fn the_stamp_changes_with_a_file_even_at_the_same_size() {
+        let dir = tempfile::tempdir().unwrap();
+        let stamp = || Packer::of_sent(dir.path(), &["a".into()]).unwrap().stamp();
+        fs::write(dir.path().join("a"), "old").unwrap();
+        let first = stamp();
+        assert_eq!(stamp(), first);
+        fs::write(dir.path().join("b"), "new").unwrap();
+        fs::rename(dir.path().join("b"), dir.path().join("a")).unwrap();
+        assert_ne!(stamp(), first);
     }
 
     #[test]
