@@ -26,7 +26,6 @@ use kaon_schema::{Chunk, JobId, Message, Range, Row, limits};
 
 use self::block_pipes::BlockPipes;
 use self::input_sender::{InputSender, ReadInput};
-use self::outage::Outage;
 pub use self::rest::Rest;
 use self::returns::ReturnReceiver;
 use self::scheduler::RunScheduler;
@@ -100,7 +99,8 @@ pub struct Run<'a> {
     is_canceled: bool,
     /// For the next event.
     notice: Option<String>,
-    resumptions: u32,
+    /// Those that [`Self::keep_up`] has taken.
+    kept_events: VecDeque<Event>,
     has_ended: bool,
 }
 
@@ -132,7 +132,7 @@ impl<'a> Run<'a> {
         job.inheritance().add_to(template, client.is_embedded());
         let is_single = job.tasks.total() == Some(1);
         template.has_wide_windows = is_single && !client.is_embedded();
-        // With retries, the output of every attempt is wanted. Without, what a later attempt repeats has to be dropped.
+        // A task that may run again without retries must be relayed, so that its reader can drop what it repeats.
         let may_hand_over = is_single
             && (runs_once || job.retries > 0)
             && client.is_embedded()
@@ -176,7 +176,7 @@ impl<'a> Run<'a> {
             is_held: false,
             is_canceled: false,
             notice: None,
-            resumptions: 0,
+            kept_events: VecDeque::new(),
             has_ended: false,
         };
         if let Tasks::Inputs(inputs) = job.tasks {
@@ -246,19 +246,20 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// How often a later master has taken over the job.
-    pub fn resumptions(&self) -> u32 {
-        self.resumptions
-    }
-
-    /// Moves the job to the master that has [resumed](Self::resumptions) another run of the same cluster. A master waits only
-    /// 30 s for a job's client, and a run that nobody [waits](Self::wait) on doesn't notice that it has lost its own.
-    pub fn follow_new_master(&mut self) -> Result<(), Error> {
-        if self.scheduler.record.is_none() || self.has_ended {
-            return Ok(());
+    /// Serves the master without waiting, and keeps the events for later. Call it often on a run whose events are not being
+    /// taken: its tasks may need an answer to start, and a new master waits only 30 s for a job's client.
+    ///
+    /// It gives no credit, so what it keeps is bounded.
+    pub fn keep_up(&mut self) -> Result<(), Error> {
+        if !self.has_ended {
+            self.exchange(Some(Instant::now()))?;
         }
-        self.scheduler.outage = Some(Outage::of("another has taken over".into()));
-        self.try_to_resume(None)
+        // By the time it was read, the outage would be over.
+        self.notice = None;
+        while let Some(event) = self.new_event()? {
+            self.kept_events.push_back(event);
+        }
+        Ok(())
     }
 
     /// Waits for the next event. There is none after [`Event::Ended`].
@@ -273,6 +274,10 @@ impl<'a> Run<'a> {
 
     /// The next event that has arrived already.
     pub fn ready_event(&mut self) -> Result<Option<Event>, Error> {
+        self.kept_events.pop_front().map_or_else(|| self.new_event(), |event| Ok(Some(event)))
+    }
+
+    fn new_event(&mut self) -> Result<Option<Event>, Error> {
         loop {
             if let Some(result) = self.results.pop_front() {
                 self.taken_bytes += result.report.window_bytes();
@@ -303,12 +308,17 @@ impl<'a> Run<'a> {
     }
 
     /// Sleeps until more events may be [ready](Self::ready_event), or until the deadline.
-    pub fn wait(&mut self, mut deadline: Option<Instant>) -> Result<(), Error> {
+    pub fn wait(&mut self, deadline: Option<Instant>) -> Result<(), Error> {
+        if self.scheduler.outage.is_none() && self.taken_bytes >= limits::JOB_WINDOW_BYTES / 4 {
+            self.send_credit();
+        }
+        self.exchange(deadline)
+    }
+
+    /// Sends what is due, and reads what comes by the deadline.
+    fn exchange(&mut self, mut deadline: Option<Instant>) -> Result<(), Error> {
         if self.scheduler.outage.is_some() {
             return self.try_to_resume(deadline);
-        }
-        if self.taken_bytes >= limits::JOB_WINDOW_BYTES / 4 {
-            self.send_credit();
         }
         if let Some((remote, mailbox)) = &self.mailbox {
             if remote.wants_cancel.swap(false, Ordering::AcqRel) {
@@ -353,7 +363,6 @@ impl<'a> Run<'a> {
         if !self.scheduler.try_to_resume(self.allowed_tasks(), self.input_sender.as_ref(), deadline)? {
             return Ok(());
         }
-        self.resumptions += 1;
         self.taken_bytes = 0;
         if let Some(stdin) = &mut self.stdin {
             stdin.is_suspended = true;

@@ -24,7 +24,7 @@ impl Outage {
         if client.connector.is_worth_redialing(&error) { Ok(Self::of(words)) } else { Err(error) }
     }
 
-    pub fn of(cause: String) -> Self {
+    fn of(cause: String) -> Self {
         let now = Instant::now();
         Self { since: now, next_dial: now, cause }
     }

@@ -175,6 +175,15 @@ fn each_agents_job_moves_to_the_new_master() {
 }
 
 #[test]
+fn each_agents_task_starts_at_once_even_if_it_may_run_only_once() {
+    let (cluster, scratch) = (cluster(&[1, 1, 1]), Scratch::new());
+    let run = on(&cluster, "--each-agent --at-most-once --shell", &[&marking(&scratch)]).start();
+    wait_until("all to run", || scratch.lines("marks").len() == 3);
+    scratch.create("go");
+    assert_eq!(run.finish().exits(0).stdout.matches("ends").count(), 3);
+}
+
+#[test]
 fn a_librarys_client_runs_its_next_job_on_the_new_master() {
     let (mut cluster, scratch) = (cluster(&[1]), Scratch::new());
     let mut client = cluster.client();

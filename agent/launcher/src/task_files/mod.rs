@@ -121,7 +121,7 @@ impl TaskFiles {
         let (sender, mailbox) = Mailbox::new()?;
         epoll::add(poller, &mailbox, EventData::new_u64(TOKEN), EventFlags::IN)?;
         Ok(Self {
-            writers: BlockingPool::new("kaon-files", MAX_THREADS, MAX_QUEUED),
+            writers: BlockingPool::new("kaon-unpack", MAX_THREADS, MAX_QUEUED),
             pool: Rc::new(BlockingPool::new("kaon-files", MAX_THREADS, MAX_QUEUED)),
             sender,
             mailbox,

@@ -3,7 +3,7 @@
 use std::io::IsTerminal;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use kaon_client::{
     AgentInfo, Client, Event, JobId, Obstacle, Options, Outcome, Remote, Resources, Rest, Run, TaskResult,
@@ -24,6 +24,9 @@ use crate::flags::task::JobShape;
 use crate::output::sink::escape_control;
 use crate::output::tag::Tagger;
 use crate::output::trace::Tracer;
+
+/// How often the jobs whose output is not due yet are served.
+const KEEP_UP_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct RunFollower {
     pub name: Option<String>,
@@ -96,7 +99,7 @@ impl RunFollower {
         agent: Option<&str>,
         later: &mut [(Run<'_>, Option<String>)],
     ) -> Result<Option<Rest>, Failure> {
-        let printed_before = self.printer.printed;
+        let (printed_before, mut keep_up_due) = (self.printer.printed, None::<Instant>);
         self.given_up = None;
         loop {
             while let Some(event) = run.ready_event().map_err(|error| self.connection_failure(error))? {
@@ -107,7 +110,7 @@ impl RunFollower {
                             self.is_tagged.then(|| Tagger::new(None, chunk.index, input().as_deref()));
                         self.printer.on_lines(&chunk, tagger)?
                     }
-                    // The attempt before it has probably failed for that reason.
+                    // With no reader, the last attempt has probably died of SIGPIPE, and so would this one.
                     Event::Output(chunk)
                         if run.uses_stdout_pipe() && chunk.attempt > 1 && has_reader_left() =>
                     {
@@ -141,13 +144,15 @@ impl RunFollower {
             }
             run.advance(self.printer.printed - printed_before);
             run.hold(self.printer.writer.is_behind());
-            let resumptions = run.resumptions();
-            run.wait(self.next_tick).map_err(|error| self.connection_failure(error))?;
-            if run.resumptions() > resumptions {
+            let now = (!later.is_empty()).then(Instant::now);
+            if let Some(now) = now.filter(|&now| keep_up_due.is_none_or(|due| due <= now)) {
+                keep_up_due = Some(now + KEEP_UP_PAUSE);
                 for (other, _) in &mut *later {
-                    other.follow_new_master().map_err(|error| self.connection_failure(error))?;
+                    other.keep_up().map_err(|error| self.connection_failure(error))?;
                 }
             }
+            run.wait(self.next_tick.into_iter().chain(keep_up_due).min())
+                .map_err(|error| self.connection_failure(error))?;
         }
     }
 
