@@ -30,7 +30,7 @@ pub use kaon_launcher::inventory::{DeviceList, Inventory, ResourceOffer};
 
 pub use crate::daemon::{
     Agent, AgentConfig, AgentDaemon, AgentHost, AgentHostConfig, AgentPorts, AgentServeError, AgentSetup,
-    AgentState, IsolationMode, StateFile, UnstartedAgent, usable_cpus, usable_mem_bytes,
+    AgentState, IsolationMode, ReloadFailure, SavedState, UnstartedAgent, usable_cpus, usable_mem_bytes,
 };
 pub use crate::mailbox::{AgentEvent, PRIMARY_SHARD, RetirementPolicy};
 pub use crate::provision::{Dial, ImageConfig, TaskEnvironmentConfig};

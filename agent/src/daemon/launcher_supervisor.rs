@@ -19,7 +19,7 @@ use kaon_runtime::{Link, NewConnection, Sender};
 use rustix::process::{Pid, WaitOptions};
 use serde::{Deserialize, Serialize};
 
-use super::state_file::RELOAD_VARIABLE;
+use super::saved_state::RELOAD_VARIABLE;
 use crate::mailbox::AgentEvent;
 
 const RESTART_PAUSE: Duration = Duration::from_millis(100);

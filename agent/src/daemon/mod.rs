@@ -3,10 +3,10 @@
 mod capacity;
 mod launcher_supervisor;
 mod reload;
+mod saved_state;
 mod serve;
 mod stale_processes;
 mod state;
-mod state_file;
 
 use std::io;
 use std::path::PathBuf;
@@ -26,11 +26,12 @@ use kaon_schema::message::Join;
 
 pub use self::capacity::{usable_cpus, usable_mem_bytes};
 use self::launcher_supervisor::LauncherSupervisor;
+pub use self::reload::ReloadFailure;
+pub use self::saved_state::SavedState;
 pub use self::serve::{
     AgentConfig, AgentDaemon, AgentHostConfig, AgentServeError, IsolationMode, UnstartedAgent,
 };
 pub use self::state::{AgentHost, AgentPorts, AgentState};
-pub use self::state_file::StateFile;
 use crate::extension::AgentFacts;
 use crate::leases::services::logs::LogWriter;
 use crate::leases::services::prober;

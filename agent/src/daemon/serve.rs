@@ -1,4 +1,4 @@
-//! An agent as a daemon: its state directory, its access file and its HTTP port.
+//! An agent as a daemon: its state directory, its access file and its ports, and what a reload saves of those.
 
 use std::ffi::OsString;
 use std::io;
@@ -6,7 +6,7 @@ use std::net::TcpListener;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use kaon_launcher::cgroups::{CgroupTree, NoCgroups};
 use kaon_launcher::inventory::DeviceList;
@@ -21,7 +21,10 @@ use kaon_schema::message::{Endpoint, Join, Masters};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Agent, AgentHost, AgentPorts, AgentSetup, AgentState, StateFile, stale_processes, state_file};
+use super::{
+    Agent, AgentHost, AgentPorts, AgentSetup, AgentState, ReloadFailure, SavedState, saved_state,
+    stale_processes,
+};
 use crate::extension::{NewExtension, RestoreExtension};
 use crate::provision::{ImageConfig, TaskEnvironmentConfig};
 
@@ -109,7 +112,7 @@ struct DaemonState {
     masters: Masters,
 }
 
-/// What a [`StateFile`] has. `C` is the caller's own.
+/// What a [`SavedState`] has. `C` is the caller's own.
 #[derive(Serialize, Deserialize)]
 struct SavedDaemon<A, C> {
     agent: A,
@@ -126,23 +129,21 @@ pub struct AgentDaemon {
 }
 
 impl AgentDaemon {
-    /// Pauses the agent, and gives `exec` its state, with the caller's own. If that returns, the agent goes on as it was,
-    /// and the result says why the reload failed. After an error it can't go on.
+    /// Pauses the agent, and gives `exec` its state, with the caller's own, and the time by which it must have executed
+    /// the new binary or returned.
     pub fn reload(
         &mut self,
         caller: &impl Serialize,
-        exec: impl FnOnce(&StateFile) -> io::Error,
-    ) -> Result<io::Error, StartError> {
-        let failed = self.agent.reload(|agent| {
+        exec: impl FnOnce(&SavedState, Instant) -> io::Error,
+    ) -> ReloadFailure {
+        DescriptorsToPass::begin();
+        self.agent.reload(|agent, deadline| {
             let daemon = DaemonState { masters: self.leader_discovery.masters(), ..self.state.clone() };
-            match StateFile::new(&SavedDaemon { agent, daemon, caller }) {
-                Ok(file) => exec(&file),
+            match SavedState::new(&SavedDaemon { agent, daemon, caller }) {
+                Ok(state) => exec(&state, deadline),
                 Err(error) => io::Error::other(format!("can't save its state: {error}")),
             }
-        });
-        // The reload may have failed with its extension saved, and the rest not.
-        drop(DescriptorsToPass::take());
-        failed
+        })
     }
 
     /// Its access file.
@@ -158,14 +159,14 @@ impl AgentDaemon {
 
 /// What an agent keeps between starts.
 #[derive(Serialize, Deserialize)]
-struct AgentStateFile {
+struct IdentityFile {
     identity: u64,
     incarnation: u64,
     /// For direct clients, and for HTTP on an address other than loopback.
     tls: TlsIdentity,
 }
 
-impl AgentStateFile {
+impl IdentityFile {
     /// Reads the file or makes it, and durably raises the incarnation.
     fn begin_incarnation(path: &Path) -> Result<Self, FileError> {
         let mut stored = match state::read(path) {
@@ -210,7 +211,7 @@ impl UnstartedAgent {
         let access = Access::load(&access_path)?;
         let lock = state::lock(&state_dir, &format!("agent-{name}.lock"))?;
         let path = state_dir.join(format!("agent-{name}.toml"));
-        let AgentStateFile { identity, incarnation, tls } = AgentStateFile::begin_incarnation(&path)?;
+        let IdentityFile { identity, incarnation, tls } = IdentityFile::begin_incarnation(&path)?;
         stale_processes::kill_stale_and_mark(identity);
         let server = tls.server().map_err(|error| state::FileFault::Invalid(error.to_string()).at(&path))?;
         let cant_accept =
@@ -277,13 +278,13 @@ impl UnstartedAgent {
 
     /// The agent that this process was before it executed this binary, if it was one, with the caller's own state.
     pub fn inherit<C: DeserializeOwned>(extension: RestoreExtension) -> io::Result<Option<(Self, C)>> {
-        let saved = state_file::inherit(|saved: &mut SavedDaemon<_, C>| saved.restore(extension))?;
+        let saved = saved_state::inherit(|saved: &mut SavedDaemon<_, C>| saved.restore(extension))?;
         Ok(saved.map(|SavedDaemon { agent, daemon, caller }| (Self { agent, daemon }, caller)))
     }
 
-    /// Whether this binary could inherit the [bytes](StateFile::bytes) of another process's state.
+    /// Whether this binary could inherit the [bytes](SavedState::bytes) of another process's state.
     pub fn try_out<C: DeserializeOwned>(bytes: &[u8], extension: RestoreExtension) -> io::Result<()> {
-        state_file::try_out::<SavedDaemon<_, C>>(bytes)?.restore(extension)
+        saved_state::try_out::<SavedDaemon<_, C>>(bytes)?.restore(extension)
     }
 
     /// Starts it, as [`Agent::start`] does.

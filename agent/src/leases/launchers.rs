@@ -48,10 +48,10 @@ pub struct Launchers {
     current: Option<ConnId>,
     /// Whether the next launcher to connect follows a reload, and not the death of the current one.
     #[serde(skip)]
-    pub(crate) expects_successor: bool,
+    pub(crate) expects_newer: bool,
     /// Those from before a reload, with how many leases each still has.
-    former: BTreeMap<ConnId, usize>,
-    former_by_lease: FxHashMap<LeaseId, ConnId>,
+    older: BTreeMap<ConnId, usize>,
+    older_by_lease: FxHashMap<LeaseId, ConnId>,
     unanswered: Vec<(ConnId, LauncherRequest)>,
 }
 
@@ -77,30 +77,30 @@ impl Launchers {
     }
 
     pub(crate) fn has(&self, conn: ConnId) -> bool {
-        self.current == Some(conn) || self.former.contains_key(&conn)
+        self.current == Some(conn) || self.older.contains_key(&conn)
     }
 
     pub(super) fn of_lease(&self, lease: LeaseId) -> Option<ConnId> {
-        self.former_by_lease.get(&lease).copied().or(self.current)
+        self.older_by_lease.get(&lease).copied().or(self.current)
     }
 
     /// `leases` are all that are installed now. They stay where they are.
     pub(super) fn on_connected(&mut self, conn: ConnId, leases: impl Iterator<Item = LeaseId>, io: &mut Io) {
-        self.expects_successor = false;
+        self.expects_newer = false;
         let Some(old) = self.current.replace(conn) else { return };
-        let before = self.former_by_lease.len();
+        let before = self.older_by_lease.len();
         for lease in leases {
-            self.former_by_lease.entry(lease).or_insert(old);
+            self.older_by_lease.entry(lease).or_insert(old);
         }
-        match self.former_by_lease.len() - before {
+        match self.older_by_lease.len() - before {
             0 => self.close(old, io),
-            count => _ = self.former.insert(old, count),
+            count => _ = self.older.insert(old, count),
         }
     }
 
     pub(super) fn on_lease_ended(&mut self, lease: LeaseId, io: &mut Io) {
-        if let Some(launcher) = self.former_by_lease.remove(&lease)
-            && let Some(leases) = self.former.get_mut(&launcher)
+        if let Some(launcher) = self.older_by_lease.remove(&lease)
+            && let Some(leases) = self.older.get_mut(&launcher)
         {
             *leases -= 1;
             if *leases == 0 {
@@ -120,14 +120,14 @@ impl Launchers {
 
     /// Ends every launcher, and so every process.
     pub(super) fn close_all(&mut self, io: &mut Io) {
-        let Self { current, former, .. } = std::mem::take(self);
-        for launcher in former.into_keys().chain(current) {
+        let Self { current, older, .. } = std::mem::take(self);
+        for launcher in older.into_keys().chain(current) {
             io.close(launcher, LinkError::Closed);
         }
     }
 
     fn close(&mut self, launcher: ConnId, io: &mut Io) {
-        self.former.remove(&launcher);
+        self.older.remove(&launcher);
         self.unanswered.retain(|(asker, _)| *asker != launcher);
         io.close(launcher, LinkError::Closed);
     }

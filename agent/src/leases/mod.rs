@@ -608,10 +608,10 @@ impl LeaseTable {
     /// Installs the leases that were ordered while there was no launcher. If there is one, it keeps its leases, and
     /// those of the extension.
     pub fn on_launcher_connected(&mut self, conn: ConnId, extensions_leases: Vec<LeaseId>, io: &mut Io) {
-        let is_successor = self.peers.launchers.is_connected();
+        let is_newer = self.peers.launchers.is_connected();
         self.peers.launchers.on_connected(conn, self.leases.keys().copied().chain(extensions_leases), io);
         self.peers.worker_requests.push(WorkerRequest::CgroupUsage(UsageEvent::LauncherStarted));
-        for lease in self.leases.values().filter(|lease| lease.held_slots > 0 && !is_successor) {
+        for lease in self.leases.values().filter(|lease| lease.held_slots > 0 && !is_newer) {
             self.peers.install(lease, io);
         }
     }
@@ -627,7 +627,7 @@ impl LeaseTable {
     /// The agent's other threads are new, and are asked again for all that the old ones had not answered.
     pub fn on_reloaded(&mut self, now: Instant) {
         let LeasePeers { launchers, worker_requests, .. } = &mut self.peers;
-        launchers.expects_successor = true;
+        launchers.expects_newer = true;
         worker_requests.extend(launchers.unanswered());
         worker_requests.extend(self.task_data.resumptions().map(WorkerRequest::TaskData));
         for lease in self.leases.values_mut() {

@@ -70,7 +70,7 @@ impl Shard for AgentShard {
             AgentEvent::Launcher(link) => {
                 // The new launcher's connection can come before the old one is seen to close.
                 let launchers = &self.leases.peers.launchers;
-                if launchers.is_connected() && !launchers.expects_successor {
+                if launchers.is_connected() && !launchers.expects_newer {
                     self.on_launcher_lost(io);
                 }
                 let extensions_leases = self.extension.as_ref().map(|it| it.leases()).unwrap_or_default();
@@ -522,7 +522,7 @@ impl AgentShard {
     }
 
     /// Gives it the channels of the agent that is starting. If it was saved, it asks the new threads for all that the
-    /// old ones had not answered, and takes the next launcher for the successor of the one that it has.
+    /// old ones had not answered, and keeps its launcher when the next one connects.
     pub fn connect(&mut self, shards: ShardSenders<AgentEvent>, workers: WorkerSenders, now: Instant) {
         (self.shards, self.workers) = (shards, workers);
         self.leases.on_reloaded(now);
@@ -540,6 +540,11 @@ impl AgentShard {
     /// For the primary shard: what the agent's next `Join` says.
     pub fn next_join(&self, first: Join) -> Join {
         Join { has_past: !self.session_number.is_first(), can_attach_later: self.can_attach_later(), ..first }
+    }
+
+    /// How long the master lets it go without a heartbeat.
+    pub(crate) fn silence_limit(&self) -> Duration {
+        self.leases.silence_limit
     }
 
     pub(crate) fn extension(&self) -> Option<&dyn AgentExtension> {

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bpaf::{Bpaf, Parser};
 use kaon_agent::{
@@ -110,6 +110,10 @@ fn with_config_file(given: AgentArgs) -> Result<(AgentArgs, Vec<OsString>), Fail
     Ok((args, words))
 }
 
+fn access_file(given: Option<PathBuf>) -> Option<PathBuf> {
+    given.or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE]))
+}
+
 fn parse(words: &[OsString]) -> Result<AgentArgs, Failure> {
     config_file::parse(&agent_args().to_options(), words).map_err(Failure::usage)
 }
@@ -131,13 +135,10 @@ fn begin_new(args: &AgentArgs) -> Result<(Daemon, UnstartedAgent), Failure> {
         common,
         ..
     } = args;
-    let access = access
-        .clone()
-        .or_else(|| Access::locate(&[Access::AGENT_FILE, Access::ADMIN_FILE]))
-        .ok_or_else(|| {
-            Failure::usage("no cluster is configured")
-                .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
-        })?;
+    let access = access_file(access.clone()).ok_or_else(|| {
+        Failure::usage("no cluster is configured")
+            .hint("start `kaon master` here, or copy a master's agent.toml and name it with --access")
+    })?;
     let Inventory { named, items } = Inventory::with_detected(resources.clone())
         .map_err(|hint| Failure::usage("bad --resource").hint(hint))?;
     if let Some(dir) = scratch_dir.as_ref().filter(|dir| !dir.is_dir()) {
@@ -197,13 +198,16 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
         }
         None => {
             let (args, words) = with_config_file(given)?;
-            let (process, begun) = (AgentProcess::new(words)?, begin_new(&args)?);
+            let mut process = AgentProcess::new(words)?;
+            let begun = begin_new(&args)?;
+            process.started = Instant::now();
             (args, process, begun)
         }
     };
     let AgentArgs {
         access, store_size, keep_images, keep_files, registry_auth, idle_timeout, lifetime, ..
     } = args;
+    let access = access_file(access);
     let config = AgentConfig { access, keep_images, registry_auth, keep_files, store_bytes: store_size };
     let ((refusal_sender, refusal), waiting) = (mpsc::sync_channel(1), daemon.signals.handle());
     let on_refusal = move |error: DialError| {
@@ -212,7 +216,7 @@ pub fn serve(given: AgentArgs) -> Result<u8, Failure> {
     };
     let mut serving = agent.start(config, on_refusal).map_err(Failure::cluster)?;
     let (waiting, access) = (daemon.signals.handle(), serving.access_path().to_owned());
-    let lifetime = lifetime.map(|lifetime| lifetime.saturating_sub(process.age()));
+    let lifetime = lifetime.map(|lifetime| lifetime.saturating_sub(process.started.elapsed()));
     serving.agent.set_retirement_policy(RetirementPolicy { idle_timeout, lifetime }, move || waiting.close());
     process.serve(&mut daemon, &mut serving)?;
     serving.stop();
@@ -241,9 +245,10 @@ pub fn host_name() -> String {
 /// The hidden subcommand in which this binary shows that it can take over from a running agent.
 pub fn try_reload() -> Result<u8, Failure> {
     let (args, words) = with_config_file(parse(&Vec::from_iter(std::env::args_os().skip(2)))?)?;
-    if let Some(file) = &args.access {
-        Access::load(file).map_err(Failure::usage)?;
+    if let Some(file) = access_file(args.access) {
+        Access::load(&file).map_err(Failure::usage)?;
     }
+    let _daemon = Daemon::begin(&args.common)?;
     let read =
         |state: &[u8]| UnstartedAgent::try_out::<AgentProcess>(state, kaon_mesos_agent::restore_extension);
     successor::serve_trial(&words, read).map_err(Failure::cluster)?;

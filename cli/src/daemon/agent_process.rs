@@ -2,19 +2,20 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use kaon_agent::AgentDaemon;
+use kaon_agent::{AgentDaemon, ReloadFailure};
 use kaon_runtime::saved::{As, Monotonic};
-use rustix::fs::{Mode, OFlags};
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGUSR1};
 
 use super::successor::{self, Successor};
+use super::terminal::{self, TerminalWatch};
 use super::{Daemon, notify, say_stopping, signal_mask};
 use crate::failure::Failure;
 
-/// The keys of a config file that a reload applies. The others take a restart.
+/// The keys of a config file that a reload applies: those behind [`kaon_agent::AgentConfig`], the retirement policy and
+/// the log. A change to any other gets a warning.
 const RELOADED_KEYS: [&str; 9] = [
     "access",
     "idle-timeout",
@@ -30,8 +31,9 @@ const RELOADED_KEYS: [&str; 9] = [
 #[derive(Serialize, Deserialize)]
 pub struct AgentProcess {
     program: OsString,
+    /// When it first began to serve.
     #[serde(with = "As::<Monotonic>")]
-    started: Instant,
+    pub started: Instant,
     /// Whether it was started on a terminal, and not under `nohup`.
     ends_with_terminal: bool,
     /// Its flags and its config file, at its first start.
@@ -46,11 +48,10 @@ pub struct AgentProcess {
 impl AgentProcess {
     /// Call before any handler of signals is set.
     pub fn new(words: Vec<OsString>) -> Result<Self, Failure> {
-        let ignores_hang_up = kaon_runtime::attributes::current().ignored_signals & 1 << (SIGHUP - 1) != 0;
         Ok(Self {
             program: successor::own_path().map_err(Failure::cluster)?.into(),
             started: Instant::now(),
-            ends_with_terminal: !ignores_hang_up && has_terminal(),
+            ends_with_terminal: terminal::would_end_on_hang_up(),
             first_words: words.clone(),
             words,
             reloads: 0,
@@ -58,16 +59,9 @@ impl AgentProcess {
         })
     }
 
-    /// The time since it first began to serve, which is now if it has never reloaded.
-    pub fn age(&mut self) -> Duration {
-        if self.reloads == 0 {
-            self.started = Instant::now();
-        }
-        self.started.elapsed()
-    }
-
     /// Serves signals until the agent is to stop. After an error, some of its threads are missing.
     pub fn serve(&mut self, daemon: &mut Daemon, serving: &mut AgentDaemon) -> Result<(), Failure> {
+        let terminal = TerminalWatch::start(self.ends_with_terminal).map_err(Failure::cluster)?;
         if self.reloads > 0 {
             self.say_reloaded();
             notify("STATUS=");
@@ -75,11 +69,15 @@ impl AgentProcess {
         daemon.say_ready();
         signal_mask::unblock();
         // A shell that exits may send its SIGHUP just before the terminal goes, so this is asked after a reload too.
-        while !self.has_lost_terminal() {
+        let mut has_hung_up = terminal.has_hung_up();
+        while !has_hung_up {
             match daemon.signals.forever().next() {
                 Some(SIGUSR1) => serving.agent.retire(),
-                Some(SIGHUP) if self.has_lost_terminal() => {}
-                Some(SIGHUP) => self.reload(daemon, serving)?,
+                Some(SIGHUP) if !terminal.has_hung_up() => {
+                    self.ends_with_terminal = terminal.is_attached();
+                    self.reload(daemon, serving)?;
+                    has_hung_up = terminal.has_hung_up();
+                }
                 _ => break,
             }
         }
@@ -87,12 +85,8 @@ impl AgentProcess {
         Ok(())
     }
 
-    fn has_lost_terminal(&self) -> bool {
-        self.ends_with_terminal && !has_terminal()
-    }
-
     /// Returns only if the reload fails.
-    fn reload(&mut self, daemon: &mut Daemon, serving: &mut AgentDaemon) -> Result<(), Failure> {
+    fn reload(&self, daemon: &mut Daemon, serving: &mut AgentDaemon) -> Result<(), Failure> {
         let program = PathBuf::from(&self.program);
         tracing::info!("reloading from {}", program.display());
         notify(&format!("RELOADING=1\nMONOTONIC_USEC={}", kaon_runtime::shm::monotonic_ns() / 1000));
@@ -101,19 +95,22 @@ impl AgentProcess {
             let _ = signal_hook::low_level::raise(signal);
         }
         let reload_began = Instant::now();
-        let why = match Successor::start(&program) {
-            Err(error) => error,
+        let failure = match Successor::start(&program) {
+            Err(error) => ReloadFailure::Refused(error),
             Ok((successor, words)) => {
                 let (program, first_words) = (self.program.clone(), self.first_words.clone());
                 let next =
                     Self { program, first_words, words, reloads: self.reloads + 1, reload_began, ..*self };
-                let failed = serving.reload(&next, |state| successor.take_over(state));
-                failed.map_err(|error| {
-                    Failure::cluster(format!("can't go on after a reload that failed: {error}"))
-                })?
+                serving.reload(&next, |state, deadline| successor.take_over(state, deadline))
             }
         };
-        tracing::error!("can't reload, and goes on as it was: {why}");
+        let why = match failure {
+            ReloadFailure::Refused(why) => why,
+            ReloadFailure::Broken(error) => {
+                return Err(Failure::cluster(format!("can't go on after a reload that failed: {error}")));
+            }
+        };
+        tracing::error!("can't reload, so the old binary goes on: {why}");
         notify(&format!("READY=1\nSTATUS=The last reload failed: {why}"));
         signal_mask::unblock();
         Ok(())
@@ -139,12 +136,4 @@ impl AgentProcess {
 /// The name in `--name` or `--name=value`.
 fn key_of(word: &OsString) -> Option<String> {
     word.to_string_lossy().strip_prefix("--")?.split('=').next().map(str::to_owned)
-}
-
-/// A terminal that has hung up is no process's controlling terminal any more.
-fn has_terminal() -> bool {
-    let opened =
-        rustix::fs::open("/dev/tty", OFlags::NOCTTY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty());
-    // A shortage of descriptors says nothing of the terminal.
-    matches!(opened, Ok(_) | Err(rustix::io::Errno::MFILE | rustix::io::Errno::NFILE))
 }

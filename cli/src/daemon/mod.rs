@@ -7,6 +7,7 @@ pub mod etcd;
 mod logging;
 pub mod signal_mask;
 pub mod successor;
+mod terminal;
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;

@@ -21,19 +21,20 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
-use std::sync::mpsc;
-use std::time::Duration;
+use std::sync::{RwLock, mpsc};
+use std::time::{Duration, Instant};
 
-use kaon_agent::StateFile;
+use kaon_agent::SavedState;
 use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, Signal};
 
 pub const SUBCOMMAND: &str = "internal-reload-trial";
 const READY: &str = "kaon-ready ";
 const OK: &str = "kaon-ok";
-/// How long the child may take to start, while the agent serves, and then to read the state, while it is paused.
+/// How long the child may take to start. The agent serves meanwhile.
 const START_TIMEOUT: Duration = Duration::from_secs(10);
-const READ_TIMEOUT: Duration = Duration::from_secs(2);
+/// The new binary needs as many threads as the old one, and a few more for its launchers.
+const SPARE_THREADS: usize = 16;
 const MAX_LINE_BYTES: u64 = 1 << 20;
 const MAX_REASON_BYTES: u64 = 1000;
 
@@ -74,17 +75,15 @@ impl<'a> Successor<'a> {
             .process_group(0);
         let (child, _parent) = spawn_from_thread(command).map_err(cant_run)?;
         let mut successor = Self { path, stamp, child, _parent, socket: BufReader::new(ours), stderr };
-        let words = successor.expect(READY, START_TIMEOUT)?;
+        let words = successor.expect(READY, Instant::now() + START_TIMEOUT)?;
         Ok((successor, serde_json::from_str(&words)?))
     }
 
-    /// Has the trial read the state, and then executes the binary with it. It returns only if either fails.
-    pub fn take_over(mut self, state: &StateFile) -> io::Error {
-        let mut socket = self.socket.get_ref();
+    /// Has the trial read the state by the deadline, and then executes the binary with it. It returns only if either fails.
+    pub fn take_over(mut self, state: &SavedState, deadline: Instant) -> io::Error {
         // If the child has stopped reading, its answer says why.
-        let _ = socket.set_write_timeout(Some(READ_TIMEOUT)).and_then(|()| socket.write_all(state.bytes()));
-        let _ = socket.shutdown(Shutdown::Write);
-        if let Err(error) = self.expect(OK, READ_TIMEOUT) {
+        let _ = self.send(state.bytes(), deadline);
+        if let Err(error) = self.expect(OK, deadline) {
             return error;
         }
         let (path, stamp) = (self.path, self.stamp);
@@ -97,10 +96,19 @@ impl<'a> Successor<'a> {
         io::Error::other(format!("can't execute {}: {error}", path.display()))
     }
 
+    fn send(&self, mut bytes: &[u8], deadline: Instant) -> io::Result<()> {
+        let mut socket = self.socket.get_ref();
+        while !bytes.is_empty() && Instant::now() < deadline {
+            socket.set_write_timeout(Some(time_until(deadline)))?;
+            bytes = &bytes[socket.write(&bytes[..bytes.len().min(64 << 10)])?..];
+        }
+        if bytes.is_empty() { socket.shutdown(Shutdown::Write) } else { Ok(()) }
+    }
+
     /// Returns the rest of the child's next line.
-    fn expect(&mut self, start: &str, timeout: Duration) -> io::Result<String> {
+    fn expect(&mut self, start: &str, deadline: Instant) -> io::Result<String> {
         let mut line = String::new();
-        self.socket.get_ref().set_read_timeout(Some(timeout))?;
+        self.socket.get_ref().set_read_timeout(Some(time_until(deadline)))?;
         let read = self.socket.by_ref().take(MAX_LINE_BYTES).read_line(&mut line);
         if let Some(rest) = line.strip_prefix(start) {
             return Ok(rest.into());
@@ -112,10 +120,10 @@ impl<'a> Successor<'a> {
             .join("; ");
         let why = match said.trim_start_matches("error: ") {
             _ if read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) => {
-                format!("it gave no answer in {} s", timeout.as_secs())
+                "it gave no answer in time; try again"
             }
-            "" => "it is not kaon, or is a version that can't reload".into(),
-            said => said.into(),
+            "" => "it is not kaon, or is a version that can't reload",
+            said => said,
         };
         Err(io::Error::other(format!("{} can't take over: {why}", self.path.display())))
     }
@@ -146,12 +154,29 @@ fn spawn_from_thread(mut command: Command) -> io::Result<(Child, mpsc::Sender<()
     Ok((child.recv().map_err(io::Error::other)??, keeper))
 }
 
+/// A socket's timeout can't be 0.
+fn time_until(deadline: Instant) -> Duration {
+    deadline.saturating_duration_since(Instant::now()).max(Duration::from_millis(1))
+}
+
+/// Fails where tasks have used up a limit on processes, which would end the agent after its exec.
+fn check_room_for_threads() -> io::Result<()> {
+    let gate = RwLock::new(());
+    std::thread::scope(|scope| {
+        let _closed = gate.write();
+        (0..SPARE_THREADS)
+            .try_for_each(|_| std::thread::Builder::new().spawn_scoped(scope, || drop(gate.read())).map(drop))
+    })
+    .map_err(|error| io::Error::other(format!("it can't start enough threads: {error}; try again")))
+}
+
 fn stamp_of(path: &Path) -> io::Result<[i64; 4]> {
     path.metadata().map(|found| [found.dev() as i64, found.ino() as i64, found.mtime(), found.mtime_nsec()])
 }
 
 /// The child's side. `words` are its flags and its config file, and `read` tries the state.
 pub fn serve_trial(words: &[OsString], read: impl FnOnce(&[u8]) -> io::Result<()>) -> io::Result<()> {
+    check_room_for_threads()?;
     writeln!(io::stdout(), "{READY}{}", serde_json::to_string(words)?)?;
     let mut state = Vec::new();
     io::stdin().read_to_end(&mut state)?;

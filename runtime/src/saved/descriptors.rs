@@ -74,7 +74,12 @@ impl<'de> DeserializeAs<'de, Arc<TcpListener>> for Descriptor {
 pub struct DescriptorsToPass(BTreeSet<RawFd>);
 
 impl DescriptorsToPass {
-    /// Those that the calling thread has saved since the last call.
+    /// Starts a new list, to which every descriptor that the calling thread saves is added.
+    pub fn begin() {
+        SAVED.take();
+    }
+
+    /// Takes that list.
     pub fn take() -> Self {
         Self(SAVED.take())
     }

@@ -12,9 +12,14 @@ use super::*;
 
 /// An agent `a` that is started by the link `kaon`, and has the config file `agent.conf.toml`.
 fn installed(scratch: &Scratch) -> Cluster {
+    installed_with(scratch, &[])
+}
+
+fn installed_with(scratch: &Scratch, master_flags: &[&str]) -> Cluster {
     symlink(KAON, scratch.path("kaon")).unwrap();
     scratch.write("agent.conf.toml", "cpus = 2\n");
-    let (mut cluster, script) = (cluster(&[]), format!("exec {} \"$@\"", scratch.file("kaon")));
+    let (mut cluster, script) =
+        (Cluster::start(KAON, master_flags), format!("exec {} \"$@\"", scratch.file("kaon")));
     cluster.add_wrapped_agent(&["sh", "-c", &script], "a", &["--config", &scratch.file("agent.conf.toml")]);
     cluster
 }
@@ -117,6 +122,18 @@ fn a_binary_that_cannot_take_over_leaves_the_old_one_running() {
 }
 
 #[test]
+fn a_trial_that_stalls_is_given_up_before_the_master_gives_up_the_agent() {
+    let scratch = Scratch::new();
+    let cluster = installed_with(&scratch, &["--agent-timeout", "4s"]);
+    scratch.write("stalls", format!("#!/bin/sh\necho 'kaon-ready []'\nexec {}\n", Sleep::new()));
+    fs::set_permissions(scratch.path("stalls"), fs::Permissions::from_mode(0o755)).unwrap();
+    link(&scratch, &scratch.file("stalls"));
+    assert!(cluster.agents["a"].reload().unwrap_err().contains("no answer in time"));
+    on(&cluster, "", &["true"]).finish().exits(0);
+    assert!(!cluster.master.log().contains("is lost"));
+}
+
+#[test]
 fn a_reload_applies_the_keys_that_it_can_and_names_the_others() {
     let scratch = Scratch::new();
     let mut cluster = installed(&scratch);
@@ -195,4 +212,28 @@ fn an_agent_on_a_terminal_reloads_and_ends_when_that_hangs_up() {
     drop(terminal);
     cluster.agents.get_mut("a").unwrap().wait();
     assert_eq!(sleep.running(), 0);
+}
+
+#[test]
+fn an_agent_that_has_outlived_its_terminal_reloads() {
+    let (cluster, scratch) = (&mut cluster(&[]), Scratch::new());
+    let terminal: OwnedFd = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+    unlockpt(&terminal).unwrap();
+    // The agent is a job in the background, which gets no signal when its shell exits.
+    let (name, pid, gate) =
+        (ptsname(&terminal, Vec::new()).unwrap(), scratch.file("pid"), scratch.gate("exit"));
+    let script = format!(
+        "exec <> {}; set -m; \"$0\" \"$@\" & set +m; echo $! > {pid}; {gate}",
+        name.to_str().unwrap()
+    );
+    let wrapper = ["env", "--default-signal=HUP", "setsid", "sh", "-c", &script];
+    cluster.add_wrapped_agent(&wrapper, "a", &["--lifetime", "2m"]);
+    scratch.create("exit");
+    cluster.agents["a"].wait_for_log("its terminal is gone");
+    let agent = Pid::from_raw(scratch.lines("pid")[0].parse().unwrap()).unwrap();
+    for (signal, line) in [(Signal::HUP, "reloaded as"), (Signal::TERM, "stopping")] {
+        rustix::process::kill_process(agent, signal).unwrap();
+        cluster.agents["a"].wait_for_log(line);
+    }
+    wait_until("it to leave", || cluster.client().agents().unwrap().is_empty());
 }

@@ -23,12 +23,12 @@ const MAGIC: &str = "kaon-agent-state";
 const VERSIONS: RangeInclusive<u32> = 1..=1;
 
 /// The state of an agent that is paused.
-pub struct StateFile {
+pub struct SavedState {
     bytes: Vec<u8>,
     descriptors: DescriptorsToPass,
 }
 
-impl StateFile {
+impl SavedState {
     pub(super) fn new(state: &impl Serialize) -> io::Result<Self> {
         let encoded = saved::encode(state);
         let descriptors = DescriptorsToPass::take();
@@ -49,12 +49,18 @@ impl StateFile {
             file.write_all(&self.bytes)?;
             self.descriptors.keep_across_exec().map(|()| file)
         };
-        match prepare() {
+        let error = match prepare() {
             Ok(file) => {
                 command.env(RELOAD_VARIABLE, format!("{} {}", std::process::id(), file.as_raw_fd())).exec()
             }
             Err(error) => error,
-        }
+        };
+        #[allow(unsafe_code)]
+        // SAFETY: it sets no handler. The standard library has given the signal its default action, for the exec.
+        unsafe {
+            libc::signal(libc::SIGPIPE, libc::SIG_IGN)
+        };
+        error
     }
 }
 
