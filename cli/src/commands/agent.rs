@@ -244,6 +244,7 @@ pub fn host_name() -> String {
 
 /// The hidden subcommand in which this binary shows that it can take over from a running agent.
 pub fn try_reload() -> Result<u8, Failure> {
+    successor::begin_trial();
     let (args, words) = with_config_file(parse(&Vec::from_iter(std::env::args_os().skip(2)))?)?;
     if let Some(file) = access_file(args.access) {
         Access::load(&file).map_err(Failure::usage)?;

@@ -8,7 +8,7 @@
 //! 3. The agent pauses, sends its state, and shuts its side down.
 //! 4. The child reads the state, and writes the line `kaon-ok`.
 //!
-//! A child that can't go on says why on stderr, and exits.
+//! The child's first line on stderr is `kaon-trial`. If it can't go on, it says why after that, and exits.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -29,6 +29,7 @@ use rustix::fs::MemfdFlags;
 use rustix::process::{Pid, Signal};
 
 pub const SUBCOMMAND: &str = "internal-reload-trial";
+const BEGUN: &str = "kaon-trial";
 const READY: &str = "kaon-ready ";
 const OK: &str = "kaon-ok";
 /// How long the child may take to start. The agent serves meanwhile.
@@ -116,14 +117,16 @@ impl<'a> Successor<'a> {
         self.end_child();
         let mut said = Vec::new();
         self.stderr.rewind().and_then(|()| (&self.stderr).take(MAX_REASON_BYTES).read_to_end(&mut said))?;
-        let said = Vec::from_iter(String::from_utf8_lossy(&said).lines().map(|line| line.trim().to_owned()))
-            .join("; ");
-        let why = match said.trim_start_matches("error: ") {
+        let said = String::from_utf8_lossy(&said);
+        let reason = said.strip_prefix(BEGUN).map(|it| it.trim().trim_start_matches("error: "));
+        let status = self.child.try_wait().ok().flatten().map(|it| format!(" ({it})")).unwrap_or_default();
+        let why = match reason {
             _ if read.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) => {
-                "it gave no answer in time; try again"
+                "it gave no answer in time; try again".into()
             }
-            "" => "it is not kaon, or is a version that can't reload",
-            said => said,
+            None => format!("it is not kaon, or is damaged, or is a release from before reloads{status}"),
+            Some("") => format!("it ended without a reason{status}"),
+            Some(reason) => Vec::from_iter(reason.lines().map(str::trim)).join("; "),
         };
         Err(io::Error::other(format!("{} can't take over: {why}", self.path.display())))
     }
@@ -172,6 +175,11 @@ fn check_room_for_threads() -> io::Result<()> {
 
 fn stamp_of(path: &Path) -> io::Result<[i64; 4]> {
     path.metadata().map(|found| [found.dev() as i64, found.ino() as i64, found.mtime(), found.mtime_nsec()])
+}
+
+/// The child's first step. It marks what follows on stderr as its reason.
+pub fn begin_trial() {
+    eprintln!("{BEGUN}");
 }
 
 /// The child's side. `words` are its flags and its config file, and `read` tries the state.

@@ -88,6 +88,10 @@ fn a_binary_that_cannot_take_over_leaves_the_old_one_running() {
         (scratch.file("text"), "Permission denied"),
         ("/bin/true".into(), "it is not kaon"),
         (
+            script("earlier", "echo error: there is no command >&2; exit 2".into()),
+            "before reloads (exit status: 2)",
+        ),
+        (
             script("later", format!("LC_ALL=C sed '1s/ [0-9]*/ 99/' | {KAON} \"$@\"")),
             "the state has version 99",
         ),
