@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import random
 import signal
 import time
 
@@ -256,3 +257,23 @@ def test_calls_with_shares_of_a_gpu_run_beside_each_other(cluster, tmp_path):
     with kaon.Executor(access=cluster.access) as pool:
         shared = pool.options(cpus=0.5, resources={"gpu": 0.5})
         assert [it.result() for it in [shared.submit(meet, number) for number in range(2)]] == ["0", "0"]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_trees_of_calls_with_mixed_options_and_cancels_end(seed):
+    def count_nodes(pool, seed, depth):
+        choices, children = random.Random(seed), []
+        for _ in range(choices.randint(1, 3) if depth else 0):
+            child_seed, is_canceling = choices.random(), choices.random() < 0.2
+            options = choices.choice([{}, {}, {"cpus": 0.5}, {"timeout": 100}])
+            if pool is None:
+                children.append(count_nodes(None, child_seed, depth - 1))
+                continue
+            if is_canceling:
+                assert pool.options(**options).submit(time.sleep, 1000).cancel(force=True)
+            children.append(pool.options(**options).submit(count_nodes, pool, child_seed, depth - 1))
+        return 1 + sum(child if pool is None else child.result() for child in children)
+
+    with kaon.Executor(1 + seed % 3) as pool:
+        roots = [pool.submit(count_nodes, pool, f"{seed} {root}", 2) for root in range(2)]
+        assert [it.result() for it in roots] == [count_nodes(None, f"{seed} {root}", 2) for root in range(2)]

@@ -729,10 +729,11 @@ impl Dispatcher {
         }
         // The demand falls before the slots go back, or the allocator would grant them again.
         let may_wait = self.job.template.executor && releases.is_empty() && unusable_agents.is_empty();
-        let settles_at = self.demand.settles_at(self.leases.slots, now).filter(|_| may_wait);
+        // The allocator counts a recalled slot until its task has ended.
+        let held = (self.leases.slots + self.leases.in_recalled_slots).saturating_sub(adopted);
+        let settles_at = self.demand.settles_at(held, now).filter(|_| may_wait);
         if settles_at.is_none()
-            && let Some(request) =
-                self.demand.update(wanted, self.leases.slots, &unusable_agents, !releases.is_empty())
+            && let Some(request) = self.demand.update(wanted, held, &unusable_agents, !releases.is_empty())
         {
             self.demand.on_told(now);
             out.push(DispatchAction::Ask(request));

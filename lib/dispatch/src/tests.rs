@@ -13,7 +13,7 @@ use kaon_schema::{
 };
 use proptest::prelude::*;
 
-use crate::{AllocatorRequest, CallPreference, DispatchAction, Dispatcher, JobEvent};
+use crate::{AllocatorRequest, CallLimits, CallPreference, DispatchAction, Dispatcher, JobEvent};
 
 /// A model of an agent. It has one lease, whose id is the agent's.
 #[derive(Default)]
@@ -449,4 +449,18 @@ fn a_call_waits_only_for_a_preferred_agent_on_which_it_has_a_lease() {
     world.step();
     let sent = |agent| Vec::from_iter(world.agents[&agent].tasks.iter().map(|task| task.index));
     assert_eq!([sent(0), sent(1)], [[1], [0]]);
+}
+
+#[test]
+fn a_job_whose_recalled_slots_are_still_in_use_asks_for_one_more() {
+    let mut world = World::new(submit(10, Policy { max_running: Some(3), ..Policy::default() }), &[]);
+    world.dispatcher.on_supply(1);
+    world.step();
+    world.join(3);
+    world.step();
+    world.resize(0, 2);
+    world.step();
+    world.dispatcher.set_limits(CallLimits { extra_slots: 1, ..CallLimits::default() });
+    world.step();
+    assert!(matches!(world.requests.last(), Some(AllocatorRequest::Demand { slots: 4, .. })));
 }
