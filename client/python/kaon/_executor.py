@@ -26,7 +26,8 @@ ours, (wanted, version), path = "%d.%d" % sys.version_info[:2], sys.argv[1:3], s
 if ours != wanted:
     hint = "name a matching interpreter with python="
     sys.exit("%s is Python version %s, and the caller's is %s; %s" % (sys.executable, ours, wanted, hint))
-sys.path[:] = path + [entry for entry in sys.path if entry]
+own = path.index("")
+sys.path[:] = path[:own] + [entry for entry in sys.path if entry] + path[own + 1 :]
 try:
     from kaon._serve import serve
 except ImportError as error:

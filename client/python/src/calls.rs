@@ -24,7 +24,7 @@ use crate::job::JobKeywords;
 use crate::map::{AFTER_MARK, MapProgress};
 use crate::values::{PythonSubmitter, PythonValue, Target};
 use crate::watch::ReferenceWatch;
-use crate::{ClusterError, SLICE, interruptibly, locked, plain, to_exception};
+use crate::{ClusterError, SLICE, gc, interruptibly, locked, plain, to_exception};
 
 pub const SHUT_MESSAGE: &str = "cannot schedule new futures after shutdown";
 
@@ -122,6 +122,7 @@ impl PythonPool {
             return Ok(false);
         }
         self.check_owner()?;
+        gc::untrack(&future);
         if futures.is_empty() && target.is_none() {
             match self.try_plain_call(&future, &keep, input)? {
                 Some(given_back) => input = given_back,
@@ -149,6 +150,7 @@ impl PythonPool {
     ) -> PyResult<()> {
         self.check_open()?;
         for future in &futures {
+            gc::track(future);
             future.get().has_arguments.store(!arguments.is_empty(), Ordering::Relaxed);
             locked(&future.get().links).held = held.clone().map(Bound::unbind);
         }
@@ -163,7 +165,7 @@ impl PythonPool {
 
     fn value_of(&self, future: &Bound<'_, FutureBase>, is_consumed: bool) -> PyResult<PythonValue> {
         self.check_owner()?;
-        if is_consumed { self.consume(future) } else { self.track(future) }.map(PythonValue::from)
+        if is_consumed { self.consume(future) } else { self.handle_of(future) }.map(PythonValue::from)
     }
 
     fn settle_put(
@@ -179,7 +181,7 @@ impl PythonPool {
         drop(links);
         future.get().index.store(value.value.index(), Ordering::Relaxed);
         future.get().is_unread.store(true, Ordering::Relaxed);
-        future.get().settle_if_unwatched(future.py().None().bind(future.py()));
+        FutureBase::settle_if_unwatched(future, future.py().None().bind(future.py()));
     }
 
     fn stored_futures<'py>(&self, py: Python<'py>) -> Vec<Bound<'py, PyAny>> {
@@ -363,10 +365,10 @@ impl PythonPool {
     /// The handle to a future's value, for a call that takes it.
     fn consume(&self, future: &Bound<'_, FutureBase>) -> PyResult<Value> {
         future.get().is_consumed.store(true, Ordering::Relaxed);
-        self.track(future)
+        self.handle_of(future)
     }
 
-    fn track(&self, future: &Bound<'_, FutureBase>) -> PyResult<Value> {
+    fn handle_of(&self, future: &Bound<'_, FutureBase>) -> PyResult<Value> {
         let (py, future) = (future.py(), future.get());
         if let Some(value) = &locked(&future.links).value {
             return Ok(value.clone());
@@ -450,13 +452,13 @@ impl PythonPool {
     #[inline]
     fn on_plain_answer(
         &self,
-        future: &Bound<'_, FutureBase>,
+        bound: &Bound<'_, FutureBase>,
         index: u64,
         answer: Result<Vec<u8>, CallError>,
     ) -> PyResult<Option<DescribedAnswer>> {
-        let (py, future) = (future.py(), future.get());
+        let (py, future) = (bound.py(), bound.get());
         let (kind, data) = describe_answer(py, answer.as_deref())?;
-        let is_settled = kind == EventKind::Value && future.settle_if_unwatched(data.bind(py));
+        let is_settled = kind == EventKind::Value && FutureBase::settle_if_unwatched(bound, data.bind(py));
         let mut links = locked(&future.links);
         let _held = links.held.take();
         if links.value.is_some() {
@@ -478,7 +480,7 @@ impl PythonPool {
         note: Vec<u8>,
     ) -> PyResult<Option<DescribedAnswer>> {
         let (py, future) = (bound.py(), bound.get());
-        self.track(bound)?;
+        self.handle_of(bound)?;
         let _held = locked(&future.links).held.take();
         let (kind, data) = match value {
             Err(error) => describe_error(py, &error)?,
@@ -491,17 +493,18 @@ impl PythonPool {
                 if body.is_none() {
                     self.note_stored(bound)?;
                 }
+                gc::track(bound);
                 let mut links = locked(&future.links);
                 (links.answer, links.held) = (body.map(|body| Box::new(Ok(body))), Some(keep.clone_ref(py)));
                 drop(links);
                 future.is_unread.store(true, Ordering::Relaxed);
-                if note.is_empty() && future.settle_if_unwatched(py.None().bind(py)) {
+                if note.is_empty() && FutureBase::settle_if_unwatched(bound, py.None().bind(py)) {
                     return Ok(None);
                 }
                 (EventKind::Unread, PyByteArray::new(py, &note).into_py_any(py)?)
             }
         };
-        let is_settled = kind == EventKind::Value && future.settle_if_unwatched(data.bind(py));
+        let is_settled = kind == EventKind::Value && FutureBase::settle_if_unwatched(bound, data.bind(py));
         Ok((!is_settled).then_some((kind, data)))
     }
 

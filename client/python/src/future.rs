@@ -1,4 +1,7 @@
 //! The part of a future that every call touches. `kaon/_future.py` has the rest.
+//!
+//! A program may hold millions of futures, and the garbage collector would visit each again and again. So, as CPython does
+//! with tuples, a future is left *untracked* until it gets something that could lead back to it.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
@@ -9,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::{PyTraverseError, PyVisit, intern};
 
 use crate::answer::{DescribedAnswer, describe_answer};
-use crate::locked;
+use crate::{gc, locked};
 
 /// The states of `concurrent.futures.Future`.
 const STATES: [&str; 5] = ["PENDING", "FINISHED", "RUNNING", "CANCELLED", "CANCELLED_AND_NOTIFIED"];
@@ -69,13 +72,26 @@ impl FutureBase {
 
     /// Finishes it if nothing watches it. No Python code runs between the look and the change, so no lock is needed.
     #[pyo3(name = "_settle_if_unwatched")]
-    pub fn settle_if_unwatched(&self, value: &Bound<'_, PyAny>) -> bool {
-        if self.is_watched.load(Relaxed) {
+    pub fn settle_if_unwatched(this: &Bound<'_, Self>, value: &Bound<'_, PyAny>) -> bool {
+        if this.get().is_watched.load(Relaxed) {
             return false;
         }
-        self.set_value(value.clone().unbind());
-        self.state.store(FINISHED, Relaxed);
+        Self::set_value(this, value.clone());
+        this.get().state.store(FINISHED, Relaxed);
         true
+    }
+
+    fn __setattr__(
+        this: &Bound<'_, Self>,
+        name: &Bound<'_, PyAny>,
+        value: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        gc::track(this);
+        gc::change_attribute(this, name, Some(value))
+    }
+
+    fn __delattr__(this: &Bound<'_, Self>, name: &Bound<'_, PyAny>) -> PyResult<()> {
+        gc::change_attribute(this, name, None)
     }
 
     #[getter(_is_unread)]
@@ -106,18 +122,21 @@ impl FutureBase {
 
     /// Gives an unread future its result, unless another thread has.
     #[pyo3(name = "_on_read")]
-    fn on_read(&self, value: Py<PyAny>) {
-        if self.is_unread() {
-            let mut links = locked(&self.links);
-            let _before = (links.answer.take(), links.held.take(), locked(&self.value).replace(value));
-            self.is_unread.store(false, Relaxed);
+    fn on_read(this: &Bound<'_, Self>, value: Py<PyAny>) {
+        let future = this.get();
+        if future.is_unread() {
+            gc::track(this);
+            let mut links = locked(&future.links);
+            let _before = (links.answer.take(), links.held.take(), locked(&future.value).replace(value));
+            future.is_unread.store(false, Relaxed);
             drop(links);
         }
     }
 
     #[pyo3(name = "_watch")]
-    fn watch(&self) {
-        self.is_watched.store(true, Relaxed);
+    fn watch(this: &Bound<'_, Self>) {
+        gc::track(this);
+        this.get().is_watched.store(true, Relaxed);
     }
 
     #[getter(_index)]
@@ -146,9 +165,12 @@ impl FutureBase {
     }
 
     #[setter(_result)]
-    fn set_value(&self, value: Py<PyAny>) {
+    fn set_value(this: &Bound<'_, Self>, value: Bound<'_, PyAny>) {
+        if gc::may_refer_to_others(&value) {
+            gc::track(this);
+        }
         // It is dropped after the lock is, since that may run any code.
-        let _before = locked(&self.value).replace(value);
+        let _before = locked(&this.get().value).replace(value.unbind());
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {

@@ -9,6 +9,7 @@ mod connection;
 mod digest;
 mod executor;
 mod future;
+mod gc;
 mod inbox;
 mod job;
 mod map;
@@ -30,6 +31,11 @@ use pyo3::prelude::*;
 pyo3::import_exception!(kaon._errors, ClusterError);
 pyo3::import_exception!(kaon._errors, CallError);
 pyo3::import_exception!(kaon._errors, JobError);
+
+/// A call takes several small allocations, which are often freed by another thread. glibc spends a sixth of a graph's time
+/// on those.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// The longest that a wait goes without looking for a Ctrl-C.
 const SLICE: Duration = Duration::from_millis(50);

@@ -232,3 +232,29 @@ def test_a_class_from_main_is_never_stale_and_never_overwritten(run_script):
                 assert pool.submit(level).result() == Thing.level
             assert pool.submit(throw).exception() == Frozen(3)
     """)
+
+
+def test_a_folder_at_the_end_of_the_path_hides_no_module(run_script, tmp_path):
+    (tmp_path / "late").mkdir()
+    (tmp_path / "late" / "colorsys.py").write_text("")
+    (tmp_path / "late" / "only_here.py").write_text("")
+    stdout, _ = run_script(f"""
+        import kaon, sys
+        sys.path.append({str(tmp_path / "late")!r})
+        def look():
+            import colorsys, only_here
+            return hasattr(colorsys, "rgb_to_hsv")
+        with kaon.Executor(1) as pool:
+            print(pool.submit(look).result())
+    """)
+    assert stdout == "True\n"
+
+
+def test_importing_kaon_leaves_huge_pages_to_the_program(run_script):
+    stdout, _ = run_script("""
+        def setting(): return [line for line in open("/proc/self/status") if line.startswith("THP_enabled")]
+        before = setting()
+        import kaon
+        print(len(before), setting() == before)
+    """)
+    assert stdout == "1 True\n"

@@ -150,3 +150,22 @@ def test_a_submit_that_a_shutdown_overtakes_is_refused(single, where):
     value = Overtaken()
     with pytest.raises(RuntimeError, match="after shutdown"):
         single.submit(*([lambda: value] if where == "function" else [abs, value]))
+
+
+def test_a_cycle_through_a_future_is_collected(pool):
+    def by_attribute(future):
+        future.itself = future
+
+    def by_result(future):
+        future.result().append(future)
+
+    def by_callback(future):
+        future.add_done_callback(lambda _: future)
+
+    for tie, function in [(by_attribute, int), (by_result, list), (by_callback, int)] * 2:
+        future = pool.submit(function)
+        tie(future)
+        future.result()
+        reference = weakref.ref(future)
+        del future
+        wait_until(lambda reference=reference: gc.collect() >= 0 and reference() is None)

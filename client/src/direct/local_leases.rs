@@ -189,6 +189,7 @@ impl LocalLeases {
         let mut soonest = None;
         for (&id, lease) in &mut self.0 {
             lease.queue.slots = out.dispatcher.slots_in(id);
+            lease.queue.own_cpu = Some(rustix::thread::sched_getcpu());
             let mut due = lease.queue.feed(now);
             if lease.queue.slots == 0 {
                 lease.queue.give_back_beyond(0);

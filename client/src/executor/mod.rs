@@ -105,7 +105,14 @@ impl PoolFinder {
 }
 
 /// An executor's connection to its agent, for a program that needs more than [`serve`].
-pub struct Executor(Arc<(Mutex<ExecutorSession>, Condvar)>, PoolFinder);
+pub struct Executor {
+    /// The watchdog's thread shares the session, and waits on the condition.
+    shared: Arc<(Mutex<ExecutorSession>, Condvar)>,
+    pool: PoolFinder,
+    /// These two are the running call's.
+    arguments: Vec<ValueBytes>,
+    returns: u32,
+}
 
 impl Executor {
     /// Connects to the agent that started this process. It works once.
@@ -116,7 +123,8 @@ impl Executor {
         let watched = shared.clone();
         let thread = std::thread::Builder::new().name("kaon-watchdog".into());
         thread.spawn(move || watch(&watched.0, &watched.1)).map_err(ExecutorError::Exhausted)?;
-        Ok(Self(shared, PoolFinder { address: Arc::new(Mutex::new(address)), port }))
+        let pool = PoolFinder { address: Arc::new(Mutex::new(address)), port };
+        Ok(Self { shared, pool, arguments: Vec::new(), returns: 1 })
     }
 
     /// Waits for the next call, and gives its input. There is none once the executor should end. What a program
@@ -131,11 +139,14 @@ impl Executor {
 
     /// As [`next_call`](Self::next_call), with a buffer that is used again. Returns whether there is a call.
     pub fn next_call_into(&mut self, input: &mut Vec<u8>) -> Result<bool, ExecutorError> {
-        let mut session = locked(&self.0.0);
+        let mut session = locked(&self.shared.0);
+        self.arguments.clear();
         let taken = session.next_call(input);
+        std::mem::swap(&mut self.arguments, &mut session.arguments);
+        self.returns = session.returns();
         if !session.is_watched && session.needs_watching() {
             session.is_watched = true;
-            self.0.1.notify_one();
+            self.shared.1.notify_one();
         }
         match taken {
             Err(ExecutorError::Link(LinkError::Closed)) => Ok(false),
@@ -145,23 +156,23 @@ impl Executor {
 
     /// The values that the running call was given as arguments, in order. They are this call's own to change.
     pub fn take_arguments(&mut self) -> Vec<ValueBytes> {
-        std::mem::take(&mut locked(&self.0.0).arguments)
+        std::mem::take(&mut self.arguments)
     }
 
     /// How many values the running call has to return.
     pub fn returns(&self) -> u32 {
-        locked(&self.0.0).returns()
+        self.returns
     }
 
     /// The pool that this executor is in, for a call to make calls. While a call waits for a value, its cpus and its place
     /// among the pool's executors go to other calls.
     pub fn submitter(&self) -> Result<Submitter, ExecutorError> {
-        self.1.submitter()
+        self.pool.submitter()
     }
 
     /// For threads that need the [submitter](Self::submitter) and don't have this.
     pub fn pool_finder(&self) -> PoolFinder {
-        self.1.clone()
+        self.pool.clone()
     }
 
     /// Answers the call with values.
@@ -169,7 +180,7 @@ impl Executor {
     /// # Panics
     /// If there is no call to answer.
     pub fn answer_values(&mut self, answer: ValuesAnswer<'_>) -> Result<(), ExecutorError> {
-        locked(&self.0.0).answer_values(answer)
+        locked(&self.shared.0).answer_values(answer)
     }
 
     /// Answers the call with a value, or with an error. Either may be any bytes.
@@ -177,14 +188,14 @@ impl Executor {
     /// # Panics
     /// If there is no call to answer.
     pub fn answer(&mut self, answer: Result<&[u8], &[u8]>) -> Result<(), ExecutorError> {
-        locked(&self.0.0).answer(answer)
+        locked(&self.shared.0).answer(answer)
     }
 
     /// As [`answer`](Self::answer), with the value in `buffer`. If another item of the same
     /// [sequence](crate::calls::Sequence) came with this one, it also takes that into `buffer`.
     #[inline]
     pub fn answer_and_take_item(&mut self, buffer: &mut Vec<u8>) -> Result<Option<TakenItem>, ExecutorError> {
-        let mut session = locked(&self.0.0);
+        let mut session = locked(&self.shared.0);
         session.answer(Ok(buffer))?;
         if !session.is_in_chunk() {
             return Ok(None);
@@ -199,29 +210,29 @@ impl Executor {
     /// # Panics
     /// If there is no call to answer.
     pub fn refuse(&mut self, reason: &str, error: &[u8]) -> Result<(), ExecutorError> {
-        locked(&self.0.0).refuse(reason, error)
+        locked(&self.shared.0).refuse(reason, error)
     }
 
     /// Makes the running call this executor's last. A new executor takes the calls that follow.
     pub fn retire(&mut self) {
-        locked(&self.0.0).retire();
+        locked(&self.shared.0).retire();
     }
 
     /// Whether the next call is here already, so that asking for it will not wait.
     pub fn has_next_call(&self) -> bool {
-        locked(&self.0.0).has_next_call()
+        locked(&self.shared.0).has_next_call()
     }
 
     /// Fetches the [`Blob`](crate::Blob) of this number from the client.
     pub fn fetch(&mut self, blob: u64) -> Result<Vec<u8>, ExecutorError> {
-        locked(&self.0.0).fetch(blob)
+        locked(&self.shared.0).fetch(blob)
     }
 }
 
 impl Drop for Executor {
     fn drop(&mut self) {
-        locked(&self.0.0).close();
-        self.0.1.notify_one();
+        locked(&self.shared.0).close();
+        self.shared.1.notify_one();
     }
 }
 

@@ -7,6 +7,7 @@ use kaon_calls::AnswerKind;
 use kaon_runtime::shm::{CalleeEnd, monotonic_ns, wake_socket};
 use kaon_runtime::{LinkError, PollCost, SpinWait};
 use kaon_schema::message::Wake;
+use rustix::thread::sched_getcpu;
 
 use super::agent_link::{AgentLink, GivenRings};
 
@@ -51,6 +52,7 @@ impl CallSource {
         loop {
             if self.now_ns - self.checked_at_ns >= CHECK_INTERVAL_NS {
                 self.checked_at_ns = self.now_ns;
+                self.end.set_cpu(sched_getcpu());
                 agent.check()?;
             }
             if agent.must_pause {
@@ -105,6 +107,7 @@ impl CallSource {
             self.client = None;
         }
         self.end.unpark();
+        self.end.set_cpu(sched_getcpu());
         self.spin_wait.on_woken();
         self.now_ns = monotonic_ns();
         self.checked_at_ns = self.now_ns;

@@ -28,6 +28,9 @@ const STALL_TIME: Duration = Duration::from_millis(25);
 /// A caller that sleeps is woken for about this much work at once, as long as more waits in the ring.
 const WAKE_INTERVAL: Duration = Duration::from_millis(1);
 
+/// A shorter call is over before its caller could have gone to sleep and woken up, even on the same cpu.
+const WORTH_SLEEPING: Duration = Duration::from_micros(10);
+
 const MAX_SUSPECTS: usize = 1 << 16;
 
 /// What a queue asks its driver to do.
@@ -54,6 +57,8 @@ pub struct CallQueue {
     pub slots: u32,
     /// Whether an executor without rings gets one call at a time, as it must if calls have a timeout.
     pub sends_singly: bool,
+    /// The cpu that the driver runs on, if it says. An executor on another cpu gets a call first.
+    pub own_cpu: Option<usize>,
     waiting: VecDeque<Task>,
     rings: Vec<RingExecutor>,
     batches: BTreeMap<u64, BatchExecutor>,
@@ -76,6 +81,7 @@ impl CallQueue {
             claim,
             slots,
             sends_singly: false,
+            own_cpu: None,
             waiting: VecDeque::new(),
             rings: Vec::new(),
             batches: BTreeMap::new(),
@@ -291,6 +297,13 @@ impl CallQueue {
         is_short && self.effects.is_empty() && self.rings.iter().any(|ring| ring.owed() > 0)
     }
 
+    /// Whether polling would take the driver's cpu from a call. Yielding is no help, since the kernel still gives the driver
+    /// its share against an executor in another cgroup.
+    pub fn has_work_on_own_cpu(&self) -> bool {
+        self.call_time.is_some_and(|each| each >= WORTH_SLEEPING)
+            && self.rings.iter().any(|ring| ring.owed() > 0 && ring.is_on(self.own_cpu))
+    }
+
     /// Whether this executor has a call.
     pub fn is_busy(&self, number: u64) -> bool {
         self.rings.iter().any(|ring| ring.number == number && ring.owed() > 0)
@@ -419,6 +432,9 @@ impl CallQueue {
     fn fill_rings(&mut self, now: Instant) {
         let share = self.unanswered().div_ceil(self.executors().max(1));
         let depth = share.max(self.calls_in(WORTH_WAKING)).min(self.calls_in(WORK_AHEAD) + 1);
+        if self.rings.len() > 1 && self.rings[0].is_on(self.own_cpu) && !self.rings[1].is_on(self.own_cpu) {
+            self.rings.swap(0, 1);
+        }
         for ring in &mut self.rings {
             if self.slots > 0 || ring.health == RingHealth::Fresh {
                 ring.fill(&mut self.waiting, depth, now);

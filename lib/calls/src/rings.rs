@@ -66,6 +66,10 @@ impl RingExecutor {
         self.owed() == 0 && !self.is_killed && self.health != RingHealth::Corrupt
     }
 
+    pub fn is_on(&self, cpu: Option<usize>) -> bool {
+        cpu.is_some_and(|cpu| self.end.is_callee_on(cpu))
+    }
+
     pub fn has_answers(&self) -> bool {
         self.health != RingHealth::Corrupt && self.end.has_answers()
     }

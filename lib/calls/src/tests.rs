@@ -217,3 +217,15 @@ fn a_call_that_a_dismissed_executor_had_not_started_goes_back_to_the_dispatcher(
     harness.turn(Duration::ZERO);
     assert_eq!((harness.returned, harness.results.len()), (vec![1], 0));
 }
+
+#[test]
+fn a_lone_call_goes_to_the_executor_that_has_another_cpu() {
+    let mut harness = QueueHarness::warm(2);
+    harness.executors[0].set_cpu(0);
+    harness.executors[1].set_cpu(1);
+    for own_cpu in [0, 1] {
+        harness.queue.own_cpu = Some(own_cpu);
+        harness.call(own_cpu as u64..own_cpu as u64 + 1);
+        assert_eq!(harness.run_one(1 - own_cpu), Some(own_cpu as u64));
+    }
+}

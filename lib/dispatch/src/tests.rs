@@ -460,7 +460,7 @@ fn a_job_whose_recalled_slots_are_still_in_use_asks_for_one_more() {
     world.step();
     world.resize(0, 2);
     world.step();
-    world.dispatcher.set_limits(CallLimits { extra_slots: 1, ..CallLimits::default() });
+    world.dispatcher.set_limits(CallLimits { extra_slots: 1, most_queued: Some(0), ..CallLimits::default() });
     world.step();
     assert!(matches!(world.requests.last(), Some(AllocatorRequest::Demand { slots: 4, .. })));
 }

@@ -19,7 +19,9 @@ use crate::sys::host_lock::lock_name;
 use crate::sys::orphans::visit_descendants;
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
-const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+/// A pause that is longer than this is at most half the time in which memory could run out.
+const LONG_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// An upper bound on how fast one cpu can fill memory.
 const BYTES_PER_CPU_SECOND: u64 = 4 << 30;
 /// How long a killed task may take to give its memory back, before another is killed.
@@ -126,7 +128,8 @@ impl MemoryMonitor {
         if self.tree.is_some() {
             left_bytes = left_bytes.min(self.offered_bytes.saturating_sub(used_bytes));
         }
-        let pause = Duration::from_micros(left_bytes / (self.bytes_per_second / 1_000_000));
+        let time_left = Duration::from_micros(left_bytes / (self.bytes_per_second / 1_000_000));
+        let pause = time_left.min(LONG_PAUSE).max(time_left / 2);
         self.due = Some(now + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
         self.safe_until = self.due;
         MemoryCheck { is_host_short, victim, used_bytes }

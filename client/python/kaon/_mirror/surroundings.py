@@ -108,21 +108,25 @@ def capture(inheritance: Inheritance) -> Surroundings:
 
 
 def own_path() -> list[str]:
-    """Where the caller finds modules, beyond its interpreter's own places."""
+    """Where the caller finds modules. One empty string stands for all of its interpreter's own places."""
     import site
 
     homes = {*site.getsitepackages(), site.getusersitepackages()}
     library = os.path.dirname(os.__file__)
     entries = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
     homes.add(os.path.join(os.path.dirname(library), "python{}{}.zip".format(*sys.version_info)))
-    return [entry for entry in entries if entry not in homes and not f"{entry}/".startswith(f"{library}/")]
+    path = ["" if it in homes or f"{it}/".startswith(f"{library}/") else it for it in entries]
+    # The own places go where the last of them is.
+    last = len(path) - 1 - path[::-1].index("") if "" in path else len(path)
+    return [*filter(None, path[:last]), "", *path[last + 1 :]]
 
 
 def apply(surroundings: Surroundings, importer: Importer, ask: Ask) -> None:
     it = surroundings
     vars(names.main()).update(it.main)
-    first = [os.path.abspath(entry) for entry in it.path]
-    sys.path[:] = [*first, *(entry for entry in sys.path if entry not in first and entry not in it.path)]
+    path = [entry and os.path.abspath(entry) for entry in it.path]
+    own = [entry for entry in sys.path if entry not in path and entry not in it.path]
+    sys.path[:] = [*path[: path.index("")], *own, *path[path.index("") + 1 :]]
     sys.argv[:], sys.warnoptions[:] = it.argv, it.warning_options
     if it.directory is not None:
         os.chdir(it.directory)

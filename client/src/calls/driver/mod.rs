@@ -155,6 +155,9 @@ impl PoolDriver {
 
     /// Behind a queue, an answer that comes a little later delays nothing, and polling would take a cpu from that queue.
     pub fn is_worth_polling(&self) -> bool {
+        if self.core.holder.queues().any(CallQueue::has_work_on_own_cpu) {
+            return false;
+        }
         let is_short = |queue: &CallQueue| {
             queue.unanswered() == 0 || queue.work_left().is_some_and(|time| time < SPIN_TIME)
         };

@@ -51,6 +51,11 @@ impl<W: Words> CalleeEnd<W> {
         self.words.store(RUNNING_ITEM, item.into(), Release);
     }
 
+    /// Tells the caller which cpu this runs on.
+    pub fn set_cpu(&mut self, cpu: usize) {
+        self.words.store(CALLEE_CPU, cpu as u64 + 1, Relaxed);
+    }
+
     /// Counts a call or an item as answered, for the agent's metrics.
     pub fn count_answered(&mut self) {
         self.items_answered += 1;
@@ -97,6 +102,7 @@ impl<W: Words> CalleeEnd<W> {
     fn next_position(&mut self) -> Option<u64> {
         let position = self.words.load(CLAIMED, Acquire);
         if position >= self.calls_end {
+            Ring::of(&self.words, Direction::Calls).prefetch(position);
             self.calls_end = self.words.load(CALLS_END, Acquire) & !CLOSED;
         }
         // A position with `CLOSED` is beyond every end.

@@ -56,6 +56,11 @@ impl<W: Words, T> CallerEnd<W, T> {
         self.owed.iter().map(|(_, call)| call)
     }
 
+    /// Whether the executor says that it has lately run on this cpu.
+    pub fn is_callee_on(&self, cpu: usize) -> bool {
+        self.words.load(CALLEE_CPU, Relaxed) == cpu as u64 + 1
+    }
+
     /// Whether an input of this size can be pushed now.
     pub fn has_room_for(&self, bytes: usize) -> bool {
         let in_use = self.owed.front().map_or(0, |(start, _)| self.calls_end - start);
@@ -90,7 +95,11 @@ impl<W: Words, T> CallerEnd<W, T> {
 
     /// Whether [`take_answers`](Self::take_answers) would give any.
     pub fn has_answers(&self) -> bool {
-        !self.owed.is_empty() && self.words.load(ANSWERS_END, Relaxed) != self.answers_read
+        if self.owed.is_empty() {
+            return false;
+        }
+        Ring::of(&self.words, Direction::Answers).prefetch(self.answers_read);
+        self.words.load(ANSWERS_END, Relaxed) != self.answers_read
     }
 
     /// Gives each new answer, with its call.

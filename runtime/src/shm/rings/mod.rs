@@ -38,6 +38,8 @@ const RUNNING_ITEM: usize = 2 * LINE + 2;
 const ITEMS_ANSWERED: usize = 2 * LINE + 3;
 /// Not 0 while the executor sleeps.
 const CALLEE_PARKED: usize = 3 * LINE;
+/// The cpu that the executor has lately run on, plus one. It is only a hint.
+const CALLEE_CPU: usize = 3 * LINE + 1;
 /// While the caller sleeps, the answer count at which it wants to be woken. Otherwise 0.
 const WAKE_AT: usize = 4 * LINE;
 pub(super) const HEADER_WORDS: usize = 5 * LINE;
@@ -86,6 +88,11 @@ impl<'a, W: Words> Ring<'a, W> {
 
     fn place(&self, position: u64) -> usize {
         self.start + (position & (capacity(self.words) - 1)) as usize
+    }
+
+    /// For a reader that polls. The frame's cache line then comes from the writer together with the position's, not after it.
+    fn prefetch(&self, position: u64) {
+        std::hint::black_box(self.head(position));
     }
 
     fn head(&self, position: u64) -> [u64; 2] {
