@@ -1,5 +1,6 @@
 """Actors: instances that live in executors of their own."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +69,20 @@ class Actor:
 
     def _method(self, name: str) -> Callable[..., "Future[Any]"]:
         """It refers to the actor but not to this handle, so the two form no cycle."""
-        return self._route.method(Method(self._kind, name), f"{self._name}.{name}", self._target)
+        method = _BoundMethod(self._route.method(Method(self._kind, name), f"{self._name}.{name}", self._target))
+        method.actor, method.name = Actor(self._route, self._target, self._kind, self._name), name
+        return method
+
+
+class _BoundMethod(functools.partial["Future[Any]"]):
+    """An actor's method, which can be passed to a call as its actor can."""
+
+    is_kaon_handle = True
+    actor: Actor
+    name: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self.actor, self.name)
 
 
 def _find(pool_id: int, actor_id: int, name: str) -> Actor:

@@ -54,12 +54,12 @@ class Pool:
         # Keeps the latest replies to questions alive, until executors have fetched them.
         self._replies: deque[object] = deque(maxlen=_MAX_REPLIES)
         self._is_closed = False
-        self._thread = threading.Thread(target=self._serve, name="kaon-futures", daemon=True)
+        self._thread_id: int | None = None
         live.add(self)
-        self._thread.start()
+        threading.Thread(target=self._serve, name="kaon-futures", daemon=True).start()
 
     def is_own_thread(self) -> bool:
-        return threading.get_ident() == self._thread.ident
+        return threading.get_ident() == self._thread_id
 
     def wait(self, future: Future[Any], timeout: float | None) -> None:
         if self.is_own_thread():
@@ -139,6 +139,7 @@ class Pool:
             self.calls.close()
 
     def _serve(self) -> None:
+        self._thread_id = threading.get_ident()
         try:
             while not self._is_closed:
                 self.calls.wait_for_events(1 if self._held else None)

@@ -105,6 +105,8 @@ class Submitter(futures.Executor):
         """
         if not callable(cls):
             raise TypeError(f"actor takes a class and its arguments, and not {cls!r:.80}")
+        if self._options.returns > 1:
+            raise ValueError("each method of an actor gives one value; split it with a call that has returns")
         target = self._route.start_actor(_actor.construct, (cls, *args), kwargs, self._options)
         kind = cls if isinstance(cls, type) else None
         return Actor(self._route, target, kind, getattr(cls, "__qualname__", type(cls).__qualname__))

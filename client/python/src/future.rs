@@ -64,6 +64,9 @@ impl FutureBase {
     #[pyo3(signature = (timeout = None))]
     fn result(this: &Bound<'_, Self>, timeout: Option<Bound<'_, PyAny>>) -> PyResult<Py<PyAny>> {
         let py = this.py();
+        if timeout.is_none() && this.get().is_pending() {
+            this.get().pool.call_method1(py, intern!(py, "wait"), (this, py.None()))?;
+        }
         match this.get().value(py) {
             Some(value) if this.get().state.load(Relaxed) == FINISHED && !this.get().is_unread() => Ok(value),
             _ => this.call_method1(intern!(py, "_wait_for_result"), (timeout,)).map(Bound::unbind),

@@ -277,3 +277,12 @@ def test_trees_of_calls_with_mixed_options_and_cancels_end(seed):
     with kaon.Executor(1 + seed % 3) as pool:
         roots = [pool.submit(count_nodes, pool, f"{seed} {root}", 2) for root in range(2)]
         assert [it.result() for it in roots] == [count_nodes(None, f"{seed} {root}", 2) for root in range(2)]
+
+
+def test_an_actors_method_can_be_passed_to_a_call(pool):
+    numbers = pool.actor(list, [1, 2, 2])
+    count = numbers.count
+    assert pool.submit(lambda method: method(2).result(), numbers.count).result() == 2
+    assert pool.submit(lambda: count(1).result()).result() == 1
+    with pytest.raises(ValueError, match="gives one value"):
+        pool.options(returns=2).actor(list)

@@ -102,7 +102,6 @@ impl<W: Words> CalleeEnd<W> {
     fn next_position(&mut self) -> Option<u64> {
         let position = self.words.load(CLAIMED, Acquire);
         if position >= self.calls_end {
-            Ring::of(&self.words, Direction::Calls).prefetch(position);
             self.calls_end = self.words.load(CALLS_END, Acquire) & !CLOSED;
         }
         // A position with `CLOSED` is beyond every end.

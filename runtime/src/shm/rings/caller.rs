@@ -95,11 +95,7 @@ impl<W: Words, T> CallerEnd<W, T> {
 
     /// Whether [`take_answers`](Self::take_answers) would give any.
     pub fn has_answers(&self) -> bool {
-        if self.owed.is_empty() {
-            return false;
-        }
-        Ring::of(&self.words, Direction::Answers).prefetch(self.answers_read);
-        self.words.load(ANSWERS_END, Relaxed) != self.answers_read
+        !self.owed.is_empty() && self.words.load(ANSWERS_END, Relaxed) != self.answers_read
     }
 
     /// Gives each new answer, with its call.

@@ -90,11 +90,6 @@ impl<'a, W: Words> Ring<'a, W> {
         self.start + (position & (capacity(self.words) - 1)) as usize
     }
 
-    /// For a reader that polls. The frame's cache line then comes from the writer together with the position's, not after it.
-    fn prefetch(&self, position: u64) {
-        std::hint::black_box(self.head(position));
-    }
-
     fn head(&self, position: u64) -> [u64; 2] {
         [0, 1].map(|word| self.words.load(self.place(position.wrapping_add(word)), Relaxed))
     }
