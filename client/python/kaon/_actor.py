@@ -69,7 +69,9 @@ class Actor:
 
     def _method(self, name: str) -> Callable[..., "Future[Any]"]:
         """It refers to the actor but not to this handle, so the two form no cycle."""
-        method = _BoundMethod(self._route.method(Method(self._kind, name), f"{self._name}.{name}", self._target))
+        method = _BoundMethod(
+            self._route.method(Method(self._kind, name), f"{self._name}.{name}", self._target)
+        )
         method.actor, method.name = Actor(self._route, self._target, self._kind, self._name), name
         return method
 

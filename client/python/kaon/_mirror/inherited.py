@@ -438,6 +438,7 @@ _HANDLES: dict[str, Reducer] = {
     _name(logging.Handler): logs.reduce_handler,
     "concurrent.futures.thread.ThreadPoolExecutor": _thread_pool,
     "kaon._client.Client": _refuse,
+    "kaon._future.Future": lambda _: (Unavailable, ("a future must be one of the call's arguments",)),
     "multiprocessing.pool.Pool": _refuse,
     "multiprocessing.pool.ApplyResult": _refuse,
     "multiprocessing.process.BaseProcess": _refuse,
