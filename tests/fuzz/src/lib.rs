@@ -135,7 +135,11 @@ pub fn samples() -> Vec<Message> {
             horizon: Some(9),
             detach,
             run_key: u64::from(!is_detached),
-            resumption: (streamed && !is_detached).then(|| Resumption { job, issued: 2, ..Resumption::default() }),
+            resumption: (streamed && !is_detached).then(|| Resumption {
+                job,
+                issued: 2,
+                ..Resumption::default()
+            }),
         }
         .into()
     };
@@ -204,7 +208,13 @@ pub fn samples() -> Vec<Message> {
         SurvivingTasks { lease, job, tasks: tasks.clone(), last: false, run_key: 1 }.into(),
         Copies { version: 1, is_standby: true, ..Copies::default() }.into(),
         Delivered { run_key: 1, lease, frames: 1, is_last: false }.into(),
-        Checkpoint { job, tasks: vec![TaskRecord { index: 1, attempt: 2, lease, ..TaskRecord::default() }], epoch: 0, last: true }.into(),
+        Checkpoint {
+            job,
+            tasks: vec![TaskRecord { index: 1, attempt: 2, lease, ..TaskRecord::default() }],
+            epoch: 0,
+            last: true,
+        }
+        .into(),
         Credit { job, bytes: 1, horizon: one }.into(),
         Cancel { job }.into(),
         OpenClaim { slot: CPU, priority: 1, preemptible: true, ..OpenClaim::default() }.into(),
@@ -287,7 +297,16 @@ pub fn samples() -> Vec<Message> {
         }
         .into(),
         run.into(),
-        Assign { lease, job, template: service, durable: false, takes_rings: false, is_actor: true, run_key: 0 }.into(),
+        Assign {
+            lease,
+            job,
+            template: service,
+            durable: false,
+            takes_rings: false,
+            is_actor: true,
+            run_key: 0,
+        }
+        .into(),
         Resize {
             lease,
             epoch: 1,
@@ -391,7 +410,13 @@ pub fn serve(
         return;
     };
     (0..4).for_each(|conn| sender.send_blocking(MasterMail::connected(NewConnection::new(ConnId(conn)))));
-    let hello = |conn| (conn, Hello { version: VERSION, oldest_version: VERSION, token: "a".into(), follows_masters: false }.into());
+    let hello = |conn| {
+        (
+            conn,
+            Hello { version: VERSION, oldest_version: VERSION, token: "a".into(), follows_masters: false }
+                .into(),
+        )
+    };
     for (number, message) in (0..4).map(hello).chain(messages) {
         void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));
         for _ in 0..3 - number / 64 {
