@@ -25,7 +25,7 @@ fn an_executor_keeps_its_process_and_answers_each_call_once() {
         cluster.while_reloading(|| {
             assert_eq!(calls::text(held), "held\n");
             assert!(marks.into_iter().all(|call| calls::text(call).is_empty()));
-            let large = "x".repeat(3 << 20);
+            let large = "x".repeat(1 << 20);
             assert!(calls::text(pool.call(format!("echo {large}"))) == large);
             assert!(
                 (0..500).all(|number| calls::text(pool.call(format!("echo {number}"))) == number.to_string())

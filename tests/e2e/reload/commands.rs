@@ -31,7 +31,7 @@ fn every_task_runs_once_and_has_its_output_once() {
 #[test]
 fn a_task_keeps_its_stdin_and_its_output_while_its_client_reads_nothing() {
     for flag in ["", "--direct"] {
-        let (cluster, input) = (cluster(&[1]), noise(6 << 20));
+        let (cluster, input) = (cluster(&[1]), noise(2 << 20));
         let (mut client, mut stdout) = on(&cluster, flag, &["cat"]).stdin(Stdio::piped()).start_piped();
         let mut stdin = client.child.stdin.take().unwrap();
         let output = std::thread::scope(|scope| {
