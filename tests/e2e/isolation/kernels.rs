@@ -1,4 +1,4 @@
-//! Old kernels, as seccomp filters imitate them. `tests/cgroup-v2` repeats these where `clone3` is used.
+//! Old kernels, as seccomp filters imitate them. `tests/vm` repeats these where `clone3` is used.
 
 use std::fs;
 

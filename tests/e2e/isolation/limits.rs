@@ -1,4 +1,4 @@
-//! Limits by cgroups, in whichever version this host has. `tests/cgroup-v2` runs them in the other.
+//! Limits by cgroups, in whichever version this host has. `tests/vm` runs them in the other.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -147,7 +147,7 @@ fn an_agent_without_privileges_says_what_it_cant_enforce_or_refuses_to_start() {
 }
 
 #[test]
-#[ignore = "needs cgroup v2; tests/cgroup-v2 runs it"]
+#[ignore = "needs cgroup v2; tests/vm runs it"]
 fn an_agent_without_privileges_uses_the_subtree_that_was_delegated_to_it() {
     let (cluster, scratch, unit) = (cluster(&[]), Scratch::new(), "/sys/fs/cgroup/delegated");
     sh(&format!(
