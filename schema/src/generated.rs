@@ -2770,6 +2770,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Welcome<'a> {
 impl<'a> Welcome<'a> {
   pub const VT_VERSION: ::flatbuffers::VOffsetT = 4;
   pub const VT_MASTERS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -2781,6 +2782,7 @@ impl<'a> Welcome<'a> {
     args: &'args WelcomeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Welcome<'bldr>> {
     let mut builder = WelcomeBuilder::new(_fbb);
+    builder.add_epoch(args.epoch);
     if let Some(x) = args.masters { builder.add_masters(x); }
     builder.add_version(args.version);
     builder.finish()
@@ -2802,6 +2804,14 @@ impl<'a> Welcome<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Masters>>(Welcome::VT_MASTERS, None)}
   }
+  /// From a master that can resume attached jobs: its epoch.
+  #[inline]
+  pub fn epoch(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Welcome::VT_EPOCH, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Welcome<'_> {
@@ -2812,6 +2822,7 @@ impl ::flatbuffers::Verifiable for Welcome<'_> {
     v.visit_table(pos)?
      .visit_field::<u32>("version", Self::VT_VERSION, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Masters>>("masters", Self::VT_MASTERS, false)?
+     .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
      .finish();
     Ok(())
   }
@@ -2819,6 +2830,7 @@ impl ::flatbuffers::Verifiable for Welcome<'_> {
 pub struct WelcomeArgs<'a> {
     pub version: u32,
     pub masters: Option<::flatbuffers::WIPOffset<Masters<'a>>>,
+    pub epoch: u32,
 }
 impl<'a> Default for WelcomeArgs<'a> {
   #[inline]
@@ -2826,6 +2838,7 @@ impl<'a> Default for WelcomeArgs<'a> {
     WelcomeArgs {
       version: 0,
       masters: None,
+      epoch: 0,
     }
   }
 }
@@ -2842,6 +2855,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WelcomeBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_masters(&mut self, masters: ::flatbuffers::WIPOffset<Masters<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Masters>>(Welcome::VT_MASTERS, masters);
+  }
+  #[inline]
+  pub fn add_epoch(&mut self, epoch: u32) {
+    self.fbb_.push_slot::<u32>(Welcome::VT_EPOCH, epoch, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WelcomeBuilder<'a, 'b, A> {
@@ -2863,6 +2880,7 @@ impl ::core::fmt::Debug for Welcome<'_> {
     let mut ds = f.debug_struct("Welcome");
       ds.field("version", &self.version());
       ds.field("masters", &self.masters());
+      ds.field("epoch", &self.epoch());
       ds.finish()
   }
 }
@@ -12836,7 +12854,7 @@ impl<'a> Resumption<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Resumption::VT_JOB, Some(0)).unwrap()}
   }
-  /// That of the last Accepted or Checkpoint.
+  /// That of the last Checkpoint, or else of the Welcome of the master that was sent the job.
   #[inline]
   pub fn epoch(&self) -> u32 {
     // Safety:
@@ -13471,7 +13489,6 @@ impl<'a> ::flatbuffers::Follow<'a> for Accepted<'a> {
 
 impl<'a> Accepted<'a> {
   pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
-  pub const VT_EPOCH: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -13484,7 +13501,6 @@ impl<'a> Accepted<'a> {
   ) -> ::flatbuffers::WIPOffset<Accepted<'bldr>> {
     let mut builder = AcceptedBuilder::new(_fbb);
     builder.add_job(args.job);
-    builder.add_epoch(args.epoch);
     builder.finish()
   }
 
@@ -13496,14 +13512,6 @@ impl<'a> Accepted<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Accepted::VT_JOB, Some(0)).unwrap()}
   }
-  /// For a new job that can be resumed: the master's epoch.
-  #[inline]
-  pub fn epoch(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Accepted::VT_EPOCH, Some(0)).unwrap()}
-  }
 }
 
 impl ::flatbuffers::Verifiable for Accepted<'_> {
@@ -13513,21 +13521,18 @@ impl ::flatbuffers::Verifiable for Accepted<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
-     .visit_field::<u32>("epoch", Self::VT_EPOCH, false)?
      .finish();
     Ok(())
   }
 }
 pub struct AcceptedArgs {
     pub job: u64,
-    pub epoch: u32,
 }
 impl<'a> Default for AcceptedArgs {
   #[inline]
   fn default() -> Self {
     AcceptedArgs {
       job: 0,
-      epoch: 0,
     }
   }
 }
@@ -13540,10 +13545,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AcceptedBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_job(&mut self, job: u64) {
     self.fbb_.push_slot::<u64>(Accepted::VT_JOB, job, 0);
-  }
-  #[inline]
-  pub fn add_epoch(&mut self, epoch: u32) {
-    self.fbb_.push_slot::<u32>(Accepted::VT_EPOCH, epoch, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AcceptedBuilder<'a, 'b, A> {
@@ -13564,7 +13565,6 @@ impl ::core::fmt::Debug for Accepted<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Accepted");
       ds.field("job", &self.job());
-      ds.field("epoch", &self.epoch());
       ds.finish()
   }
 }

@@ -132,16 +132,19 @@ impl Client {
         Ok(())
     }
 
-    /// Tries once to replace a lost connection with one to the shard that resumes jobs, and sends its job's files there.
+    /// Tries once to replace a lost connection with one to the shard that resumes jobs.
     pub(crate) fn redial(&mut self) -> Result<(), Error> {
         self.link.hang_up();
         self.connector = self.connector.reloaded();
-        let link = self.connector.dial(STORE_SHARD)?;
-        if let Some(held) = &self.bundle {
-            held.upload()?;
-        }
-        self.link = link;
+        self.link = self.connector.dial(STORE_SHARD)?;
         Ok(())
+    }
+
+    /// Sends its job's files to a new master. That may take long, so the messages that resume the job go first.
+    pub(crate) fn send_files_again(&mut self) -> Result<(), Error> {
+        let Some(held) = &self.bundle else { return Ok(()) };
+        self.link.drain(Some(Instant::now() + GREETING_TIMEOUT));
+        held.upload()
     }
 }
 

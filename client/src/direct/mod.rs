@@ -462,6 +462,7 @@ impl DirectHolder {
     fn on_new_master(&mut self, link: Link, master: &mut Link, now: Instant) {
         *master = link;
         self.outage = None;
+        self.notify("a master is back".into());
         self.next_beat = now;
         // An actor wants no lease, but lends the cpus of the one that it has.
         for claim in self.claims.iter().filter(|claim| !claim.is_stopped) {

@@ -39,6 +39,8 @@ use crate::{BadJob, Client, Error, Job, TaskResult, Tasks};
 /// How long it waits, at most, before it looks whether a full socket takes more of the tasks' data.
 const FULL_SOCKET_PAUSE: Duration = Duration::from_millis(2);
 
+const CANCELS_LATER: &str =
+    "there is no master to cancel the job, so its running tasks may go on for up to two minutes";
 const BORROWS: &str = ". The task that started it lends its cpus from now on";
 
 /// Something that happened in a job.
@@ -318,6 +320,12 @@ impl<'a> Run<'a> {
     /// Sends what is due, and reads what comes by the deadline.
     fn exchange(&mut self, mut deadline: Option<Instant>) -> Result<(), Error> {
         if self.scheduler.outage.is_some() {
+            let wants_cancel =
+                self.mailbox.as_ref().is_some_and(|(it, _)| it.wants_cancel.load(Ordering::Acquire));
+            if wants_cancel && !std::mem::replace(&mut self.is_canceled, true) {
+                self.notice = Some(CANCELS_LATER.into());
+                return Ok(());
+            }
             return self.try_to_resume(deadline);
         }
         if let Some((remote, mailbox)) = &self.mailbox {
@@ -363,6 +371,7 @@ impl<'a> Run<'a> {
         if !self.scheduler.try_to_resume(self.allowed_tasks(), self.input_sender.as_ref(), deadline)? {
             return Ok(());
         }
+        self.notice = Some("a master is back, and the job goes on once its agents have reconnected".into());
         self.taken_bytes = 0;
         if let Some(stdin) = &mut self.stdin {
             stdin.is_suspended = true;

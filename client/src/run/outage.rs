@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_runtime::{Link, LinkError};
+use kaon_runtime::{GREETING_TIMEOUT, Link, LinkError};
 use kaon_schema::Message;
 use kaon_schema::message::{Accepted, Submit};
 
@@ -48,7 +48,9 @@ impl Outage {
         if until < self.next_dial {
             return Ok(None);
         }
-        match client.redial().and_then(|()| Ok(submit_to(&mut client.link, submit())?)) {
+        match client.redial().and_then(|()| {
+            Ok(submit_to(&mut client.link, submit(), Some(Instant::now() + GREETING_TIMEOUT))?)
+        }) {
             Ok(accepted) => Ok(Some(accepted)),
             Err(error @ (Error::Link(_) | Error::Unreachable { .. }))
                 if client.connector.is_worth_redialing(&error) =>
@@ -66,11 +68,15 @@ impl Outage {
     }
 }
 
-pub(super) fn submit_to(master: &mut Link, submit: Submit) -> Result<Accepted, LinkError> {
+pub(super) fn submit_to(
+    master: &mut Link,
+    submit: Submit,
+    deadline: Option<Instant>,
+) -> Result<Accepted, LinkError> {
     master.send(submit);
     loop {
         // Anything else is about a run that was dropped.
-        if let Message::Accepted(accepted) = master.receive(None)? {
+        if let Message::Accepted(accepted) = master.receive(deadline)? {
             return Ok(accepted);
         }
     }

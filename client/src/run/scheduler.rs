@@ -35,16 +35,15 @@ impl<'a> RunScheduler<'a> {
             let holder = DirectHolder::open(client, submit, String::new())?;
             return Ok((scheduler.holder.insert(Box::new(holder)).job(), scheduler));
         }
-        if client.is_embedded() {
-            return Ok((submit_to(&mut client.link, submit)?.job, scheduler));
-        }
+        let Some(epoch) = client.link.epoch().filter(|_| !client.is_embedded()) else {
+            return Ok((submit_to(&mut client.link, submit, None)?.job, scheduler));
+        };
         submit.run_key = u64::from_le_bytes(kaon_runtime::tls::random()).max(1);
-        let (mut record, horizon, is_streamed) = (RunRecord::new(&submit), submit.horizon, submit.streamed);
-        let job = match submit_to(&mut client.link, submit) {
-            // A master of an older release can't resume a job.
-            Ok(Accepted { job, epoch: 0 }) => return Ok((job, scheduler)),
-            Ok(Accepted { job, epoch }) => {
-                record.on_accepted(job, epoch);
+        let (mut record, horizon, is_streamed) =
+            (RunRecord::new(&submit, epoch), submit.horizon, submit.streamed);
+        let job = match submit_to(&mut client.link, submit, None) {
+            Ok(Accepted { job }) => {
+                record.on_accepted(job);
                 job
             }
             // Its first tasks may have started all the same.
@@ -55,11 +54,12 @@ impl<'a> RunScheduler<'a> {
                         break accepted.job;
                     }
                 };
-                record.on_accepted(job, 0);
+                record.on_accepted(job);
                 let inputs = SentInputs { count: 0, has_ended: false, input_of: &|_| Input::default() };
                 for request in record.unfinished_tasks(is_streamed.then_some(inputs)) {
                     client.link.send(request);
                 }
+                client.send_files_again()?;
                 job
             }
         };
@@ -97,6 +97,7 @@ impl<'a> RunScheduler<'a> {
             self.client.link.send(Lend { slots: 1, ..Lend::default() });
         }
         self.client.link.flush();
+        self.client.send_files_again()?;
         Ok(true)
     }
 

@@ -39,8 +39,8 @@ pub(crate) struct Survivors {
     /// By index and attempt.
     tasks: BTreeMap<(u64, u32), Vec<TaskPlace>>,
     leases: BTreeSet<LeaseId>,
-    /// The first lease of the last master that the client has heard from. That one has decided about all earlier leases,
-    /// and has told the client which tasks it adopted from them.
+    /// The first lease of the last master that ran the job. A task in an earlier lease counts only if the client's record
+    /// names that lease. Otherwise that master had given it up, and has started another copy.
     first_undecided: LeaseId,
 }
 

@@ -45,8 +45,8 @@ pub struct SentInputs<'a> {
 }
 
 impl RunRecord {
-    /// For a job that is about to be submitted.
-    pub fn new(submit: &Submit) -> Self {
+    /// For a job that is about to be submitted to the master of this epoch.
+    pub fn new(submit: &Submit, epoch: u32) -> Self {
         let mut submit = submit.clone();
         let mut rest = VecDeque::from(std::mem::take(&mut submit.ranges));
         if submit.streamed && rest.is_empty() {
@@ -55,17 +55,16 @@ impl RunRecord {
         rest.retain(|range| range.count > 0);
         Self {
             submit,
-            progress: Resumption::default(),
+            progress: Resumption { epoch, ..Resumption::default() },
             rest,
             open: ByIndex::default(),
             has_stdin_reader: false,
         }
     }
 
-    /// `epoch` is 0 for a job that was resumed.
-    pub fn on_accepted(&mut self, job: JobId, epoch: u32) {
+    /// Records the job's id.
+    pub fn on_accepted(&mut self, job: JobId) {
         self.progress.job = job;
-        self.progress.epoch = self.progress.epoch.max(epoch);
     }
 
     /// Records a task's result.

@@ -317,7 +317,7 @@ impl AllocatorLoop {
                 }
                 self.set_drain_state(agent, DrainState::Retiring)
             }
-            AllocatorMail::Recovered => {}
+            AllocatorMail::Recovered => shards.broadcast(|| ShardEvent::Recovered.into()),
             AllocatorMail::Drained(name, is_drained) => {
                 let named = members.iter().find(|(_, (member, drain_state))| {
                     member.info.name == name && *drain_state != DrainState::Retiring

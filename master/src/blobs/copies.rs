@@ -3,7 +3,7 @@
 //! until all have its own.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use kaon_image::{ImportedImage, Library};
@@ -14,8 +14,8 @@ use super::bundles::Bundles;
 use crate::store::StoreError;
 use crate::store::library::{self, StoredImage, StoredImages};
 
-/// The file in which a leader leaves its marker.
-pub(crate) const MARKER_FILE: &str = "leader";
+/// The file in which a leader leaves its marker and its version.
+const MARKER_FILE: &str = "leader";
 /// A standby that has been silent for this long is not waited for.
 const SILENCE_LIMIT: Duration = Duration::from_secs(20);
 const NO_STANDBY: &str = "no standby is connected";
@@ -23,56 +23,60 @@ const NO_STANDBY: &str = "no standby is connected";
 struct StandbyCopy {
     version: u64,
     heard_at: Instant,
-    trouble: String,
+    failure: String,
 }
 
 pub(crate) struct LibraryCopies {
     version: u64,
     marker: String,
+    library_dir: PathBuf,
     /// Absent until they have been read.
     images: Option<StoredImages>,
     /// The changes that the store has yet to take.
     unwritten: Vec<StoredImage>,
     /// Whether this master has the blobs of all those images. If not, a standby sends them.
-    is_whole: bool,
+    has_all_blobs: bool,
     standbys: BTreeMap<ConnId, StandbyCopy>,
 }
 
 impl LibraryCopies {
-    /// Leaves the marker in the library's directory.
     pub fn new(library_dir: &Path) -> Self {
-        let marker = kaon_runtime::tls::new_token();
-        if let Err(error) = std::fs::create_dir_all(library_dir)
-            .and_then(|()| std::fs::write(library_dir.join(MARKER_FILE), &marker))
-        {
-            tracing::warn!("can't write to {}: {error}", library_dir.display());
-        }
-        Self {
-            version: 1,
-            marker,
+        let mut copies = Self {
+            version: 0,
+            marker: kaon_runtime::tls::new_token(),
+            library_dir: library_dir.into(),
             images: None,
             unwritten: Vec::new(),
-            is_whole: false,
+            has_all_blobs: false,
             standbys: BTreeMap::new(),
-        }
+        };
+        copies.on_changed();
+        copies
     }
 
     /// Returns the new version.
     pub fn on_changed(&mut self) -> u64 {
         self.version += 1;
+        let (dir, draft) = (&self.library_dir, self.library_dir.join(MARKER_FILE).with_extension("new"));
+        let written = std::fs::create_dir_all(dir)
+            .and_then(|()| std::fs::write(&draft, format!("{} {}", self.marker, self.version)))
+            .and_then(|()| std::fs::rename(&draft, dir.join(MARKER_FILE)));
+        if let Err(error) = written {
+            tracing::warn!("can't write to {}: {error}", dir.display());
+        }
         self.version
     }
 
     /// Brings the library up to what earlier leaders have stored, as far as it has the blobs. Returns whether it has tried.
     pub fn catch_up(&mut self, library: &Library, bundles: &Bundles) -> Result<bool, StoreError> {
-        if self.is_whole {
+        if self.has_all_blobs {
             return Ok(false);
         }
         let is_first = self.images.is_none();
         if is_first {
             self.images = Some(bundles.with_store(StoredImages::read)?);
         }
-        self.is_whole = self.images.as_ref().is_some_and(|images| images.apply_to(library));
+        self.has_all_blobs = self.images.as_ref().is_some_and(|images| images.apply_to(library));
         if is_first {
             self.store_changes(None, library, bundles)?;
         }
@@ -118,12 +122,12 @@ impl LibraryCopies {
     pub fn answer(&mut self, conn: ConnId, Copies { version, is_standby, warning, .. }: Copies) -> Copies {
         let now = Instant::now();
         if is_standby {
-            self.standbys.insert(conn, StandbyCopy { version, heard_at: now, trouble: warning });
+            self.standbys.insert(conn, StandbyCopy { version, heard_at: now, failure: warning });
             return Copies { version: self.version, marker: self.marker.clone(), ..Copies::default() };
         }
         let live = || self.standbys.values().filter(|it| now < it.heard_at + SILENCE_LIMIT);
-        let why = match live().find(|it| !it.trouble.is_empty()) {
-            Some(standby) => &standby.trouble,
+        let why = match live().find(|it| !it.failure.is_empty()) {
+            Some(standby) => &standby.failure,
             None if live().next().is_none() => NO_STANDBY,
             None if live().count() < self.standbys.len() => "a standby doesn't answer",
             None => "",
@@ -154,4 +158,13 @@ impl LibraryCopies {
 /// The request is sent again, which stores what is left.
 pub(super) fn unsettled(error: StoreError) -> Denied {
     Denied { is_unsettled: error.is_transient, ..crate::journal::cant_write(&error) }
+}
+
+/// Whether a standby's library is the very directory of the leader that has given this answer. A copy of that directory has
+/// the marker too, but falls behind at the next version.
+pub(crate) fn is_shared(library_dir: &Path, answer: &Copies) -> bool {
+    let text = std::fs::read_to_string(library_dir.join(MARKER_FILE)).unwrap_or_default();
+    text.split_once(' ').is_some_and(|(marker, version)| {
+        marker == answer.marker && version.parse().is_ok_and(|it: u64| it >= answer.version)
+    })
 }

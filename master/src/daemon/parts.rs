@@ -93,7 +93,7 @@ impl Parts {
         let (count, mut shards) = (post.shards(), Vec::new());
         for index in 0..count {
             let mut state = ShardState::new(index, count, epoch, last_job, clock, users.clone());
-            state.awaits_agents = awaits_agents && control.is_some();
+            state.awaits_agents = awaits_agents;
             let membership = Membership::new(
                 IdCounter::new(index, count).above(LeaseId::first_of(epoch).0),
                 agent_timeout,

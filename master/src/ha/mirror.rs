@@ -17,7 +17,7 @@ use kaon_schema::{Message, STORE_SHARD, limits};
 use super::keyspace::EtcdKeyspace;
 use super::{EtcdConfig, POLL_INTERVAL};
 use crate::ServeError;
-use crate::blobs::copies::MARKER_FILE;
+use crate::blobs::copies;
 use crate::blobs::image_info;
 use crate::blobs::service::{BUNDLES_DIR, DIR};
 use crate::daemon::state_dir::Secrets;
@@ -47,15 +47,18 @@ impl LibraryMirror {
             token: secrets.tokens.admin.clone(),
             library: Library::new(library_dir.join(DIR)),
             bundles: BlobStore::new(library_dir.join(BUNDLES_DIR)),
-            marker_file: library_dir.join(MARKER_FILE),
+            dir: library_dir.into(),
         };
         kaon_runtime::spawn_pinned("mirror".into(), None, move || mirror.run())
             .map_err(kaon_runtime::StartError::Thread)?;
         Ok(Self(leader))
     }
 
+    /// The election must not wait for the disk, so this does nothing while names are being changed.
     pub fn follow(&self, masters: &Masters) {
-        *lock(&self.0) = Some(masters.clone());
+        if let Ok(mut leader) = self.0.try_lock() {
+            *leader = Some(masters.clone());
+        }
     }
 }
 
@@ -76,7 +79,7 @@ struct MirrorThread {
     token: String,
     library: Library,
     bundles: BlobStore,
-    marker_file: PathBuf,
+    dir: PathBuf,
 }
 
 impl MirrorThread {
@@ -100,25 +103,25 @@ impl MirrorThread {
         let mut report = Copies { is_standby: true, ..Copies::default() };
         let mut due = Instant::now();
         loop {
-            let Message::Copies(Copies { version, marker, .. }) = leader.ask(report.clone())? else {
+            let Message::Copies(answer @ Copies { version, .. }) = leader.ask(report.clone())? else {
                 return Err(LinkError::Unexpected("answer"));
             };
             if version == report.version && Instant::now() < due {
                 std::thread::sleep(ASK_INTERVAL);
                 continue;
             }
-            let is_shared = std::fs::read_to_string(&self.marker_file).is_ok_and(|own| own == marker);
+            let is_shared = copies::is_shared(&self.dir, &answer);
             let outcome = if is_shared { Ok(()) } else { self.copy(&mut leader) };
-            let trouble = match outcome.map_err(|error| error.downcast::<LinkError>()) {
+            let failure = match outcome.map_err(|error| error.downcast::<LinkError>()) {
                 Ok(()) => String::new(),
                 Err(Ok(cause)) => return Err(*cause),
                 Err(Err(error)) => format!("a standby can't copy images and sent files: {error}"),
             };
-            if !trouble.is_empty() && trouble != report.warning {
-                tracing::warn!("{trouble}");
+            if !failure.is_empty() && failure != report.warning {
+                tracing::warn!("{failure}");
             }
-            due = Instant::now() + if trouble.is_empty() { REVIEW_INTERVAL } else { RETRY_PAUSE };
-            (report.version, report.warning) = (version, trouble);
+            due = Instant::now() + if failure.is_empty() { REVIEW_INTERVAL } else { RETRY_PAUSE };
+            (report.version, report.warning) = (version, failure);
         }
     }
 
@@ -144,13 +147,13 @@ impl MirrorThread {
                 outcome = Err(denied.message.into());
             }
         }
+        for bundle in &bundles {
+            self.bundles.renew_pin(&bundle.digest)?;
+        }
+        self.bundles.collect_unused(REVIEW_INTERVAL)?;
         let stands_by = lock(&self.leader);
         if stands_by.is_some() {
             images.apply_to(&self.library);
-            for bundle in &bundles {
-                self.bundles.renew_pin(&bundle.digest)?;
-            }
-            self.bundles.collect_unused(REVIEW_INTERVAL)?;
         }
         outcome
     }

@@ -36,18 +36,18 @@ struct CheckpointBatch {
 pub(super) struct RunCheckpoints {
     run_key: u64,
     is_at_most_once: bool,
-    /// Once it is, no task is issued again, and its client may have stopped answering.
-    is_canceled: bool,
+    /// Set once the job is canceled or has ended. No task is issued after that, and its client may have stopped answering.
+    has_stopped_holding: bool,
     next: CheckpointBatch,
     unanswered: Option<CheckpointBatch>,
-    /// The agents that keep something of the job, each with a lease of an earlier master, or with none.
-    keepers: BTreeSet<(AgentId, LeaseId)>,
+    /// Who keeps something of the job: agents with each adopted lease, and with the lease 0, which stands for all new ones.
+    to_discard: BTreeSet<(AgentId, LeaseId)>,
 }
 
 impl RunCheckpoints {
     pub fn new(run_key: u64, is_at_most_once: bool) -> Self {
-        let (next, keepers) = Default::default();
-        Self { run_key, is_at_most_once, is_canceled: false, next, unanswered: None, keepers }
+        let (next, to_discard) = Default::default();
+        Self { run_key, is_at_most_once, has_stopped_holding: false, next, unanswered: None, to_discard }
     }
 
     pub fn run_key(&self) -> u64 {
@@ -68,12 +68,12 @@ impl RunCheckpoints {
     pub fn on_resumed(&mut self, adopted: Vec<TaskRecord>, leases: impl Iterator<Item = (AgentId, LeaseId)>) {
         self.next.tasks = adopted;
         self.next.holds_messages = true;
-        self.keepers.extend(leases);
+        self.to_discard.extend(leases);
     }
 
     pub fn send(&mut self, agent: AgentId, message: HolderToAgent, shard: &mut ShardState) {
         match &message {
-            HolderToAgent::Assign(_) => _ = self.keepers.insert((agent, LeaseId(0))),
+            HolderToAgent::Assign(_) => _ = self.to_discard.insert((agent, LeaseId(0))),
             HolderToAgent::Tasks(batch) if self.is_at_most_once => {
                 for task in &batch.tasks {
                     self.record(
@@ -86,7 +86,7 @@ impl RunCheckpoints {
         }
         self.next.holds_messages |= self.unanswered.is_some() && self.next.bytes > MOST_KEPT_BYTES;
         let batches = [Some(&mut self.next), self.unanswered.as_mut()];
-        match batches.into_iter().flatten().find(|batch| batch.holds_messages && !self.is_canceled) {
+        match batches.into_iter().flatten().find(|batch| batch.holds_messages && !self.has_stopped_holding) {
             Some(batch) => batch.held.push((agent, message)),
             None => shard.effects.push(Effect::Lease(agent, message)),
         }
@@ -114,7 +114,7 @@ impl RunCheckpoints {
 
     /// For a job that is canceled or has ended. The tasks that were held go back to its dispatcher.
     pub fn stop_holding(&mut self, dispatcher: &mut Dispatcher, shard: &mut ShardState) {
-        self.is_canceled = true;
+        self.has_stopped_holding = true;
         for (agent, message) in
             self.unanswered.iter_mut().chain([&mut self.next]).flat_map(|it| it.held.drain(..))
         {
@@ -129,7 +129,7 @@ impl RunCheckpoints {
 
     /// For a job whose client has all of it, or has gone.
     pub fn discard(self, shard: &mut ShardState) {
-        for (agent, lease) in self.keepers {
+        for (agent, lease) in self.to_discard {
             tell(agent, Delivered { run_key: self.run_key, lease, frames: 0, is_last: true }, shard);
         }
     }

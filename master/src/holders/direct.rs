@@ -17,9 +17,10 @@ use kaon_schema::message::{
 };
 use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
 
+use super::deposal::DeposalDelay;
 use super::dispatchers::{CLAIMS_PER_CLIENT, RunRefusal};
 use super::wait_notice::WaitNotice;
-use super::{Caller, ClusterEvent, DEPOSAL_TIME, LeaseHolder, ShardState};
+use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
 use crate::allocator::{AllocatorMail, ClaimTerms, TaskClient, TaskClientEvent};
 
 /// How long new slots are safe from recall. It is time to dial the agent, start an executor and use it.
@@ -44,7 +45,8 @@ impl DirectClaim {
             claim: id,
             fitting,
             nearest: if fitting == 0 { shard.agents.nearest(self.slot, &self.on) } else { None },
-            reason: shard.agents.why_unfit("task", self.slot, &self.on),
+            // One that fits may be about to reconnect.
+            reason: shard.agents.why_unfit("task", self.slot, &self.on).filter(|_| !shard.awaits_agents),
             contended: shard.waiting.includes_other_than(id, self.is_revocable),
         }
     }
@@ -71,12 +73,12 @@ pub(crate) struct DirectClaims {
     recall_delays: VecDeque<(Instant, ClaimId, LeaseId)>,
     /// The claims that have not had a lease yet.
     unserved: BTreeMap<ClaimId, WaitNotice>,
-    /// What the clients have yet to be told, each with its time.
-    lost_agents: VecDeque<(Instant, AgentLost)>,
-    /// The clients whose claims have yet to be closed, each with its time.
-    departures: VecDeque<(Instant, ConnId)>,
+    /// What the clients have yet to be told.
+    lost_agents: DeposalDelay<AgentLost>,
+    /// The clients whose claims have yet to be closed.
+    departures: DeposalDelay<ConnId>,
     next_heartbeat_check: Option<Instant>,
-    supply_changed: bool,
+    pub supply_changed: bool,
     /// An embedded cluster has few cpus and one user, so its actors take none from other work.
     pub is_embedded: bool,
 }
@@ -152,14 +154,13 @@ impl DirectClaims {
         self.recall_delays.push_back((now + RECALL_DELAY, id, lease));
     }
 
-    /// An agent that has moved to a later leader still serves its clients. So a leader that may have been deposed waits to
-    /// find out.
+    /// An agent that has moved to a later leader still serves its clients.
     pub fn on_agent_removed(&mut self, agent: AgentId, has_left: bool, shard: &mut ShardState) {
-        if !self.clients.is_empty() {
-            let due = if shard.may_be_deposed() { shard.now + DEPOSAL_TIME } else { shard.now };
-            self.lost_agents
-                .push_back((due, AgentLost { agent, name: shard.agents.name(agent).into(), has_left }));
-            self.tell_of_lost_agents(shard);
+        let lost = AgentLost { agent, name: shard.agents.name(agent).into(), has_left };
+        if shard.may_be_deposed() {
+            self.lost_agents.put_off(lost, shard.now);
+        } else {
+            self.tell_of_loss(&lost, shard);
         }
     }
 
@@ -174,15 +175,11 @@ impl DirectClaims {
         }
     }
 
-    fn tell_of_lost_agents(&mut self, shard: &mut ShardState) {
-        while self.lost_agents.front().is_some_and(|(due, _)| *due <= shard.now)
-            && let Some((_, lost)) = self.lost_agents.pop_front()
-        {
-            // Clients know an agent by its name, and would give up the leases of its next session too.
-            if shard.agents.named(&lost.name).is_none() {
-                for &conn in self.clients.keys() {
-                    shard.effects.tell_client(conn, lost.clone());
-                }
+    fn tell_of_loss(&self, lost: &AgentLost, shard: &mut ShardState) {
+        // Clients know an agent by its name, and would give up the leases of its next session too.
+        if shard.agents.named(&lost.name).is_none() {
+            for &conn in self.clients.keys() {
+                shard.effects.tell_client(conn, lost.clone());
             }
         }
     }
@@ -316,7 +313,7 @@ impl LeaseHolder for DirectClaims {
             ClusterEvent::WaitReason(claim, reason) => self.on_wait_reason(claim, reason, shard),
             // It may have moved to a later leader, and closing its claims would end its actors.
             ClusterEvent::ClientLeft(conn) if shard.may_be_deposed() && self.has_actor(conn) => {
-                self.departures.push_back((shard.now + DEPOSAL_TIME, conn))
+                self.departures.put_off(conn, shard.now)
             }
             ClusterEvent::ClientLeft(conn) => self.on_client_left(conn, shard),
             _ => {}
@@ -336,15 +333,13 @@ impl LeaseHolder for DirectClaims {
         if std::mem::take(&mut self.supply_changed) {
             self.tell_supply(shard);
         }
-        while let Some(&(due, conn)) = self.departures.front()
-            && due <= shard.now
-        {
-            self.departures.pop_front();
+        while let Some(conn) = self.departures.take_due(shard.now) {
             self.on_client_left(conn, shard);
         }
-        let departure_due = self.departures.front().map(|&(due, _)| due);
-        self.tell_of_lost_agents(shard);
-        let lost_due = self.lost_agents.front().map(|&(due, _)| due);
+        while let Some(lost) = self.lost_agents.take_due(shard.now) {
+            self.tell_of_loss(&lost, shard);
+        }
+        let (departure_due, lost_due) = (self.departures.next_due(), self.lost_agents.next_due());
         let recall_due = self.recall_delays.front().map(|&(due, ..)| due);
         [recall_due, lost_due, departure_due, self.next_heartbeat_check, self.explain_long_waits(shard)]
             .into_iter()

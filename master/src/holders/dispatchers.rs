@@ -7,7 +7,7 @@
 //! An attached job outlasts the master through its [`checkpoints`](super::checkpoints), and a later one finds its
 //! [`survivors`](super::survivors).
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,9 +20,10 @@ use kaon_schema::message::{
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Report, Resources, STORE_SHARD};
 
 use super::checkpoints::RunCheckpoints;
+use super::deposal::DeposalDelay;
 use super::survivors::{SurvivingRun, SurvivingRuns};
 use super::wait_notice::WaitNotice;
-use super::{Caller, ClusterEvent, DEPOSAL_TIME, LeaseHolder, ShardState};
+use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
 use crate::allocator::{self, ClaimTerms};
 use crate::auth::UserId;
 use crate::blobs::check_image;
@@ -125,12 +126,11 @@ pub(crate) struct Dispatchers {
     survivors: SurvivingRuns,
     /// The claims whose clients have said all about the jobs that they resume.
     ready_to_resume: BTreeSet<ClaimId>,
-    /// Those that were put off, each with its time.
-    departures: VecDeque<(Instant, Departure)>,
+    departures: DeposalDelay<Departure>,
     /// The claims that must step in this turn.
     changed: BTreeSet<ClaimId>,
     deadlines: BTreeSet<(Instant, ClaimId)>,
-    supply_changed: bool,
+    pub supply_changed: bool,
     meter: JobsMeter,
     /// What the dispatchers of detached jobs want done.
     pub detached_actions: Vec<(JobId, ClaimId, DispatchAction)>,
@@ -148,7 +148,7 @@ impl Dispatchers {
             ended: BTreeMap::new(),
             survivors: SurvivingRuns::default(),
             ready_to_resume: BTreeSet::new(),
-            departures: VecDeque::new(),
+            departures: DeposalDelay::default(),
             changed: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             supply_changed: false,
@@ -224,7 +224,6 @@ impl Dispatchers {
         while job == JobId(0) || self.running.contains_key(&(client, job)) {
             job = shard.ids.new_job_id();
         }
-        let epoch = if run_key != 0 && resumption.is_none() { shard.epoch } else { 0 };
         let fits = shard.agents.fitting(submit.policy.needs, &submit.template.on) > 0;
         let id = self.take_over_or_open(job, user.id, parent, submit, shard)?;
         tracing::debug!(job = job.0, claim = id.0, "a run begins");
@@ -238,7 +237,7 @@ impl Dispatchers {
         }
         self.running.insert((client, job), id);
         self.changed.insert(id);
-        shard.effects.tell_client(client, Accepted { job, epoch });
+        shard.effects.tell_client(client, Accepted { job });
         Ok(())
     }
 
@@ -362,7 +361,7 @@ impl Dispatchers {
                 }
             }
             AgentToHolder::StreamCredit(mut credit) => {
-                // A job that was resumed before its client had heard of its id has another now.
+                // Only an adopted lease names another claim. Its job has a new id if the client never heard of the first.
                 if let Some((_, job)) = listener.filter(|_| credit.claim != id) {
                     credit.job = job;
                 }
@@ -490,6 +489,8 @@ impl Dispatchers {
             claim.client = None;
             self.lingering.insert(id);
         } else if claim.unfit == Unfitness::Untold
+            // One that fits may be about to reconnect.
+            && !shard.awaits_agents
             && let Some((client, job)) = listener
             && let Some(unfit) = shard.agents.unfit(job, claim.dispatcher.slot(), claim.dispatcher.on())
         {
@@ -553,7 +554,8 @@ impl Dispatchers {
         Ok(())
     }
 
-    /// A client's answer, or some of the tasks of a job that it resumes.
+    /// While a job is being resumed, its client sends the tasks that have no result this way. From then on, each is the
+    /// answer to one of the master's.
     fn on_checkpoint(
         &mut self,
         client: ConnId,
@@ -588,7 +590,8 @@ impl Dispatchers {
             shard.now,
             &mut claim.actions,
         );
-        // A kill names only an index. So it must spare one that has ended, since the lease may have another job by now.
+        // The surviving tasks that were not adopted are killed. Those that have a report already are left out: a kill names
+        // only an index, and by now the lease may run another job's task of that index.
         let mut spared = BTreeSet::from_iter(adopted.iter().map(|task| (task.lease, task.index)));
         for (_, message) in &messages {
             if let AgentToHolder::Reports(reports) = message {
@@ -625,11 +628,10 @@ impl Dispatchers {
         }
     }
 
-    /// A peer that has moved to a later leader takes its part of the job along. So a leader that may have been deposed
-    /// waits to find out, before it kills the job's tasks or runs them elsewhere.
+    /// The peer may have taken its part of the job to a later leader, so that no task may be killed or run elsewhere.
     fn on_departure_from_run(&mut self, departure: Departure, shard: &mut ShardState) {
         if shard.may_be_deposed() {
-            self.departures.push_back((shard.now + DEPOSAL_TIME, departure));
+            self.departures.put_off(departure, shard.now);
         } else {
             self.on_departure(departure, shard);
         }
@@ -671,10 +673,7 @@ impl LeaseHolder for Dispatchers {
         if std::mem::take(&mut self.supply_changed) {
             self.tell_supply(&shard.agents);
         }
-        while let Some(&(due, departure)) = self.departures.front()
-            && due <= shard.now
-        {
-            self.departures.pop_front();
+        while let Some(departure) = self.departures.take_due(shard.now) {
             self.on_departure(departure, shard);
         }
         while !shard.awaits_agents
@@ -689,7 +688,7 @@ impl LeaseHolder for Dispatchers {
             self.step_claim(id, shard);
         }
         self.meter.flush();
-        let departure_due = self.departures.front().map(|&(due, _)| due);
+        let departure_due = self.departures.next_due();
         [self.deadlines.first().map(|&(due, _)| due), survivors_due, departure_due]
             .into_iter()
             .flatten()

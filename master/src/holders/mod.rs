@@ -10,6 +10,7 @@
 //! | A [`gateway`] | The tasks of another scheduler's clients |
 
 mod checkpoints;
+mod deposal;
 pub(crate) mod direct;
 pub(crate) mod dispatchers;
 pub(crate) mod gateway;
@@ -20,18 +21,16 @@ mod tests;
 mod wait_notice;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use kaon_runtime::ConnId;
 use kaon_schema::message::{Credential, Reason};
 use kaon_schema::{AgentId, ClaimId};
 
+pub(crate) use self::deposal::DEPOSAL_TIME;
 pub use self::shard_state::{MIN_BULK_LEASE, ShardState};
 use crate::auth::User;
 use crate::mailbox::member::JoinedAgent;
-
-/// A leader that has been replaced finds out within this time, even if it waits for etcd meanwhile.
-pub(crate) const DEPOSAL_TIME: Duration = Duration::from_secs(5);
 
 /// Who sent a request.
 #[derive(Clone, Copy)]

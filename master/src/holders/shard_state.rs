@@ -36,7 +36,7 @@ pub struct ShardState {
     pub agents: AgentTable,
     /// This shard's connection to each agent that has one.
     pub agent_conns: FxHashMap<AgentId, ConnId>,
-    /// Whether agents from before the master's restart may still reconnect. Only the first shard knows this.
+    /// Whether agents from before the master's restart may still reconnect. The first shard knows this first.
     pub awaits_agents: bool,
     pub(crate) waiting: Contention,
     pub(crate) catalog: ImageCatalog,

@@ -48,7 +48,8 @@ impl SurvivingRuns {
         self.resumed.contains(&run_key)
     }
 
-    /// A lease that this master granted or adopted was lost with its agent, and its tasks have gone elsewhere.
+    /// If this master has granted the lease itself, or has resumed the job already, it has given up these tasks with their
+    /// agent. They are killed.
     pub fn on_surviving_tasks(&mut self, agent: AgentId, surviving: SurvivingTasks, shard: &mut ShardState) {
         let SurvivingTasks { lease, tasks, run_key, .. } = surviving;
         if lease >= LeaseId::first_of(shard.epoch) || self.is_resumed(run_key) {
@@ -100,7 +101,7 @@ impl SurvivingRuns {
         run
     }
 
-    /// A late agent's tasks are killed after the timeout from now on, which keeps the set of keys bounded.
+    /// Forgets a job that is over. Should a late agent still list some of its tasks, they wait for the timeout like any others.
     pub fn on_run_discarded(&mut self, run_key: u64) {
         self.resumed.remove(&run_key);
     }

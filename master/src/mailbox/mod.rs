@@ -80,6 +80,8 @@ pub(crate) enum ShardEvent {
     Users(Arc<UserTable>),
     Term(Arc<Term>),
     AgentJoined(Arc<JoinedAgent>),
+    /// No agent of an earlier start is awaited any more.
+    Recovered,
     AgentLost {
         agent: AgentId,
         /// Whether it was retiring or stopping, and has hung up by itself.

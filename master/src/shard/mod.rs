@@ -141,8 +141,9 @@ impl MasterShard {
         };
         match parent {
             Some(parent) => {
-                self.ask_for_lease(conn, peer.user.id, &parent)?;
+                let user = peer.user.id;
                 self.unconfirmed.insert(conn, (peer, welcome));
+                self.ask_for_lease(conn, user, &parent)?;
             }
             None => self.admit_peer(conn, peer, welcome, io),
         }
@@ -152,7 +153,14 @@ impl MasterShard {
     fn admit_peer(&mut self, conn: ConnId, peer: AuthenticatedPeer, welcome: Welcome, io: &mut Io) {
         self.peers.insert(conn, peer);
         io.trust(conn);
-        io.send(conn, Welcome { masters: self.term.as_ref().map(|term| term.masters.clone()), ..welcome });
+        io.send(
+            conn,
+            Welcome {
+                epoch: self.state.epoch,
+                masters: self.term.as_ref().map(|term| term.masters.clone()),
+                ..welcome
+            },
+        );
     }
 
     /// Closes each connection whose token was revoked or whose role has changed.
@@ -269,6 +277,11 @@ impl Shard for MasterShard {
             ShardEvent::Stop => self.with_control_plane(ControlPlane::stop),
             ShardEvent::AgentJoined(agent) => self.on_agent_joined(agent, io),
             ShardEvent::AgentLost { agent, has_left } => self.on_agent_lost(agent, has_left, io),
+            ShardEvent::Recovered => {
+                self.state.awaits_agents = false;
+                self.dispatchers.supply_changed = true;
+                self.direct.supply_changed = true;
+            }
             ShardEvent::DrainState(agent, state) => self.on_drain_state(agent, state, io),
             ShardEvent::Order(agent, order) => self.send_to_agent(agent, order, io),
             ShardEvent::GatewayWorkDone(conn, result) => {

@@ -49,7 +49,7 @@ impl StoredImages {
 
     /// Gives a library these names, but keeps its later ones. Returns whether it has all the blobs for that.
     pub fn apply_to(&self, library: &Library) -> bool {
-        let (mut is_whole, mut outdated) = (true, Vec::new());
+        let (mut has_all_blobs, mut outdated) = (true, Vec::new());
         for StoredImage { name, changed_us, manifest } in self.0.values() {
             let own = library.get(name).ok();
             if own.as_ref().is_some_and(|own| own.imported_us >= *changed_us) {
@@ -61,14 +61,14 @@ impl StoredImages {
                 imported_us: *changed_us,
             });
             let is_set = image.is_some_and(|image| library.blobs().set_name(name, &image).is_ok());
-            is_whole &= is_set || manifest.is_none();
+            has_all_blobs &= is_set || manifest.is_none();
             outdated.extend(own.filter(|_| !is_set));
         }
         // These go last, since another name may have needed their blobs.
         for image in outdated {
-            is_whole &= library.remove(&image.name).is_ok();
+            has_all_blobs &= library.remove(&image.name).is_ok();
         }
-        is_whole
+        has_all_blobs
     }
 }
 

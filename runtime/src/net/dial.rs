@@ -140,7 +140,7 @@ pub fn new_local_endpoint() -> Endpoint {
 /// The answer to a dialer, if there is a version that both sides speak. `side` names this one.
 pub fn welcome(hello: &Hello, side: &str) -> Result<Welcome, LinkError> {
     let Hello { oldest_version: oldest, version: newest, .. } = hello;
-    kaon_schema::settle_version(hello).map(|version| Welcome { version, masters: None }).ok_or_else(|| {
+    kaon_schema::settle_version(hello).map(|version| Welcome { version, ..Welcome::default() }).ok_or_else(|| {
         LinkError::Dropped(format!(
             "{side} speaks protocol version {VERSION}, and its peer {oldest} to {newest}; upgrade the older of the two"
         ))
@@ -158,6 +158,7 @@ impl Link {
         });
         match self.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
             Message::Welcome(welcome) if welcome.version == VERSION => {
+                self.epoch = welcome.epoch;
                 self.is_to_leader = welcome.masters.as_ref().is_some_and(|it| it.is_leader);
                 self.masters = welcome.masters.map(Box::new);
                 Ok(self)

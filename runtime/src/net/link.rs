@@ -38,6 +38,7 @@ pub struct Link {
     /// Whether that one leads. It then says when its standbys change.
     #[serde(skip)]
     pub(crate) is_to_leader: bool,
+    pub(crate) epoch: u32,
     #[serde(skip)]
     pub(crate) watch: Option<LeaderWatch>,
     #[serde(skip)]
@@ -59,6 +60,7 @@ impl Link {
             is_http: false,
             masters: None,
             is_to_leader: false,
+            epoch: 0,
             watch: None,
             encoder: Encoder::default(),
             buffer: Vec::new(),
@@ -192,6 +194,11 @@ impl Link {
     /// What its peer's welcome said, if that is one of several masters.
     pub fn masters(&self) -> Option<&Masters> {
         self.masters.as_deref()
+    }
+
+    /// That of its peer, if that is a master which can resume attached jobs.
+    pub fn epoch(&self) -> Option<u32> {
+        Some(self.epoch).filter(|&epoch| epoch > 0)
     }
 
     /// Reads what has arrived.

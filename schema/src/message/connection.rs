@@ -20,6 +20,8 @@ table! {
         version: u32,
         /// Set only by a master in a cluster that has several masters.
         masters: Option<Masters>,
+        /// From a master that can resume attached jobs: its epoch.
+        epoch: u32,
     }
 }
 

@@ -27,8 +27,6 @@ table! {
     /// Answers the oldest unanswered [`Submit`].
     Accepted, AcceptedArgs {
         job: JobId,
-        /// For a new job that can be resumed: the master's epoch.
-        epoch: u32,
     }
 }
 

@@ -9,7 +9,7 @@ table! {
     Resumption, ResumptionArgs {
         /// 0 if the job was not accepted.
         job: JobId,
-        /// That of the last [`Accepted`](super::Accepted) or [`Checkpoint`].
+        /// That of the last [`Checkpoint`], or else of the master that was sent the job.
         epoch: u32,
         issued: u64,
         failures: u64,

@@ -22,6 +22,10 @@ fn images_outlast_the_leader_and_a_master_that_was_away_brings_no_removed_one_ba
     import(&cluster, &image(1), "early").exits(0).says("no standby is connected");
     cluster.add_standby(&Vec::from_iter(flags.split(' ')));
     wait_until("the standby to copy", || import(&cluster, &image(2), "late").exits(0).stderr.is_empty());
+    // A copy of the leader's marker doesn't make the standby's library pass for a shared one.
+    let standby_dir = cluster.state_dir().with_file_name("standby-0");
+    std::fs::copy(cluster.state_dir().join("leader"), standby_dir.join("leader")).unwrap();
+    import(&cluster, &image(4), "late");
     let before = images(&cluster);
     cluster.master.signal(Signal::TERM);
     cluster.master.wait();

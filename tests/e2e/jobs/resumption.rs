@@ -44,7 +44,8 @@ fn a_run_kills_no_task_and_repeats_none_whichever_shards_had_it() {
         scratch.create("go");
         wait_until("them to end", || scratch.lines("ends").len() == 4);
         cluster.restart_master();
-        let ran = run.finish().exits(0).says("the job resumes when a master is back");
+        let ran = run.finish().exits(0).says("a master is back, and the job goes on");
+        assert!(!ran.stderr.contains("no agent"), "{}", ran.stderr);
         assert_eq!(ran.stdout, String::from_iter((0..40).map(|index| format!("begins {index}\nends\n"))));
         assert_eq!((scratch.lines("marks").len(), scratch.lines("joblog").len()), (40, 40));
     }
@@ -159,6 +160,20 @@ fn a_resumed_runs_tasks_end_with_it() {
     cluster.restart_master();
     run.process.wait_for_log("the job resumes");
     run.process.signal(Signal::INT);
+    run.finish().exits(130);
+    sleep.wait_for(0);
+}
+
+#[test]
+fn a_run_that_is_canceled_with_no_master_says_that_its_tasks_go_on() {
+    let (mut cluster, sleep) = (cluster(&[1]), Sleep::new());
+    let run = on(&cluster, "--kill-grace 1m --shell", &[&format!("exec {sleep}")]).start();
+    sleep.wait_for(1);
+    kill_master(&mut cluster);
+    run.process.wait_for_log("the job resumes");
+    run.process.signal(Signal::INT);
+    run.process.wait_for_log("its running tasks may go on");
+    cluster.restart_master();
     run.finish().exits(130);
     sleep.wait_for(0);
 }

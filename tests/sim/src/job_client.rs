@@ -8,7 +8,7 @@ use std::sync::Arc;
 use kaon_dispatch::{RunRecord, SentInputs};
 use kaon_schema::message::{
     AskJob, Control, Cursor, Denial, Denied, Dependency, Detach, Input, Inputs, JobInfo, JobOutput, JobState,
-    ListJobs, ReadOutput, ReadResults, Record, Submit, Verb,
+    ListAgents, ListJobs, ReadOutput, ReadResults, Record, Submit, Verb,
 };
 use kaon_schema::{JobId, Message, Outcome, Report, STORE_SHARD, TaskState, Template, Word};
 
@@ -90,7 +90,11 @@ impl JobScript {
 
     async fn run_attached(&mut self) {
         let submit = Submit { run_key: 1 + self.number as u64, ..self.description(self.number) };
-        let mut record = RunRecord::new(&submit);
+        // A real client has a connection before it has a job.
+        while self.link.exchange(ListAgents {}.into()).await.is_none() {
+            self.link.pause(300).await;
+        }
+        let mut record = RunRecord::new(&submit, self.link.epoch());
         let leaves_after = if self.link.rng.u8(..4) == 0 { self.link.rng.usize(..5) } else { usize::MAX };
         // Its tasks end only when it leaves: at once, or after a number of masters.
         let masters = if self.plan.is_endless() { self.link.rng.usize(..3) } else { usize::MAX };
@@ -98,9 +102,13 @@ impl JobScript {
         let (mut request, mut has_sent_inputs, mut refusals) = (submit, false, 0);
         for accepted_by in 0.. {
             let is_resumed = request.resumption.is_some();
-            let job = match self.link.exchange(request.into()).await {
+            let mut answer = self.link.exchange(request.into()).await;
+            while matches!(answer, Some(Message::Agents(_))) {
+                answer = self.link.receive().await;
+            }
+            let job = match answer {
                 Some(Message::Accepted(accepted)) => {
-                    record.on_accepted(accepted.job, accepted.epoch);
+                    record.on_accepted(accepted.job);
                     Some(accepted.job)
                 }
                 Some(other) => panic!("an attached job got {other:?}"),

@@ -21,6 +21,8 @@ struct ScriptChannel {
     outgoing: Vec<Message>,
     /// Whether its next connections go to the store shard.
     wants_store_shard: bool,
+    /// That of the master that it has dialed last.
+    epoch: u32,
     /// `None` is the end of the connection.
     incoming: VecDeque<Option<Message>>,
     pause: Option<Duration>,
@@ -90,6 +92,7 @@ impl ScriptedClient {
             let messages = std::mem::take(&mut channel.outgoing);
             let shard = if channel.wants_store_shard { STORE_SHARD } else { self.shard };
             if let (None, Some(master)) = (self.conn, &mut master) {
+                channel.epoch = master.epoch;
                 self.conn = Some(master.dial(self.node, shard, net));
             }
             match self.conn {
@@ -109,6 +112,10 @@ pub struct ScriptLink {
 impl ScriptLink {
     pub fn send(&self, message: impl Into<Message>) {
         self.channel.borrow_mut().outgoing.push(message.into());
+    }
+
+    pub fn epoch(&self) -> u32 {
+        self.channel.borrow().epoch
     }
 
     /// After its connection has ended.

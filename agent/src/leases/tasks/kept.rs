@@ -99,6 +99,7 @@ impl KeptRuns {
         &mut self,
         &Delivered { run_key, lease, frames, is_last }: &Delivered,
     ) -> Vec<LeaseId> {
+        // The lease 0 stands for all of the job's.
         let last = if lease == LeaseId(0) { LeaseId(u64::MAX) } else { lease };
         let is_done = |_: &_, kept: &mut KeptLease| {
             kept.outbox.drop_frames(frames);

@@ -52,7 +52,7 @@ impl DetachedJobs {
             && self.records.stored(job).is_some()
         {
             self.submissions.abandon(conn, &mut self.records, cx.journal);
-            return Ok(Served::now(Accepted { job, epoch: 0 }));
+            return Ok(Served::now(Accepted { job }));
         }
         self.check_store_has_room(conn, cx.journal)?;
         self.submissions.on_submit(conn, user, submit, &mut self.records, &mut self.loaders, cx)

@@ -77,7 +77,7 @@ impl Submissions {
         }
         if let Some(job) = records.with_key(&user.info.name, &detach.key) {
             self.abandon(conn, records, cx.journal);
-            return Ok(Served::when_stored(Accepted { job, epoch: 0 }));
+            return Ok(Served::when_stored(Accepted { job }));
         }
         let mut submission = self.open.remove(&conn).unwrap_or_else(|| OpenSubmission {
             owner: user.info.name.clone(),
@@ -128,12 +128,12 @@ impl Submissions {
         // The same submission came on another connection meanwhile.
         if let Some(earlier) = records.with_key(&submission.owner, &submission.key) {
             submission.discard(records, cx.journal);
-            return Ok(Served::when_stored(Accepted { job: earlier, epoch: 0 }));
+            return Ok(Served::when_stored(Accepted { job: earlier }));
         }
         let positions =
             submission.positions(records).inspect_err(|_| submission.discard(records, cx.journal))?;
         let job = submission.finish(positions, records, loaders, cx.journal, cx.shard.now_us());
-        Ok(Served::when_stored(Accepted { job, epoch: 0 }))
+        Ok(Served::when_stored(Accepted { job }))
     }
 }
 
