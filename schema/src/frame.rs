@@ -114,6 +114,7 @@ pub(crate) fn verify_and_read(body: &[u8]) -> Result<Message, FrameError> {
 /// Cuts a stream of bytes into frames.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Inbox {
+    #[serde(with = "serde_bytes")]
     bytes: Vec<u8>,
     consumed: usize,
 }

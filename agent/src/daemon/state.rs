@@ -69,6 +69,7 @@ pub struct AgentState {
     pub(super) ports: AgentPorts,
     pub(super) shards: Vec<SavedShard>,
     /// The primary shard's extension, in a form of its own.
+    #[serde(with = "serde_bytes")]
     pub(super) saved_extension: Option<Vec<u8>>,
     pub(super) launchers: SavedLaunchers,
     pub(super) store: SavedStore,

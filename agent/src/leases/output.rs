@@ -45,6 +45,7 @@ enum EvictionTimer {
 
 #[derive(Serialize, Deserialize)]
 struct SpooledFrame {
+    #[serde(with = "serde_bytes")]
     frame: Vec<u8>,
     /// What it counts for in the holder's window.
     window_bytes: u64,

@@ -169,6 +169,7 @@ pub(super) struct RecordLayer {
     sending: TrafficKey,
     receiving: TrafficKey,
     /// The start of a record whose end has yet to come.
+    #[serde(with = "serde_bytes")]
     record: Vec<u8>,
     /// Whether the peer has asked for a new sending key.
     owes_key_update: bool,

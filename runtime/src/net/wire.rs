@@ -90,8 +90,10 @@ pub(crate) struct Wire {
     tls: Option<TlsSession>,
     pub inbox: Inbox,
     /// Frames that were queued since the last write began.
+    #[serde(with = "serde_bytes")]
     pub outbox: Vec<u8>,
     /// Bytes as the socket takes them, of which `written` have gone.
+    #[serde(with = "serde_bytes")]
     sealed: Vec<u8>,
     written: usize,
     /// Descriptors that must reach the peer no later than the frames that are queued.

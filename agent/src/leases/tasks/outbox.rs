@@ -18,6 +18,7 @@ struct AttemptKey {
 #[derive(Serialize, Deserialize)]
 struct UnstoredTask {
     job: JobId,
+    #[serde(with = "serde_bytes")]
     input: Vec<u8>,
     slot: u32,
     is_reported: bool,
@@ -25,6 +26,7 @@ struct UnstoredTask {
 
 #[derive(Serialize, Deserialize)]
 struct UnstoredFrame {
+    #[serde(with = "serde_bytes")]
     frame: Vec<u8>,
     /// The attempts whose reports it holds.
     reported: Vec<AttemptKey>,
