@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use kaon_runtime::NewConnection;
 use kaon_runtime::http::HttpConnection;
-use kaon_schema::message::{AgentToLauncher, Checked, Freed, Installed, Joined, LogPiece, Resize};
+use kaon_schema::message::{
+    AgentToLauncher, Checked, Freed, Installed, Joined, LogPiece, Resize, TaskUsages,
+};
 use kaon_schema::{AgentId, LeaseId, Resources};
 use serde::{Deserialize, Serialize};
 
@@ -103,6 +105,8 @@ pub enum AgentEvent {
     Installed(Installed),
     /// Part of a service's log, which the master asked for.
     LogPiece(LogPiece),
+    /// What tasks use, which the master asked for.
+    TaskUsages(TaskUsages),
     /// The result of a TCP or HTTP health check.
     Checked(Checked),
     /// A new estimate from the usage collector.

@@ -8,6 +8,8 @@ use kaon_runtime::LinkError;
 
 /// The exit statuses.
 pub mod status {
+    use kaon_client::{Outcome, Report};
+
     pub const SUCCESS: u8 = 0;
     pub const TASK_FAILED: u8 = 1;
     /// `kaon doctor` found an error on this host.
@@ -25,6 +27,19 @@ pub mod status {
     pub const KILLED: u8 = SIGNALED + libc::SIGKILL as u8;
     /// Whatever read stdout has closed it.
     pub const READER_LEFT: u8 = SIGNALED + libc::SIGPIPE as u8;
+
+    /// The status that a shell would give for a command that ended so.
+    pub fn of_report(report: &Report) -> u8 {
+        match report.outcome {
+            Outcome::Exited => report.exit_code.unwrap_or(TASK_FAILED),
+            Outcome::Signaled => SIGNALED.saturating_add(report.signal.unwrap_or(0)),
+            Outcome::OutOfMemory => KILLED,
+            Outcome::TimedOut => TIMED_OUT,
+            Outcome::CommandNotFound => NOT_FOUND,
+            outcome if outcome.is_launch_failure() => CANT_START,
+            _ => TASK_FAILED,
+        }
+    }
 }
 
 pub struct Failure {

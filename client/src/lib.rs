@@ -70,6 +70,7 @@ mod connection;
 pub mod detached;
 mod direct;
 mod error;
+pub mod exec;
 pub mod executor;
 pub mod images;
 pub mod json;
@@ -84,7 +85,8 @@ pub mod users;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use kaon_schema::message::{
-    AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, Unfit,
+    AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, TaskUsage,
+    Unfit,
 };
 pub use kaon_schema::{
     Chunk, Constraint, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, Range, Report, Resources, Row,

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use kaon_runtime::ConnId;
-use kaon_schema::message::MasterToClient;
+use kaon_schema::message::{MasterToClient, RelayedRequest};
 
 use crate::auth::User;
 use crate::effects::Effects;
@@ -19,7 +19,9 @@ use crate::journal::HeldAnswer;
 pub(crate) enum Served {
     Now(MasterToClient),
     WhenStored(HeldAnswer),
-    /// The answer will come from elsewhere: the store, the allocator, the blob service, an agent or a timer.
+    /// It is to be relayed.
+    ByAgent(RelayedRequest),
+    /// The answer will come from elsewhere: the store, the allocator, the blob service or a timer.
     Later,
 }
 

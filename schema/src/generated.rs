@@ -1761,10 +1761,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 125;
+pub const ENUM_MAX_BODY: u8 = 129;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 126] = [
+pub const ENUM_VALUES_BODY: [Body; 130] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1891,6 +1891,10 @@ pub const ENUM_VALUES_BODY: [Body; 126] = [
   Body::Checkpoint,
   Body::Delivered,
   Body::Copies,
+  Body::Exec,
+  Body::ExecState,
+  Body::AskTaskUsage,
+  Body::TaskUsages,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2024,9 +2028,13 @@ impl Body {
   pub const Checkpoint: Self = Self(123);
   pub const Delivered: Self = Self(124);
   pub const Copies: Self = Self(125);
+  pub const Exec: Self = Self(126);
+  pub const ExecState: Self = Self(127);
+  pub const AskTaskUsage: Self = Self(128);
+  pub const TaskUsages: Self = Self(129);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 125;
+  pub const ENUM_MAX: u8 = 129;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2154,6 +2162,10 @@ impl Body {
     Self::Checkpoint,
     Self::Delivered,
     Self::Copies,
+    Self::Exec,
+    Self::ExecState,
+    Self::AskTaskUsage,
+    Self::TaskUsages,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2284,6 +2296,10 @@ impl Body {
       Self::Checkpoint => Some("Checkpoint"),
       Self::Delivered => Some("Delivered"),
       Self::Copies => Some("Copies"),
+      Self::Exec => Some("Exec"),
+      Self::ExecState => Some("ExecState"),
+      Self::AskTaskUsage => Some("AskTaskUsage"),
+      Self::TaskUsages => Some("TaskUsages"),
       _ => None,
     }
   }
@@ -8016,6 +8032,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Heartbeat<'a> {
 }
 
 impl<'a> Heartbeat<'a> {
+  pub const VT_MILLI_LOAD: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8024,12 +8041,22 @@ impl<'a> Heartbeat<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    _args: &'args HeartbeatArgs
+    args: &'args HeartbeatArgs
   ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
     let mut builder = HeartbeatBuilder::new(_fbb);
+    if let Some(x) = args.milli_load { builder.add_milli_load(x); }
     builder.finish()
   }
 
+
+  /// From an agent: its host's load average over a minute, in thousandths.
+  #[inline]
+  pub fn milli_load(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Heartbeat::VT_MILLI_LOAD, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -8038,16 +8065,19 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
+     .visit_field::<u32>("milli_load", Self::VT_MILLI_LOAD, false)?
      .finish();
     Ok(())
   }
 }
 pub struct HeartbeatArgs {
+    pub milli_load: Option<u32>,
 }
 impl<'a> Default for HeartbeatArgs {
   #[inline]
   fn default() -> Self {
     HeartbeatArgs {
+      milli_load: None,
     }
   }
 }
@@ -8057,6 +8087,10 @@ pub struct HeartbeatBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_milli_load(&mut self, milli_load: u32) {
+    self.fbb_.push_slot_always::<u32>(Heartbeat::VT_MILLI_LOAD, milli_load);
+  }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HeartbeatBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
@@ -8075,6 +8109,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Heartbeat<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Heartbeat");
+      ds.field("milli_load", &self.milli_load());
       ds.finish()
   }
 }
@@ -14779,6 +14814,7 @@ impl<'a> AgentInfo<'a> {
   pub const VT_LEASED: ::flatbuffers::VOffsetT = 16;
   pub const VT_LEASES: ::flatbuffers::VOffsetT = 18;
   pub const VT_IS_AWAITED: ::flatbuffers::VOffsetT = 20;
+  pub const VT_MILLI_LOAD: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14790,6 +14826,7 @@ impl<'a> AgentInfo<'a> {
     args: &'args AgentInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AgentInfo<'bldr>> {
     let mut builder = AgentInfoBuilder::new(_fbb);
+    if let Some(x) = args.milli_load { builder.add_milli_load(x); }
     builder.add_leases(args.leases);
     if let Some(x) = args.leased { builder.add_leased(x); }
     if let Some(x) = args.labels { builder.add_labels(x); }
@@ -14869,6 +14906,14 @@ impl<'a> AgentInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(AgentInfo::VT_IS_AWAITED, Some(false)).unwrap()}
   }
+  /// As in its last Heartbeat.
+  #[inline]
+  pub fn milli_load(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AgentInfo::VT_MILLI_LOAD, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentInfo<'_> {
@@ -14886,6 +14931,7 @@ impl ::flatbuffers::Verifiable for AgentInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("leased", Self::VT_LEASED, false)?
      .visit_field::<u32>("leases", Self::VT_LEASES, false)?
      .visit_field::<bool>("is_awaited", Self::VT_IS_AWAITED, false)?
+     .visit_field::<u32>("milli_load", Self::VT_MILLI_LOAD, false)?
      .finish();
     Ok(())
   }
@@ -14900,6 +14946,7 @@ pub struct AgentInfoArgs<'a> {
     pub leased: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub leases: u32,
     pub is_awaited: bool,
+    pub milli_load: Option<u32>,
 }
 impl<'a> Default for AgentInfoArgs<'a> {
   #[inline]
@@ -14914,6 +14961,7 @@ impl<'a> Default for AgentInfoArgs<'a> {
       leased: None,
       leases: 0,
       is_awaited: false,
+      milli_load: None,
     }
   }
 }
@@ -14960,6 +15008,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(AgentInfo::VT_IS_AWAITED, is_awaited, false);
   }
   #[inline]
+  pub fn add_milli_load(&mut self, milli_load: u32) {
+    self.fbb_.push_slot_always::<u32>(AgentInfo::VT_MILLI_LOAD, milli_load);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AgentInfoBuilder {
@@ -14986,6 +15038,7 @@ impl ::core::fmt::Debug for AgentInfo<'_> {
       ds.field("leased", &self.leased());
       ds.field("leases", &self.leases());
       ds.field("is_awaited", &self.is_awaited());
+      ds.field("milli_load", &self.milli_load());
       ds.finish()
   }
 }
@@ -26069,6 +26122,7 @@ impl<'a> Watch<'a> {
   pub const VT_OUTSIDE: ::flatbuffers::VOffsetT = 28;
   pub const VT_PID: ::flatbuffers::VOffsetT = 30;
   pub const VT_UID: ::flatbuffers::VOffsetT = 32;
+  pub const VT_OWN_PROCESSES: ::flatbuffers::VOffsetT = 34;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26086,6 +26140,7 @@ impl<'a> Watch<'a> {
     builder.add_index(args.index);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
+    builder.add_own_processes(args.own_processes);
     builder.add_uid(args.uid);
     builder.add_pid(args.pid);
     if let Some(x) = args.outside { builder.add_outside(x); }
@@ -26210,6 +26265,14 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Watch::VT_UID, Some(0)).unwrap()}
   }
+  /// How many of those processes, from the first, are kaon's own: an init and a fork server.
+  #[inline]
+  pub fn own_processes(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Watch::VT_OWN_PROCESSES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Watch<'_> {
@@ -26233,6 +26296,7 @@ impl ::flatbuffers::Verifiable for Watch<'_> {
      .visit_field::<u32>("outside", Self::VT_OUTSIDE, false)?
      .visit_field::<u32>("pid", Self::VT_PID, false)?
      .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<u32>("own_processes", Self::VT_OWN_PROCESSES, false)?
      .finish();
     Ok(())
   }
@@ -26253,6 +26317,7 @@ pub struct WatchArgs<'a> {
     pub outside: Option<u32>,
     pub pid: u32,
     pub uid: u32,
+    pub own_processes: u32,
 }
 impl<'a> Default for WatchArgs<'a> {
   #[inline]
@@ -26273,6 +26338,7 @@ impl<'a> Default for WatchArgs<'a> {
       outside: None,
       pid: 0,
       uid: 0,
+      own_processes: 0,
     }
   }
 }
@@ -26343,6 +26409,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Watch::VT_UID, uid, 0);
   }
   #[inline]
+  pub fn add_own_processes(&mut self, own_processes: u32) {
+    self.fbb_.push_slot::<u32>(Watch::VT_OWN_PROCESSES, own_processes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WatchBuilder {
@@ -26375,6 +26445,7 @@ impl ::core::fmt::Debug for Watch<'_> {
       ds.field("outside", &self.outside());
       ds.field("pid", &self.pid());
       ds.field("uid", &self.uid());
+      ds.field("own_processes", &self.own_processes());
       ds.finish()
   }
 }
@@ -28261,6 +28332,1209 @@ impl ::core::fmt::Debug for Copies<'_> {
       ds.field("copied", &self.copied());
       ds.field("marker", &self.marker());
       ds.field("warning", &self.warning());
+      ds.finish()
+  }
+}
+pub enum TerminalSizeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct TerminalSize<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TerminalSize<'a> {
+  type Inner = TerminalSize<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TerminalSize<'a> {
+  pub const VT_ROWS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COLUMNS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TerminalSize { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TerminalSizeArgs
+  ) -> ::flatbuffers::WIPOffset<TerminalSize<'bldr>> {
+    let mut builder = TerminalSizeBuilder::new(_fbb);
+    builder.add_columns(args.columns);
+    builder.add_rows(args.rows);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn rows(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TerminalSize::VT_ROWS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn columns(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TerminalSize::VT_COLUMNS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TerminalSize<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("rows", Self::VT_ROWS, false)?
+     .visit_field::<u32>("columns", Self::VT_COLUMNS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TerminalSizeArgs {
+    pub rows: u32,
+    pub columns: u32,
+}
+impl<'a> Default for TerminalSizeArgs {
+  #[inline]
+  fn default() -> Self {
+    TerminalSizeArgs {
+      rows: 0,
+      columns: 0,
+    }
+  }
+}
+
+pub struct TerminalSizeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TerminalSizeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_rows(&mut self, rows: u32) {
+    self.fbb_.push_slot::<u32>(TerminalSize::VT_ROWS, rows, 0);
+  }
+  #[inline]
+  pub fn add_columns(&mut self, columns: u32) {
+    self.fbb_.push_slot::<u32>(TerminalSize::VT_COLUMNS, columns, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TerminalSizeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TerminalSizeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TerminalSize<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TerminalSize<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TerminalSize");
+      ds.field("rows", &self.rows());
+      ds.field("columns", &self.columns());
+      ds.finish()
+  }
+}
+pub enum ExecStartOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ExecStart<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ExecStart<'a> {
+  type Inner = ExecStart<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ExecStart<'a> {
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TERM: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ExecStart { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExecStartArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ExecStart<'bldr>> {
+    let mut builder = ExecStartBuilder::new(_fbb);
+    if let Some(x) = args.term { builder.add_term(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    builder.finish()
+  }
+
+
+  /// Its words, each ended by a NUL.
+  #[inline]
+  pub fn command(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ExecStart::VT_COMMAND, None)}
+  }
+  /// The value of TERM, if it gets a terminal.
+  #[inline]
+  pub fn term(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ExecStart::VT_TERM, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ExecStart<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("term", Self::VT_TERM, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExecStartArgs<'a> {
+    pub command: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub term: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ExecStartArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExecStartArgs {
+      command: None,
+      term: None,
+    }
+  }
+}
+
+pub struct ExecStartBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecStartBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecStart::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_term(&mut self, term: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecStart::VT_TERM, term);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecStartBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExecStartBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ExecStart<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ExecStart<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ExecStart");
+      ds.field("command", &self.command());
+      ds.field("term", &self.term());
+      ds.finish()
+  }
+}
+pub enum ExecOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Starts a command beside a running task or instance, writes its input, or reads its output. Each is safe to repeat.
+pub struct Exec<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Exec<'a> {
+  type Inner = Exec<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Exec<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 12;
+  pub const VT_START: ::flatbuffers::VOffsetT = 14;
+  pub const VT_TERMINAL: ::flatbuffers::VOffsetT = 16;
+  pub const VT_INPUT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_INPUT_OFFSET: ::flatbuffers::VOffsetT = 20;
+  pub const VT_ENDS_INPUT: ::flatbuffers::VOffsetT = 22;
+  pub const VT_PIECE: ::flatbuffers::VOffsetT = 24;
+  pub const VT_CLOSES: ::flatbuffers::VOffsetT = 26;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 28;
+  pub const VT_TASK: ::flatbuffers::VOffsetT = 30;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Exec { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExecArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Exec<'bldr>> {
+    let mut builder = ExecBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.piece { builder.add_piece(x); }
+    builder.add_input_offset(args.input_offset);
+    builder.add_key(args.key);
+    builder.add_lease(args.lease);
+    builder.add_index(args.index);
+    builder.add_job(args.job);
+    if let Some(x) = args.task { builder.add_task(x); }
+    if let Some(x) = args.input { builder.add_input(x); }
+    if let Some(x) = args.terminal { builder.add_terminal(x); }
+    if let Some(x) = args.start { builder.add_start(x); }
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.add_closes(args.closes);
+    builder.add_ends_input(args.ends_input);
+    builder.finish()
+  }
+
+
+  /// A detached job or a service.
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Exec::VT_AGENT, None)}
+  }
+  /// The task's lease. With 0 the agent finds it, and its answer has it.
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_LEASE, Some(0)).unwrap()}
+  }
+  /// A random number that names the command in every request.
+  #[inline]
+  pub fn key(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_KEY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn start(&self) -> Option<ExecStart<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ExecStart>>(Exec::VT_START, None)}
+  }
+  /// With `start`, the command gets a terminal. Later, that is resized.
+  #[inline]
+  pub fn terminal(&self) -> Option<TerminalSize<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<TerminalSize>>(Exec::VT_TERMINAL, None)}
+  }
+  #[inline]
+  pub fn input(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Exec::VT_INPUT, None)}
+  }
+  /// Where in its stdin `input` starts.
+  #[inline]
+  pub fn input_offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_INPUT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ends_input(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exec::VT_ENDS_INPUT, Some(false)).unwrap()}
+  }
+  /// Asks for the piece of output of this number, counted from 0. The answer waits a moment for one.
+  #[inline]
+  pub fn piece(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_PIECE, None)}
+  }
+  /// Kills the command if it still runs, and forgets it.
+  #[inline]
+  pub fn closes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exec::VT_CLOSES, Some(false)).unwrap()}
+  }
+  /// The master sets it, and the agent repeats it.
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_TICKET, Some(0)).unwrap()}
+  }
+  /// The agent sets it for its launcher.
+  #[inline]
+  pub fn task(&self) -> Option<Task<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Task>>(Exec::VT_TASK, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Exec<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("key", Self::VT_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ExecStart>>("start", Self::VT_START, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<TerminalSize>>("terminal", Self::VT_TERMINAL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("input", Self::VT_INPUT, false)?
+     .visit_field::<u64>("input_offset", Self::VT_INPUT_OFFSET, false)?
+     .visit_field::<bool>("ends_input", Self::VT_ENDS_INPUT, false)?
+     .visit_field::<u64>("piece", Self::VT_PIECE, false)?
+     .visit_field::<bool>("closes", Self::VT_CLOSES, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Task>>("task", Self::VT_TASK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExecArgs<'a> {
+    pub job: u64,
+    pub index: u64,
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub lease: u64,
+    pub key: u64,
+    pub start: Option<::flatbuffers::WIPOffset<ExecStart<'a>>>,
+    pub terminal: Option<::flatbuffers::WIPOffset<TerminalSize<'a>>>,
+    pub input: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub input_offset: u64,
+    pub ends_input: bool,
+    pub piece: Option<u64>,
+    pub closes: bool,
+    pub ticket: u64,
+    pub task: Option<::flatbuffers::WIPOffset<Task<'a>>>,
+}
+impl<'a> Default for ExecArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExecArgs {
+      job: 0,
+      index: 0,
+      agent: None,
+      lease: 0,
+      key: 0,
+      start: None,
+      terminal: None,
+      input: None,
+      input_offset: 0,
+      ends_input: false,
+      piece: None,
+      closes: false,
+      ticket: 0,
+      task: None,
+    }
+  }
+}
+
+pub struct ExecBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_key(&mut self, key: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_KEY, key, 0);
+  }
+  #[inline]
+  pub fn add_start(&mut self, start: ::flatbuffers::WIPOffset<ExecStart<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ExecStart>>(Exec::VT_START, start);
+  }
+  #[inline]
+  pub fn add_terminal(&mut self, terminal: ::flatbuffers::WIPOffset<TerminalSize<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<TerminalSize>>(Exec::VT_TERMINAL, terminal);
+  }
+  #[inline]
+  pub fn add_input(&mut self, input: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_INPUT, input);
+  }
+  #[inline]
+  pub fn add_input_offset(&mut self, input_offset: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_INPUT_OFFSET, input_offset, 0);
+  }
+  #[inline]
+  pub fn add_ends_input(&mut self, ends_input: bool) {
+    self.fbb_.push_slot::<bool>(Exec::VT_ENDS_INPUT, ends_input, false);
+  }
+  #[inline]
+  pub fn add_piece(&mut self, piece: u64) {
+    self.fbb_.push_slot_always::<u64>(Exec::VT_PIECE, piece);
+  }
+  #[inline]
+  pub fn add_closes(&mut self, closes: bool) {
+    self.fbb_.push_slot::<bool>(Exec::VT_CLOSES, closes, false);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn add_task(&mut self, task: ::flatbuffers::WIPOffset<Task<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Task>>(Exec::VT_TASK, task);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExecBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Exec<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Exec<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Exec");
+      ds.field("job", &self.job());
+      ds.field("index", &self.index());
+      ds.field("agent", &self.agent());
+      ds.field("lease", &self.lease());
+      ds.field("key", &self.key());
+      ds.field("start", &self.start());
+      ds.field("terminal", &self.terminal());
+      ds.field("input", &self.input());
+      ds.field("input_offset", &self.input_offset());
+      ds.field("ends_input", &self.ends_input());
+      ds.field("piece", &self.piece());
+      ds.field("closes", &self.closes());
+      ds.field("ticket", &self.ticket());
+      ds.field("task", &self.task());
+      ds.finish()
+  }
+}
+pub enum ExecStateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers Exec. A piece is empty if the command has written nothing, and its number is then asked for again.
+pub struct ExecState<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ExecState<'a> {
+  type Inner = ExecState<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ExecState<'a> {
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ERROR: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INPUT_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_INPUT_CLOSED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_STDOUT: ::flatbuffers::VOffsetT = 14;
+  pub const VT_STDERR: ::flatbuffers::VOffsetT = 16;
+  pub const VT_END: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ExecState { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExecStateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ExecState<'bldr>> {
+    let mut builder = ExecStateBuilder::new(_fbb);
+    builder.add_input_bytes(args.input_bytes);
+    builder.add_lease(args.lease);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.end { builder.add_end(x); }
+    if let Some(x) = args.stderr { builder.add_stderr(x); }
+    if let Some(x) = args.stdout { builder.add_stdout(x); }
+    if let Some(x) = args.error { builder.add_error(x); }
+    builder.add_is_input_closed(args.is_input_closed);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ExecState::VT_TICKET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ExecState::VT_LEASE, Some(0)).unwrap()}
+  }
+  /// Why the request can't be served, if it can't.
+  #[inline]
+  pub fn error(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ExecState::VT_ERROR, None)}
+  }
+  /// How much of its stdin has been taken.
+  #[inline]
+  pub fn input_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ExecState::VT_INPUT_BYTES, Some(0)).unwrap()}
+  }
+  /// Whether it takes no more.
+  #[inline]
+  pub fn is_input_closed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ExecState::VT_IS_INPUT_CLOSED, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn stdout(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ExecState::VT_STDOUT, None)}
+  }
+  #[inline]
+  pub fn stderr(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ExecState::VT_STDERR, None)}
+  }
+  /// How it ended. This comes after all of its output.
+  #[inline]
+  pub fn end(&self) -> Option<Report<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Report>>(ExecState::VT_END, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ExecState<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("error", Self::VT_ERROR, false)?
+     .visit_field::<u64>("input_bytes", Self::VT_INPUT_BYTES, false)?
+     .visit_field::<bool>("is_input_closed", Self::VT_IS_INPUT_CLOSED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stdout", Self::VT_STDOUT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stderr", Self::VT_STDERR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Report>>("end", Self::VT_END, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExecStateArgs<'a> {
+    pub ticket: u64,
+    pub lease: u64,
+    pub error: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub input_bytes: u64,
+    pub is_input_closed: bool,
+    pub stdout: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub stderr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub end: Option<::flatbuffers::WIPOffset<Report<'a>>>,
+}
+impl<'a> Default for ExecStateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExecStateArgs {
+      ticket: 0,
+      lease: 0,
+      error: None,
+      input_bytes: 0,
+      is_input_closed: false,
+      stdout: None,
+      stderr: None,
+      end: None,
+    }
+  }
+}
+
+pub struct ExecStateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecStateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(ExecState::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(ExecState::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_error(&mut self, error: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecState::VT_ERROR, error);
+  }
+  #[inline]
+  pub fn add_input_bytes(&mut self, input_bytes: u64) {
+    self.fbb_.push_slot::<u64>(ExecState::VT_INPUT_BYTES, input_bytes, 0);
+  }
+  #[inline]
+  pub fn add_is_input_closed(&mut self, is_input_closed: bool) {
+    self.fbb_.push_slot::<bool>(ExecState::VT_IS_INPUT_CLOSED, is_input_closed, false);
+  }
+  #[inline]
+  pub fn add_stdout(&mut self, stdout: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecState::VT_STDOUT, stdout);
+  }
+  #[inline]
+  pub fn add_stderr(&mut self, stderr: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecState::VT_STDERR, stderr);
+  }
+  #[inline]
+  pub fn add_end(&mut self, end: ::flatbuffers::WIPOffset<Report<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Report>>(ExecState::VT_END, end);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecStateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExecStateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ExecState<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ExecState<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ExecState");
+      ds.field("ticket", &self.ticket());
+      ds.field("lease", &self.lease());
+      ds.field("error", &self.error());
+      ds.field("input_bytes", &self.input_bytes());
+      ds.field("is_input_closed", &self.is_input_closed());
+      ds.field("stdout", &self.stdout());
+      ds.field("stderr", &self.stderr());
+      ds.field("end", &self.end());
+      ds.finish()
+  }
+}
+pub enum AskTaskUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks an agent what its tasks use now: those of one job or service, or all.
+pub struct AskTaskUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskTaskUsage<'a> {
+  type Inner = AskTaskUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskTaskUsage<'a> {
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskTaskUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskTaskUsageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskTaskUsage<'bldr>> {
+    let mut builder = AskTaskUsageBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    builder.add_job(args.job);
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskTaskUsage::VT_AGENT, None)}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskTaskUsage::VT_JOB, Some(0)).unwrap()}
+  }
+  /// The master sets it, and the agent repeats it.
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskTaskUsage::VT_TICKET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskTaskUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskTaskUsageArgs<'a> {
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub job: u64,
+    pub ticket: u64,
+}
+impl<'a> Default for AskTaskUsageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskTaskUsageArgs {
+      agent: None,
+      job: 0,
+      ticket: 0,
+    }
+  }
+}
+
+pub struct AskTaskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskTaskUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskTaskUsage::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(AskTaskUsage::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(AskTaskUsage::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskTaskUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskTaskUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskTaskUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskTaskUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskTaskUsage");
+      ds.field("agent", &self.agent());
+      ds.field("job", &self.job());
+      ds.field("ticket", &self.ticket());
+      ds.finish()
+  }
+}
+pub enum TaskUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct TaskUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TaskUsage<'a> {
+  type Inner = TaskUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TaskUsage<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_RUN_US: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CPU_US: ::flatbuffers::VOffsetT = 12;
+  pub const VT_RSS_BYTES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TaskUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TaskUsageArgs
+  ) -> ::flatbuffers::WIPOffset<TaskUsage<'bldr>> {
+    let mut builder = TaskUsageBuilder::new(_fbb);
+    builder.add_rss_bytes(args.rss_bytes);
+    builder.add_cpu_us(args.cpu_us);
+    builder.add_run_us(args.run_us);
+    builder.add_index(args.index);
+    builder.add_job(args.job);
+    builder.add_attempt(args.attempt);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TaskUsage::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn run_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_RUN_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cpu_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_CPU_US, Some(0)).unwrap()}
+  }
+  /// The resident memory of its processes, added up.
+  #[inline]
+  pub fn rss_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_RSS_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TaskUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<u64>("run_us", Self::VT_RUN_US, false)?
+     .visit_field::<u64>("cpu_us", Self::VT_CPU_US, false)?
+     .visit_field::<u64>("rss_bytes", Self::VT_RSS_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TaskUsageArgs {
+    pub job: u64,
+    pub index: u64,
+    pub attempt: u32,
+    pub run_us: u64,
+    pub cpu_us: u64,
+    pub rss_bytes: u64,
+}
+impl<'a> Default for TaskUsageArgs {
+  #[inline]
+  fn default() -> Self {
+    TaskUsageArgs {
+      job: 0,
+      index: 0,
+      attempt: 0,
+      run_us: 0,
+      cpu_us: 0,
+      rss_bytes: 0,
+    }
+  }
+}
+
+pub struct TaskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u32) {
+    self.fbb_.push_slot::<u32>(TaskUsage::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn add_run_us(&mut self, run_us: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_RUN_US, run_us, 0);
+  }
+  #[inline]
+  pub fn add_cpu_us(&mut self, cpu_us: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_CPU_US, cpu_us, 0);
+  }
+  #[inline]
+  pub fn add_rss_bytes(&mut self, rss_bytes: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_RSS_BYTES, rss_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TaskUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TaskUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TaskUsage");
+      ds.field("job", &self.job());
+      ds.field("index", &self.index());
+      ds.field("attempt", &self.attempt());
+      ds.field("run_us", &self.run_us());
+      ds.field("cpu_us", &self.cpu_us());
+      ds.field("rss_bytes", &self.rss_bytes());
+      ds.finish()
+  }
+}
+pub enum TaskUsagesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers AskTaskUsage. It leaves out tasks that have only just started.
+pub struct TaskUsages<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TaskUsages<'a> {
+  type Inner = TaskUsages<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TaskUsages<'a> {
+  pub const VT_TASKS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TaskUsages { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TaskUsagesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TaskUsages<'bldr>> {
+    let mut builder = TaskUsagesBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.tasks { builder.add_tasks(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn tasks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskUsage<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskUsage>>>>(TaskUsages::VT_TASKS, None)}
+  }
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsages::VT_TICKET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TaskUsages<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TaskUsage>>>>("tasks", Self::VT_TASKS, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TaskUsagesArgs<'a> {
+    pub tasks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskUsage<'a>>>>>,
+    pub ticket: u64,
+}
+impl<'a> Default for TaskUsagesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TaskUsagesArgs {
+      tasks: None,
+      ticket: 0,
+    }
+  }
+}
+
+pub struct TaskUsagesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskUsagesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_tasks(&mut self, tasks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<TaskUsage<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskUsages::VT_TASKS, tasks);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsages::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskUsagesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TaskUsagesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskUsages<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TaskUsages<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TaskUsages");
+      ds.field("tasks", &self.tasks());
+      ds.field("ticket", &self.ticket());
       ds.finish()
   }
 }
@@ -30188,6 +31462,66 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_exec(&self) -> Option<Exec<'a>> {
+    if self.body_type() == Body::Exec {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Exec::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_exec_state(&self) -> Option<ExecState<'a>> {
+    if self.body_type() == Body::ExecState {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ExecState::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_task_usage(&self) -> Option<AskTaskUsage<'a>> {
+    if self.body_type() == Body::AskTaskUsage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskTaskUsage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_task_usages(&self) -> Option<TaskUsages<'a>> {
+    if self.body_type() == Body::TaskUsages {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TaskUsages::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -30323,6 +31657,10 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Checkpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checkpoint>>("Body::Checkpoint", pos),
           Body::Delivered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Delivered>>("Body::Delivered", pos),
           Body::Copies => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copies>>("Body::Copies", pos),
+          Body::Exec => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Exec>>("Body::Exec", pos),
+          Body::ExecState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ExecState>>("Body::ExecState", pos),
+          Body::AskTaskUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskTaskUsage>>("Body::AskTaskUsage", pos),
+          Body::TaskUsages => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskUsages>>("Body::TaskUsages", pos),
           _ => Ok(()),
         }
      })?
@@ -31247,6 +32585,34 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Copies => {
           if let Some(x) = self.body_as_copies() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Exec => {
+          if let Some(x) = self.body_as_exec() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ExecState => {
+          if let Some(x) = self.body_as_exec_state() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskTaskUsage => {
+          if let Some(x) = self.body_as_ask_task_usage() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::TaskUsages => {
+          if let Some(x) = self.body_as_task_usages() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

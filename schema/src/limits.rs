@@ -108,3 +108,8 @@ pub const RETURNS: u32 = 16_384;
 pub const VALUES_AT_ONCE: usize = 64;
 /// What a call that makes calls may send ahead of its pool's acknowledgement. One of its inputs may have half of that.
 pub const NESTED_WINDOW_BYTES: u64 = 8 * MIB as u64;
+
+/// The most bytes of input in one `Exec`, and of each stream in its answer.
+pub const EXEC_PIECE_BYTES: usize = 256 << 10;
+/// The most tasks in one `TaskUsages`.
+pub const TASK_USAGES: usize = 16_384;

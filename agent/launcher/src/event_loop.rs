@@ -29,7 +29,7 @@ use crate::task_files;
 use crate::tasks::queues::Queues;
 use crate::tasks::starter::Starter;
 use crate::tasks::table::{SHORTAGE_PAUSE, TaskTable};
-use crate::tasks::{fork_servers, stdin};
+use crate::tasks::{exec, fork_servers, stdin};
 
 /// The poller's tokens for the agent's socket and for signals.
 const LINK: u64 = u64::MAX;
@@ -136,6 +136,7 @@ impl<'a> LauncherLoop<'a> {
                     LINK => self.read_link(now)?,
                     SIGNALS => self.read_signals(now),
                     task_files::TOKEN => self.tasks.files.on_readable(),
+                    exec::TOKEN => self.tasks.execs.on_ready(now),
                     token @ OOM_TOKENS.. => {
                         if let Some(cgroups) = &mut self.tasks.isolator.cgroups {
                             cgroups.on_oom_event(token, now);
@@ -204,6 +205,7 @@ impl<'a> LauncherLoop<'a> {
                 self.tasks.evict(evict.lease, self.queues.running_in_recalled_slots(evict.lease), now)
             }
             AgentToLauncher::RunCheck(check) => self.on_check(check),
+            AgentToLauncher::Exec(request) => self.tasks.on_exec(request, &mut self.queues, now),
             AgentToLauncher::Tasks(tasks) => self.queues.on_tasks(tasks, now),
             AgentToLauncher::StreamData(data) => self.tasks.on_stream_data(data, now),
             AgentToLauncher::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),

@@ -273,7 +273,7 @@ impl WorkerStarter {
         cpu: Option<usize>,
     ) -> io::Result<()> {
         let (sender, events) = Sender::to_thread();
-        self.senders.collector = sender;
+        (self.senders.collector, self.senders.has_collector) = (sender, true);
         let shard = self.primary_shard();
         spawn_pinned("collector".into(), cpu, move || collector.run(saved, &events, shard)).map(drop)
     }

@@ -144,6 +144,7 @@ fn lease_of(message: &AgentToLauncher) -> Option<LeaseId> {
         AgentToLauncher::Evict(it) => Some(it.lease),
         AgentToLauncher::Window(it) => Some(it.lease),
         AgentToLauncher::StreamData(it) => Some(it.lease),
+        AgentToLauncher::Exec(it) => Some(it.lease),
         AgentToLauncher::RunCheck(it) => Some(it.lease),
         AgentToLauncher::ImageRoot(_) | AgentToLauncher::TaskEnvironment(_) => None,
     }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use kaon_runtime::saved::{As, Monotonic};
 use kaon_runtime::{ConnId, LinkError};
-use kaon_schema::message::{Assign, Class, HolderToAgent, LauncherToAgent, Leased, Resize};
-use kaon_schema::{InvalidJob, JobId, STORE_SHARD, Template};
+use kaon_schema::message::{Assign, Class, HolderToAgent, LauncherToAgent, Leased, Reports, Resize};
+use kaon_schema::{InvalidJob, JobId, Outcome, STORE_SHARD, Template};
 use serde::{Deserialize, Serialize};
 
 use super::calls::CallLease;
@@ -39,7 +39,7 @@ pub(super) struct AgentLease {
     /// Whether it is from a former session, and so unknown to the master.
     pub is_former: bool,
     pub kind: LeaseKind,
-    job: Option<JobId>,
+    pub job: Option<JobId>,
     /// Not 0 while its attached job is kept for a later master.
     pub run_key: u64,
     /// Whether the holder has said that others wait for slots which its blocked tasks hold.
@@ -99,6 +99,18 @@ impl AgentLease {
             LeaseKind::Tasks(tasks) => Some(&mut tasks.output),
             LeaseKind::Calls(calls) => Some(&mut calls.output),
             LeaseKind::DurableTasks(_) | LeaseKind::Service(_) => None,
+        }
+    }
+
+    pub fn log_kills_for_memory(&self, reports: &Reports) {
+        for report in reports.reports.iter().filter(|report| report.outcome == Outcome::OutOfMemory) {
+            let (user, id) = (self.order.account.as_ref().map(|it| &it.user), self.job.map(|it| it.0));
+            let what = match &self.kind {
+                LeaseKind::Tasks(_) | LeaseKind::DurableTasks(_) => "a task",
+                LeaseKind::Calls(_) => "an executor",
+                LeaseKind::Service(_) => "an instance",
+            };
+            tracing::warn!(user, id, index = report.index, "killed for memory: {what} {}", report.message);
         }
     }
 

@@ -29,9 +29,9 @@ use std::time::{Duration, Instant};
 use kaon_runtime::saved::{As, Monotonic};
 use kaon_runtime::{ConnId, ConnectionPurpose, Io, LinkError};
 use kaon_schema::message::{
-    AgentToLauncher, Checked, Delivered, Evict, ExecutorToAgent, Freed, Heartbeat, Hello, HolderToAgent,
-    Installed, Kill, LauncherToAgent, LeaseEnd, Nested, OpenSession, Recall, Resize, Returned, TakeBack,
-    Window,
+    AgentToLauncher, Checked, Delivered, Evict, Exec, ExecutorToAgent, Freed, Heartbeat, Hello,
+    HolderToAgent, Installed, Kill, LauncherToAgent, LeaseEnd, Nested, OpenSession, Recall, Resize, Returned,
+    TakeBack, Window,
 };
 use kaon_schema::{LeaseId, STORE_SHARD};
 use rustc_hash::FxHashMap;
@@ -234,6 +234,10 @@ impl LeaseTable {
             LauncherToAgent::Watch(ref it) => it.lease,
             LauncherToAgent::Unwatch(ref it) => it.lease,
             LauncherToAgent::Checked(ref it) => it.check.lease,
+            LauncherToAgent::ExecState(state) => {
+                self.peers.send_to_store(state, io);
+                return None;
+            }
             LauncherToAgent::WantImage(want) => {
                 let request = self.peers.launchers.on_request(launcher, LauncherRequest::Image(want));
                 self.peers.worker_requests.push(request);
@@ -247,6 +251,25 @@ impl LeaseTable {
             }
         };
         self.on_lease_event(id, message, frame, io)
+    }
+
+    /// From the master, which has checked that the job or service is its client's.
+    pub fn on_exec(&mut self, exec: Exec, io: &mut Io) {
+        let task = match self.leases.get(&exec.lease).map(|lease| &lease.kind) {
+            Some(LeaseKind::Service(service)) => {
+                service.task(exec.job, exec.index).map(|it| (exec.lease, it))
+            }
+            _ => self.outbox.unreported_task(exec.job, exec.index),
+        };
+        // The command's last output and its status may be read after its task has ended.
+        let is_of_job = self.leases.get(&exec.lease).is_some_and(|lease| lease.job == Some(exec.job));
+        match task {
+            _ if exec.start.is_none() && is_of_job => self.peers.send_to_launcher(exec, io),
+            Some((lease, task)) if exec.start.is_some() => {
+                self.peers.send_to_launcher(Exec { lease, task: Some(task), ..exec }, io)
+            }
+            _ => self.peers.send_to_store(exec.not_running(), io),
+        }
     }
 
     /// From one of the agent's other threads.
@@ -281,6 +304,9 @@ impl LeaseTable {
             }
             return Some(message);
         };
+        if let LauncherToAgent::Reports(reports) = &message {
+            lease.log_kills_for_memory(reports);
+        }
         let runs_commands = matches!(lease.kind, LeaseKind::Tasks(_) | LeaseKind::DurableTasks(_));
         let mut rewritten_frame = None;
         match &mut message {
@@ -457,7 +483,7 @@ impl LeaseTable {
             match output.step(is_direct, spooled_bytes < SHARD_SPOOL_BYTES, io.now()) {
                 FlowStep::Wait(due) => soonest = [soonest, due].into_iter().flatten().min(),
                 FlowStep::Credit => self.peers.send_to_launcher(Window { lease: id, bytes: u64::MAX }, io),
-                FlowStep::Probe => self.peers.sessions.send(holder, Heartbeat {}, io),
+                FlowStep::Probe => self.peers.sessions.send(holder, Heartbeat::default(), io),
                 // Killing an executor would count as a crash of its call.
                 FlowStep::Evict if matches!(lease.kind, LeaseKind::Calls(_)) => {
                     self.peers.sessions.close(

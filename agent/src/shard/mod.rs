@@ -10,7 +10,7 @@ use http::Request;
 use kaon_runtime::{ConnId, Io, LinkError, NewConnection, Shard, ShardSenders};
 use kaon_schema::message::{
     AgentToLauncher, AgentToMaster, Class, Evict, Heartbeat, Join, Joined, Retire, SurvivingTasks,
-    UnexpectedMessage,
+    TaskUsages, UnexpectedMessage,
 };
 use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
 use serde::{Deserialize, Serialize};
@@ -24,7 +24,7 @@ use crate::mailbox::{AgentEvent, PRIMARY_SHARD, SessionNumber};
 use crate::session::ledger::BadOrder;
 use crate::session::retirement::{MasterStatus, RetirementStep, Workload};
 use crate::session::{AgentSession, DialRequest, ShardShutdown};
-use crate::usage::UsageEvent;
+use crate::usage::{UsageEvent, host_milli_load};
 
 /// How often a stopping shard looks whether its sockets have taken their last bytes, which no event tells.
 const FLUSH_POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -141,6 +141,7 @@ impl Shard for AgentShard {
             }
             AgentEvent::Installed(installed) => self.send_to_master(installed, io),
             AgentEvent::LogPiece(piece) => self.leases.peers.send_to_store(piece, io),
+            AgentEvent::TaskUsages(usages) => self.leases.peers.send_to_store(usages, io),
             AgentEvent::Checked(checked) => self.leases.on_checked(checked, io),
             AgentEvent::Spare(spare) => self.session().ledger.spare = spare,
             AgentEvent::Http(connection) => connection.serve(self.workers.http.clone()),
@@ -345,6 +346,13 @@ impl AgentShard {
             Message::Stored(stored) if is_store() => self.leases.on_stored(stored.count),
             Message::Delivered(delivered) => self.leases.on_delivered(&delivered, io),
             Message::ReadLog(read) if is_store() => self.workers.logs.push(LogRequest::Read(read)),
+            Message::Exec(exec) if is_store() => self.leases.on_exec(exec, io),
+            Message::AskTaskUsage(ask) if is_store() && self.workers.has_collector => {
+                self.workers.collector.push(UsageEvent::Measure(ask))
+            }
+            Message::AskTaskUsage(ask) if is_store() => {
+                io.send(conn, TaskUsages { ticket: ask.ticket, tasks: Vec::new() })
+            }
             Message::Retire(echo) => self.on_retire_echo(conn, &echo),
             Message::Tunnel(tunnel) => {
                 if let (Some(extension), Some(session)) = (&mut self.extension, &mut self.session) {
@@ -508,7 +516,7 @@ impl AgentShard {
     fn send_heartbeat(&mut self, io: &mut Io) -> Option<Instant> {
         let session = self.session.as_mut()?;
         if let Some(master) = session.take_heartbeat(io.now()) {
-            io.send(master, Heartbeat {});
+            io.send(master, Heartbeat { milli_load: self.workers.has_collector.then(host_milli_load) });
         }
         session.next_heartbeat()
     }

@@ -25,6 +25,8 @@ pub struct WorkerSenders {
     pub(crate) provisioner: Sender<(u32, WantTaskEnvironment)>,
     pub(crate) task_data: Sender<(u32, TaskDataRequest)>,
     pub(crate) collector: Sender<UsageEvent>,
+    /// An embedded agent has none, and measures nothing.
+    pub(crate) has_collector: bool,
     pub(crate) logs: Sender<LogRequest>,
     pub(crate) prober: Sender<HealthProbe>,
     pub(crate) store: Sender<StoreRequest>,

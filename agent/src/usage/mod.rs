@@ -1,9 +1,10 @@
 //! The usage collector: a thread that samples what tasks use, once a second. Nothing waits for it.
 //!
-//! It reads cgroup files that it holds open, and never walks `/proc`. It is part of the agent and not of the launcher, so
-//! that its thousands of open files slow no spawn. The launcher has a task watched only once that has run for a while,
-//! so a short task costs nothing here. The samples tell the ledger what is spare, and go to a [`UsagePublisher`].
+//! It reads cgroup files that it holds open, and looks into `/proc` only when a user asks. It is part of the agent and not
+//! of the launcher, so that its thousands of open files slow no spawn. The launcher has a task watched only once that has run
+//! for a while, so a short task costs nothing here. The samples tell the ledger what is spare, and go to a [`UsagePublisher`].
 
+mod processes;
 mod slack;
 
 use std::any::Any;
@@ -14,11 +15,13 @@ use std::time::{Duration, Instant};
 pub use kaon_launcher::cgroups::CgroupUsage;
 use kaon_launcher::cgroups::{CgroupMeter, CgroupTree};
 use kaon_runtime::Sender;
-use kaon_schema::message::{Class, Unwatch, Watch};
-use kaon_schema::{LeaseId, MilliCpus, Resources};
+use kaon_schema::message::{AskTaskUsage, Class, TaskUsage, TaskUsages, Unwatch, Watch};
+use kaon_schema::{JobId, LeaseId, MilliCpus, Resources, limits};
 use rustix::process::{Pid, Resource};
 use serde::{Deserialize, Serialize};
 
+use self::processes::ProcessUsage;
+pub(crate) use self::processes::host_milli_load;
 use self::slack::{MemoryPressure, RecentPeaks};
 use crate::mailbox::{AgentEvent, FlushMarker, SpareResources};
 
@@ -45,6 +48,8 @@ pub enum UsageEvent {
     BatchCpus(MilliCpus),
     /// The address of the master that the agent has joined.
     JoinedMaster(String),
+    /// A client asks what tasks use now.
+    Measure(AskTaskUsage),
     /// From the extension, for its publisher.
     Extension(Box<dyn Any + Send>),
     /// The agent is about to reload, and waits until the collector has come this far.
@@ -83,6 +88,19 @@ struct WatchedTask {
     /// Absent if it has no cgroup, or ended before that could be opened.
     meter: Option<CgroupMeter>,
     peaks: RecentPeaks,
+    watched_at: Instant,
+}
+
+impl WatchedTask {
+    fn age_us(&self) -> u64 {
+        self.watch.age_us + self.watched_at.elapsed().as_micros() as u64
+    }
+
+    fn measure(&self) -> Option<TaskUsage> {
+        let Watch { job, index, attempt, pid, own_processes, .. } = self.watch;
+        let ProcessUsage { cpu_us, rss_bytes } = ProcessUsage::of_tree(pid, own_processes)?;
+        Some(TaskUsage { job, index, attempt, run_us: self.age_us(), cpu_us, rss_bytes })
+    }
 }
 
 pub(crate) struct UsageCollector {
@@ -146,7 +164,7 @@ impl UsageCollector {
             }
             // One at a time, since a move into a cgroup can be slow.
             if let Some(event) = batch.next() {
-                self.on_event(event);
+                self.on_event(event, &mut primary_shard);
                 continue;
             }
             self.weigh_plain_tasks();
@@ -161,11 +179,11 @@ impl UsageCollector {
     }
 
     fn save(&self) -> SavedUsage {
-        let save = |WatchedTask { watch, is_native, peaks, .. }: &WatchedTask| SavedTask {
+        let save = |task: &WatchedTask| SavedTask {
             // It is in its cgroup by now.
-            watch: Watch { outside: None, ..watch.clone() },
-            is_native: *is_native,
-            peaks: peaks.clone(),
+            watch: Watch { outside: None, age_us: task.age_us(), ..task.watch.clone() },
+            is_native: task.is_native,
+            peaks: task.peaks.clone(),
         };
         SavedUsage {
             tasks: self.watched.values().map(save).collect(),
@@ -180,12 +198,12 @@ impl UsageCollector {
         primary_shard.send_blocking(AgentEvent::Spare(self.told));
         for SavedTask { watch, is_native, peaks } in saved.tasks {
             let key = (watch.lease, watch.index);
-            self.on_event(UsageEvent::Watch { watch: Box::new(watch), is_native });
+            self.on_event(UsageEvent::Watch { watch: Box::new(watch), is_native }, primary_shard);
             self.watched.entry(key).and_modify(|task| task.peaks = peaks);
         }
     }
 
-    fn on_event(&mut self, event: UsageEvent) {
+    fn on_event(&mut self, event: UsageEvent, primary_shard: &mut Sender<AgentEvent>) {
         if let Some(publisher) = &mut self.publisher {
             publisher.on_event(&event);
         }
@@ -193,6 +211,7 @@ impl UsageCollector {
             event,
             UsageEvent::LauncherStarted
                 | UsageEvent::BatchCpus(_)
+                | UsageEvent::Measure(_)
                 | UsageEvent::Flush(_)
                 | UsageEvent::Save(_)
         );
@@ -202,9 +221,18 @@ impl UsageCollector {
             UsageEvent::LeaseLost(lost) => self.watched.retain(|&(lease, _), _| lease != lost),
             UsageEvent::LauncherStarted => self.has_new_launcher = true,
             UsageEvent::BatchCpus(cpus) => self.batch_cpus = cpus,
+            UsageEvent::Measure(ask) => {
+                primary_shard.send_blocking(AgentEvent::TaskUsages(self.measure(&ask)))
+            }
             UsageEvent::Save(answer) => _ = answer.send(self.save()),
             UsageEvent::JoinedMaster(_) | UsageEvent::Extension(_) | UsageEvent::Flush(_) => {}
         }
+    }
+
+    fn measure(&self, ask: &AskTaskUsage) -> TaskUsages {
+        let is_wanted = |task: &&WatchedTask| task.is_native && [JobId(0), task.watch.job].contains(&ask.job);
+        let tasks = self.watched.values().filter(is_wanted).filter_map(WatchedTask::measure);
+        TaskUsages { tasks: tasks.take(limits::TASK_USAGES).collect(), ticket: ask.ticket }
     }
 
     fn watch(&mut self, watch: Watch, is_native: bool) {
@@ -213,7 +241,10 @@ impl UsageCollector {
         }
         let meter = self.open_meter(&watch);
         let peaks = RecentPeaks::new(watch.needs);
-        self.watched.insert((watch.lease, watch.index), WatchedTask { watch, is_native, meter, peaks });
+        self.watched.insert(
+            (watch.lease, watch.index),
+            WatchedTask { watch, is_native, meter, peaks, watched_at: Instant::now() },
+        );
     }
 
     fn open_meter(&mut self, watch: &Watch) -> Option<CgroupMeter> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bpaf::Bpaf;
+use bpaf::{Bpaf, Parser};
 use kaon_client::{Error, Options, Pause, RetryingConnection};
 
 use crate::failure::Failure;
@@ -16,12 +16,17 @@ const WARN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Bpaf)]
 pub struct ClusterFlags {
-    /// The cluster's access file [default: $KAON_ACCESS, else access.toml in the default state directory]
-    #[bpaf(long, argument("FILE"))]
+    #[bpaf(external)]
     pub access: Option<PathBuf>,
     /// Print JSON, one object per line
     #[bpaf(long)]
     pub json: bool,
+}
+
+pub fn access() -> impl Parser<Option<PathBuf>> {
+    let help =
+        "The cluster's access file [default: $KAON_ACCESS, else access.toml in the default state directory]";
+    bpaf::long("access").help(help).argument("FILE").optional()
 }
 
 impl ClusterFlags {

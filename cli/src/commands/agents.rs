@@ -36,6 +36,8 @@ fn table(agents: &[AgentInfo]) -> String {
             agent_state(agent).into(),
             cpus.to_string(),
             mem.to_string(),
+            format!("{} cpus, {}", agent.leased.milli_cpus, ByteSize(agent.leased.mem_bytes).display().iec()),
+            agent.milli_load.map_or("-".into(), |load| format!("{:.2}", f64::from(load) / 1000.0)),
             Vec::from_iter(
                 agent.resources.named.iter().map(|(kind, count)| format!("{}={count}", kind.name())),
             )
@@ -46,7 +48,7 @@ fn table(agents: &[AgentInfo]) -> String {
         ]
     };
     crate::output::table::text(
-        &["NAME", "STATE", "CPUS", "MEM", "RESOURCES", "ENFORCES", "HTTP", "LABELS"],
+        &["NAME", "STATE", "CPUS", "MEM", "LEASED", "LOAD", "RESOURCES", "ENFORCES", "HTTP", "LABELS"],
         agents.iter().map(row),
     )
 }

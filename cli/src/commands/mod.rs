@@ -8,6 +8,7 @@ mod doctor;
 mod drain;
 mod embedded;
 mod etcd;
+mod exec;
 mod image;
 mod jobs;
 mod man;
@@ -39,6 +40,9 @@ const HELP_WIDTH: usize = 100;
 enum CliCommand {
     Run(#[bpaf(external(run_command))] Box<run::RunArgs>),
     Jobs(#[bpaf(external(jobs::job_command))] jobs::JobCommand),
+    /// Run a command inside a running task of a submitted job
+    #[bpaf(command, usage("Usage: kaon exec JOB INDEX -- COMMAND [ARGUMENTS]"), footer(exec::DETAILS))]
+    Exec(#[bpaf(external(exec::job_exec_args))] exec::JobExecArgs),
     /// Benchmark and compare commands on dedicated cores
     #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
     Bench(#[bpaf(external(bench::bench_args))] bench::BenchArgs),
@@ -143,6 +147,7 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
     match parsed {
         CliCommand::Run(args) => run::run(*args, task_command),
         CliCommand::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
+        CliCommand::Exec(args) => Sink::with(|sink| exec::in_task(args, task_command, sink)),
         CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)),
         CliCommand::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
         CliCommand::Image(command) => Sink::with(|sink| image::run(command, sink)),
@@ -161,7 +166,11 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
 /// Removes `--` and the task's command after it. If bpaf saw that command, it would mistake the value of a misspelt flag
 /// for its start, and report the wrong error.
 fn take_task_command(words: &mut Vec<OsString>) -> Option<Vec<OsString>> {
-    verb_with_command(words)?;
+    let is_exec = matches!(&words[..], [verb, ..] if verb == "exec")
+        || matches!(&words[..], [noun, verb, ..] if noun == "service" && verb == "exec");
+    if !is_exec {
+        verb_with_command(words)?;
+    }
     let dashes = words.iter().position(|word| word == "--")?;
     Some(words.drain(dashes..).skip(1).collect())
 }

@@ -48,6 +48,7 @@ class Agent(NamedTuple):
     http: str
     resources: dict[str, int]
     leased_resources: dict[str, float]
+    load: float | None = None
 
 
 class Client:
@@ -111,7 +112,7 @@ class Client:
 
     def tasks(self) -> list[Task]:
         """The tasks that run, of every job."""
-        return [Task(*task) for task in self._connection.tasks(None, None)]
+        return [Task(**task) for task in self._connection.tasks(None, None)]
 
     def start_service(
         self, name: str, command: Sequence[Word] | str = (), **flags: "Unpack[ServiceFlags]"

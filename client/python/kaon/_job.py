@@ -5,14 +5,15 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Any, NamedTuple
 
 from kaon import _flags
 from kaon._errors import JobError
 from kaon._native import Connection, LogReader
-from kaon._values import Text, Time
+from kaon._values import Text, Time, Word, word
 
 # How long a wait goes before it says why the job isn't running.
 NOTE_SECONDS = 1.0
@@ -80,13 +81,16 @@ class Reason(NamedTuple):
 
 
 class Task(NamedTuple):
-    """Where a task stands. `agent` is that of a running one."""
+    """Where a task stands. The fields are those of `kaon tasks --json`."""
 
     job: int
     index: int  # type: ignore[assignment]
     state: str
     attempts: int
     agent: str | None
+    run_us: int | None = None
+    cpu_us: int | None = None
+    rss_bytes: int | None = None
 
 
 class Output(NamedTuple):
@@ -166,9 +170,14 @@ class Job:
     def tasks(self, indexes: Iterable[int] | None = None) -> list[Task]:
         """Where these tasks stand, or else all that run."""
         return [
-            Task(*task)
+            Task(**task)
             for task in self._connection.tasks(self.id, None if indexes is None else list(indexes))
         ]
+
+    def exec(self, index: int, command: Sequence[Word] | str, *, input: bytes = b"") -> CompletedProcess[bytes]:
+        """Runs a command inside a running task, as `kaon exec` does, and waits for it. A string is a shell script."""
+        words = exec_words(command)
+        return CompletedProcess(words, *self._connection.exec(self.id, index, words, input))
 
     def cancel(self) -> None:
         """Ends the running tasks, and starts no more."""
@@ -237,3 +246,7 @@ def outputs(reader: LogReader, noun: str) -> Iterator[Output]:
 
 def deadline_of(timeout: float | None) -> float:
     return math.inf if timeout is None else time.monotonic() + timeout
+
+
+def exec_words(command: Sequence[Word] | str) -> list[str]:
+    return ["sh", "-c", command] if isinstance(command, str) else [word("the command", each) for each in command]

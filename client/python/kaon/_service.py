@@ -2,12 +2,14 @@
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from subprocess import CompletedProcess
 from typing import Any, NamedTuple
 
 from kaon import _flags
-from kaon._job import NOTE_SECONDS, Output, deadline_of, outputs
+from kaon._job import NOTE_SECONDS, Output, deadline_of, exec_words, outputs
 from kaon._native import Connection
+from kaon._values import Word
 
 
 class Instance(NamedTuple):
@@ -70,6 +72,11 @@ class Service:
     def logs(self, index: int | None = None, *, follow: bool = False) -> Iterator[Output]:
         """Yields output as `kaon service logs` prints it. Raises JobError at the end if any was missing."""
         yield from outputs(self._connection.service_logs(self.name, index, follow), "instance")
+
+    def exec(self, index: int, command: Sequence[Word] | str, *, input: bytes = b"") -> CompletedProcess[bytes]:
+        """Runs a command inside an instance, as `kaon service exec` does, and waits for it. A string is a shell script."""
+        words = exec_words(command)
+        return CompletedProcess(words, *self._connection.service_exec(self.name, index, words, input))
 
     def scale(self, instances: int) -> None:
         """Sets the number of instances, and resumes it if it was stopped."""

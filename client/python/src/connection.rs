@@ -1,15 +1,19 @@
 //! A connection to a cluster, and its detached jobs, services and images.
 
 use std::cell::Cell;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
 use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
+use kaon_client::exec::{Exec, ExecCommand};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
-use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Options, RetryingConnection, values};
+use kaon_client::{
+    AgentState, Client, Denial, Error, Job, JobId, JobInfo, Options, Pause, RetryingConnection, values,
+};
 use pyo3::prelude::*;
 
 use crate::job::{JobKeywords, StepFlags, constraints, invalid, parse};
@@ -42,8 +46,8 @@ impl ClusterKeywords {
     }
 }
 
-/// A job, an index, a state, the attempts and an agent.
-type TaskRow = (u64, u64, &'static str, u32, Option<String>);
+/// An exit status as `subprocess` gives it, stdout and stderr.
+type ExecRow = (i32, Vec<u8>, Vec<u8>);
 
 /// A name, an id, the layers, the bytes, and when it was imported.
 type ImageRow = (String, String, usize, u64, f64);
@@ -70,10 +74,7 @@ impl Connection {
                 Ok(line) => line,
                 Err(error) => return Some(Err(error)),
             };
-            line.on_pause(|_| {
-                Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))).is_ok())
-                    == Some(true)
-            });
+            line.on_pause(has_no_interrupt);
             let mut client = C::from(line);
             let outcome = requests(&mut client);
             let mut idle = locked(&self.idle);
@@ -256,17 +257,46 @@ impl Connection {
         self.with(py, |jobs: &mut Jobs| jobs.forget(JobId(job)))
     }
 
-    fn tasks(&self, py: Python<'_>, job: Option<u64>, indexes: Option<Vec<u64>>) -> PyResult<Vec<TaskRow>> {
-        let tasks = self.with(py, |jobs: &mut Jobs| match (job.map(JobId), indexes) {
-            (Some(job), Some(indexes)) => jobs.tasks(job, &indexes),
-            (job, _) => jobs.running(job),
+    fn tasks<'py>(
+        &self,
+        py: Python<'py>,
+        job: Option<u64>,
+        indexes: Option<Vec<u64>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let tasks = self.with(py, |jobs: &mut Jobs| {
+            let mut tasks = match (job.map(JobId), indexes) {
+                (Some(job), Some(indexes)) => jobs.tasks(job, &indexes),
+                (job, _) => jobs.running(job),
+            }?;
+            jobs.measure(&mut tasks).map(|()| tasks)
         })?;
-        Ok(tasks
-            .into_iter()
-            .map(|it| {
-                (it.job.0, it.index, it.state.word(), it.attempts, it.agent.as_deref().map(String::from))
-            })
-            .collect())
+        to_python(py, &tasks.iter().map(kaon_client::json::task).collect())
+    }
+
+    fn exec(
+        &self,
+        py: Python<'_>,
+        job: u64,
+        index: u64,
+        words: Vec<OsString>,
+        input: &[u8],
+    ) -> PyResult<ExecRow> {
+        self.with(py, |jobs: &mut Jobs| {
+            communicate(jobs.exec(JobId(job), index, &ExecCommand::new(words))?, input)
+        })
+    }
+
+    fn service_exec(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        index: u64,
+        words: Vec<OsString>,
+        input: &[u8],
+    ) -> PyResult<ExecRow> {
+        self.with(py, |services: &mut Services| {
+            communicate(services.exec(name, index, &ExecCommand::new(words))?, input)
+        })
     }
 
     fn results(this: Py<Self>, job: u64, has_all: bool) -> ResultReader {
@@ -384,6 +414,20 @@ impl Connection {
             let client = locked(&self.client).take();
             drop((std::mem::take(&mut *locked(&self.idle)), client));
         });
+    }
+}
+
+fn has_no_interrupt(_: Pause) -> bool {
+    Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))).is_ok())
+        == Some(true)
+}
+
+fn communicate(mut exec: Exec, input: &[u8]) -> Result<ExecRow, Error> {
+    exec.on_pause(has_no_interrupt);
+    let report = exec.communicate(input)?;
+    match report.exit_code.map(i32::from).or(report.signal.map(|signal| -i32::from(signal))) {
+        Some(status) => Ok((status, report.stdout, report.stderr)),
+        None => Err(Error::Denied { kind: Denial::Conflict, message: report.message }),
     }
 }
 

@@ -118,3 +118,18 @@ def test_a_service_takes_files_cores_and_a_priority(cluster, tmp_path):
         web = client.start_service("web", "cat word; exec sleep 600", shell=True, **options, **FAST_CHECKS)
         assert web.wait() and web.status().cpus == 1
         wait_until(lambda: list(web.logs()) == [(0, "stdout", b"hello\n")])
+
+
+def test_exec_runs_inside_an_instance_or_a_task(cluster):
+    with kaon.Client(cluster.access) as client:
+        service = client.start_service("inside", ["sleep", 600], cpus=0.1, env={"WHO": 7}, **FAST_CHECKS)
+        assert service.wait()
+        ran = service.exec(0, "echo $WHO >&2; cat; kill -9 $$", input=b"x" * 300_000)
+        assert (ran.returncode, ran.stdout, ran.stderr) == (-9, b"x" * 300_000, b"7\n")
+        service.remove()
+        job = client.submit(["sleep", 600], cpus=0.1)
+        wait_until(lambda: any(task.rss_bytes for task in job.tasks()))
+        assert job.exec(0, ["echo", 1.5]).stdout == b"1.5\n"
+        with pytest.raises(kaon.JobError, match="no-such-program"):
+            job.exec(0, ["no-such-program"])
+        job.cancel()

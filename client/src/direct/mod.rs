@@ -346,7 +346,7 @@ impl DirectHolder {
             self.claims
                 .retain(|it| it.key == FIRST_CLAIM || !it.is_closed || self.agents.has_lease_of(it.key));
             if self.outage.is_none() {
-                master.send(Heartbeat {});
+                master.send(Heartbeat::default());
             }
         }
         let mut due = self.agents.retry(now).map_or(self.next_beat, |due| due.min(self.next_beat));
@@ -361,7 +361,7 @@ impl DirectHolder {
         }
         if is_paused && self.next_paused_beat <= now {
             self.next_paused_beat = now + PAUSED_HEARTBEAT;
-            self.agents.send_to_all(&Heartbeat {}.into());
+            self.agents.send_to_all(&Heartbeat::default().into());
         }
         self.agents.flush(master);
         if is_paused { due.min(self.next_paused_beat) } else { due }

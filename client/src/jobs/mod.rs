@@ -3,6 +3,7 @@
 mod fetch;
 mod logs;
 mod manifest;
+mod measure;
 mod order;
 mod results;
 mod submit;
@@ -17,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
     AskJob, Control, Denial, Explain, JobInfo, JobState, ListJobs, Reason, Reconcile, SentFiles, TaskStates,
-    Verb,
+    TaskUsage, Verb,
 };
 use kaon_schema::{JobId, TaskState, limits};
 
@@ -108,6 +109,8 @@ pub struct TaskStatus {
     pub attempts: u32,
     /// Of a running task.
     pub agent: Option<Arc<str>>,
+    /// What a running task has used, once [`Jobs::measure`] has asked for that.
+    pub usage: Option<TaskUsage>,
 }
 
 /// A cluster's detached jobs. Every method blocks, and survives a restart of the master.
@@ -429,5 +432,6 @@ fn unpack(
         state,
         attempts,
         agent: names.get(agent as usize).cloned().flatten(),
+        usage: None,
     }));
 }

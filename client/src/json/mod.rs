@@ -34,8 +34,12 @@ fn dependency(dependency: &crate::Dependency) -> Value {
 }
 
 /// Where a task stands.
-pub fn task(TaskStatus { job, index, state, attempts, agent }: &TaskStatus) -> Value {
-    json!({"job": job.0, "index": index, "state": state.word(), "attempts": attempts, "agent": agent.as_deref()})
+pub fn task(TaskStatus { job, index, state, attempts, agent, usage }: &TaskStatus) -> Value {
+    json!({
+        "job": job.0, "index": index, "state": state.word(), "attempts": attempts, "agent": agent.as_deref(),
+        "run_us": usage.map(|it| it.run_us), "cpu_us": usage.map(|it| it.cpu_us),
+        "rss_bytes": usage.map(|it| it.rss_bytes),
+    })
 }
 
 /// An agent.
@@ -45,7 +49,7 @@ pub fn agent(agent: &AgentInfo) -> Value {
         "mem_bytes": agent.resources.mem_bytes, "leased_cpus": cpus(agent.leased.milli_cpus),
         "leased_mem_bytes": agent.leased.mem_bytes, "labels": agent.labels,
         "enforces": enforces(agent), "http": agent.http, "resources": named(&agent.resources.named),
-        "leased_resources": named(&agent.leased.named),
+        "leased_resources": named(&agent.leased.named), "load": agent.milli_load.map(|it| f64::from(it) / 1000.0),
     })
 }
 

@@ -170,7 +170,13 @@ impl AgentTable {
     /// The description of an agent that is up, with its current state and leases.
     pub fn info(&self, member: &JoinedAgent) -> AgentInfo {
         let (leased, leases) = *member.leased();
-        AgentInfo { state: self.state(member.id), leased, leases, ..member.info.clone() }
+        AgentInfo {
+            state: self.state(member.id),
+            leased,
+            leases,
+            milli_load: member.milli_load(),
+            ..member.info.clone()
+        }
     }
 
     fn state(&self, id: AgentId) -> AgentState {

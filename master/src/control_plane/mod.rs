@@ -7,6 +7,7 @@
 //! It is on one shard because the store has one writer, which is slower than a shard. So names, ids and recovery need no
 //! agreement between shards, and `--shards` may change at a restart.
 
+mod relay;
 #[cfg(test)]
 mod tests;
 
@@ -17,9 +18,11 @@ use std::time::{Duration, Instant};
 use kaon_runtime::ConnId;
 use kaon_schema::JobId;
 use kaon_schema::message::{
-    BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, UserRequest,
+    BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, TaskRequest,
+    UserRequest,
 };
 
+use self::relay::AgentRelay;
 use crate::allocator;
 use crate::auth::{TOKEN_OUTDATED, User, UserTable};
 use crate::blobs::service::{BlobEvent, BlobMail};
@@ -45,6 +48,7 @@ pub(crate) enum ControlRequest {
     Inputs(Inputs),
     Job(JobRequest),
     Service(ServiceRequest),
+    Task(TaskRequest),
     Blob(BlobRequest),
     User(UserRequest),
     Drain(DrainRequest),
@@ -55,6 +59,7 @@ pub(crate) struct ControlPlane {
     pub pending: PendingRequests,
     pub jobs: DetachedJobs,
     pub services: ServiceTable,
+    pub relay: AgentRelay,
     users: UserRegistry,
     drains: Drains,
     /// The clients that have sent a blob, and the standbys. The blob service must hear when they leave.
@@ -81,6 +86,7 @@ impl ControlPlane {
             journal,
             pending: PendingRequests::default(),
             services: ServiceTable::load(loaded.services)?,
+            relay: AgentRelay::default(),
             users: UserRegistry { current: users.clone() },
             drains: Drains { names: loaded.drained },
             uploaders: BTreeSet::new(),
@@ -108,6 +114,7 @@ impl ControlPlane {
             return true;
         }
         match self.serve(conn, user, request, dispatchers, shard) {
+            Ok(Served::ByAgent(request)) => self.relay.start(conn, request, &mut self.pending, shard),
             Ok(Served::Now(answer)) => self.pending.answer(conn, answer),
             Ok(Served::WhenStored(answer)) => self.journal.hold_answer(conn, answer),
             Ok(Served::Later) => {}
@@ -139,7 +146,16 @@ impl ControlPlane {
             ControlRequest::Inputs(inputs) => self.jobs.on_inputs(conn, inputs, cx),
             ControlRequest::Job(request) => self.jobs.serve(conn, user, users, request, cx),
             ControlRequest::Service(request) => {
-                self.services.serve(conn, user, users, request, cx.journal, cx.shard)
+                self.services.serve(user, users, request, cx.journal, cx.shard)
+            }
+            ControlRequest::Task(TaskRequest::AskTaskUsage(ask)) => Ok(Served::ByAgent(ask.into())),
+            ControlRequest::Task(TaskRequest::Exec(exec)) => {
+                match self.jobs.has(exec.job) {
+                    true => self.jobs.check_owner(user, exec.job)?,
+                    false => self.services.check_owner(user, exec.job)?,
+                }
+                exec.check().map_err(|why| Denied::new(Denial::Invalid, why))?;
+                Ok(Served::ByAgent(exec.into()))
             }
             ControlRequest::Drain(request) => self.drains.serve(request, &cx.shard.agents, cx.journal),
             ControlRequest::User(request) => {
@@ -233,7 +249,8 @@ impl ControlPlane {
     pub fn end_turn(&mut self, dispatchers: &mut Dispatchers, shard: &mut ShardState) -> Option<Instant> {
         let jobs_due = self.jobs.end_turn(&mut JobContext { dispatchers, journal: &mut self.journal, shard });
         let services_due = self.services.end_turn(shard);
-        self.services.flush(&mut self.journal, &mut self.pending, &mut shard.effects);
+        self.services.flush(&mut self.journal);
+        let relay_due = self.relay.expire(&shard.agents, &mut self.pending, shard.now);
 
         let is_last_turn = self.is_stopping && self.journal.is_idle();
         let has_unwritten = self.jobs.write_changes(&mut self.journal, shard.now);
@@ -263,6 +280,9 @@ impl ControlPlane {
             &JobContext { dispatchers, journal: &mut self.journal, shard },
         );
         self.pending.flush(&mut shard.effects);
-        [jobs_due, services_due, watches_due, self.journal.next_deadline()].into_iter().flatten().min()
+        [jobs_due, services_due, relay_due, watches_due, self.journal.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }

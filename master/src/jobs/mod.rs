@@ -90,6 +90,10 @@ impl DetachedJobs {
         self.recovery.awaited()
     }
 
+    pub fn has(&self, id: JobId) -> bool {
+        self.records.jobs.contains_key(&id)
+    }
+
     pub fn on_event(&mut self, event: ClusterEvent<'_>, journal: &mut Journal) {
         match event {
             ClusterEvent::AgentJoined(agent) => {

@@ -1,9 +1,12 @@
 //! An agent that has joined, as the allocator announces it to every shard.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kaon_schema::message::{AgentInfo, AgentState, Endpoint, Join};
 use kaon_schema::{AgentId, Resources};
+
+const UNKNOWN_LOAD: u32 = u32::MAX;
 
 /// Whether an agent gets new work.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,6 +38,8 @@ pub struct JoinedAgent {
     pub keeps_runs: bool,
     /// The resources of its leases, and their number. The allocator writes this, and it is only for display.
     pub leased: Mutex<(Resources, u32)>,
+    /// Its home shard writes this, and it is only for display too.
+    milli_load: AtomicU32,
 }
 
 impl JoinedAgent {
@@ -52,7 +57,16 @@ impl JoinedAgent {
             can_attach_later: join.can_attach_later,
             keeps_runs: join.keeps_runs,
             leased: Mutex::default(),
+            milli_load: AtomicU32::new(UNKNOWN_LOAD),
         }
+    }
+
+    pub(crate) fn milli_load(&self) -> Option<u32> {
+        Some(self.milli_load.load(Ordering::Relaxed)).filter(|&load| load != UNKNOWN_LOAD)
+    }
+
+    pub(crate) fn set_milli_load(&self, load: u32) {
+        self.milli_load.store(load, Ordering::Relaxed);
     }
 
     /// Hold the lock only to copy the value.

@@ -8,7 +8,6 @@
 //! are all the same step. [`leases`] finds the slots, on agents where [`ports`] shows the service's fixed ports free.
 
 mod leases;
-mod logs;
 mod ports;
 mod requests;
 mod rollout;
@@ -20,21 +19,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use kaon_schema::message::{
-    ControlService, HolderToAgent, Instance, InstanceState, Instances, Kill, Leased, LogPiece, Returned,
-    ServiceVerb,
+    ControlService, HolderToAgent, Instance, InstanceState, Instances, Kill, Leased, Returned, ServiceVerb,
 };
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId};
 
-use self::logs::LogReads;
 use self::ports::FixedPorts;
 use self::service::{ManagedService, StepContext};
 use crate::cluster::agent_index::AgentIndex;
 use crate::cluster::agent_table::AgentTable;
-use crate::effects::{Effect, Effects};
+use crate::effects::Effect;
 use crate::holders::{ClusterEvent, LeaseHolder, ShardState};
 use crate::journal::Journal;
 use crate::mailbox::member::JoinedAgent;
-use crate::pending::PendingRequests;
 use crate::store::{LoadedService, StoreChange};
 
 /// What a service has decided. It goes through the journal at the end of the turn.
@@ -58,7 +54,6 @@ pub(crate) struct ServiceTable {
     supply_changed: bool,
     /// The services from before a restart, while agents that may have their instances are awaited.
     awaiting_reports: BTreeSet<JobId>,
-    log_reads: LogReads,
     decisions: Vec<ServiceDecision>,
 }
 
@@ -117,19 +112,14 @@ impl ServiceTable {
         }
     }
 
-    pub fn on_log_piece(&mut self, agent: AgentId, piece: LogPiece) {
-        self.log_reads.on_piece(agent, piece);
-    }
-
     /// Passes on what the services have decided in this turn.
-    pub fn flush(&mut self, journal: &mut Journal, pending: &mut PendingRequests, out: &mut Effects) {
+    pub fn flush(&mut self, journal: &mut Journal) {
         for decision in self.decisions.drain(..) {
             match decision {
                 ServiceDecision::Write(change) => journal.write_row(change),
                 ServiceDecision::Effect(effect) => journal.hold(effect),
             }
         }
-        self.log_reads.flush(pending, out);
     }
 
     fn on_agent_lost(&mut self, agent: AgentId) {
@@ -222,8 +212,7 @@ impl LeaseHolder for ServiceTable {
                 self.deadlines.insert((due, id));
             }
         }
-        let logs_due = self.log_reads.expire(&shard.agents, now);
-        [self.deadlines.first().map(|&(due, _)| due), logs_due].into_iter().flatten().min()
+        self.deadlines.first().map(|&(due, _)| due)
     }
 }
 

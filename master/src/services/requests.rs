@@ -2,7 +2,6 @@
 
 use std::ops::Bound;
 
-use kaon_runtime::ConnId;
 use kaon_schema::message::{
     ApplyService, AskServices, ControlService, Denial, Denied, ServiceList, ServiceRequest, ServiceVerb,
     UserInfo,
@@ -24,7 +23,6 @@ const SERVICES_PER_LIST: usize = 512;
 impl ServiceTable {
     pub fn serve(
         &mut self,
-        conn: ConnId,
         user: &User,
         users: &UserTable,
         request: ServiceRequest,
@@ -47,13 +45,17 @@ impl ServiceTable {
                 self.control(user, users, &control, journal, shard).map(Served::when_stored)
             }
             ServiceRequest::ReadLog(read) => {
-                let Some(service) = self.all.get(&read.service) else {
-                    return Err(Denied::new(Denial::NotFound, "the service has been removed"));
-                };
-                check_owner(user, service)?;
-                self.log_reads.start(conn, read, shard)?;
-                Ok(Served::Later)
+                self.check_owner(user, read.service)?;
+                Ok(Served::ByAgent(read.into()))
             }
+        }
+    }
+
+    /// Refuses another user's service, and one that is gone.
+    pub fn check_owner(&self, user: &User, id: JobId) -> Result<(), Denied> {
+        match self.all.get(&id) {
+            Some(service) => check_owner(user, service),
+            None => Err(Denied::new(Denial::NotFound, "the service has been removed")),
         }
     }
 

@@ -118,7 +118,12 @@ impl MasterShard {
             Message::Leased(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
             Message::LeaseEnd(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
             Message::Returned(it) => dispatchers.on_lease_message(agent, it.claim, it.into(), shard),
-            Message::Heartbeat(_) => io.send(conn, Heartbeat {}),
+            Message::Heartbeat(heartbeat) => {
+                if let (Some(load), Some(joined)) = (heartbeat.milli_load, shard.agents.get(agent)) {
+                    joined.set_milli_load(load);
+                }
+                io.send(conn, Heartbeat::default());
+            }
             Message::Freed(freed) => self.allocator.push(AllocatorMail::Freed(agent, freed)),
             Message::Vacant(vacant) => self.allocator.push(AllocatorMail::Vacant(agent, vacant)),
             Message::Slack(slack) => self.allocator.push(AllocatorMail::Slack(agent, slack)),
@@ -171,7 +176,9 @@ impl MasterShard {
             Message::SurvivingTasks(surviving) => for_jobs = Some(DurableMessage::SurvivingTasks(surviving)),
             Message::Retire(retire) if retire.is_last => for_jobs = Some(DurableMessage::MayLeave),
             Message::Instances(instances) => plane.services.on_instances(agent, instances, &shard.agents),
-            Message::LogPiece(piece) => plane.services.on_log_piece(agent, piece),
+            Message::LogPiece(it) => plane.relay.on_answer(agent, it.into(), &mut plane.pending),
+            Message::ExecState(it) => plane.relay.on_answer(agent, it.into(), &mut plane.pending),
+            Message::TaskUsages(it) => plane.relay.on_answer(agent, it.into(), &mut plane.pending),
             Message::Leased(leased) if plane.services.holds(leased.claim, leased.lease) => {
                 plane.services.on_leased(agent, &leased, &shard.agents);
             }

@@ -86,6 +86,7 @@ impl MasterShard {
             ClientToMaster::Direct(request) => return RoutedRequest::DirectClaims(request),
             ClientToMaster::Job(request) => ControlRequest::Job(request),
             ClientToMaster::Service(request) => ControlRequest::Service(request),
+            ClientToMaster::Task(request) => ControlRequest::Task(request),
             ClientToMaster::Blob(request) => ControlRequest::Blob(request),
             ClientToMaster::User(request) => ControlRequest::User(request),
             ClientToMaster::Drain(request) => ControlRequest::Drain(request),

@@ -79,7 +79,7 @@ fn join(cluster: &Cluster) -> Result<Link> {
 /// A heartbeat alone keeps no shard awake, so credit for a job that doesn't exist goes with it.
 fn ask(link: &mut Link) -> Result<()> {
     link.send(StreamCredit::default());
-    link.send(Heartbeat {});
+    link.send(Heartbeat::default());
     ensure!(!link.flush(), "the master has stopped reading");
     loop {
         link.fill()?;

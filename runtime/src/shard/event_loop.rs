@@ -323,7 +323,7 @@ mod tests {
         sender.send_blocking(shards_end);
         link.accept_descriptors();
         let message = |index: u64| match index % 10 {
-            9 => Message::from(Heartbeat {}),
+            9 => Message::from(Heartbeat::default()),
             _ => {
                 let task = Task { index, attempt: 1, input: vec![index as u8; 100_000], slot: 0 };
                 Tasks { tasks: vec![task], ..Tasks::default() }.into()

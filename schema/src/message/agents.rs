@@ -60,7 +60,10 @@ table! {
 
 table! {
     /// Sent by an agent, and echoed by its home shard.
-    Heartbeat, HeartbeatArgs {}
+    Heartbeat, HeartbeatArgs {
+        /// From an agent: its host's load average over a minute, in thousandths.
+        milli_load: Option<u32>,
+    }
 }
 
 table! {
@@ -95,6 +98,8 @@ table! {
         leases: u32,
         /// With the state Lost: a master that has just started or taken over is still waiting for it.
         is_awaited: bool,
+        /// As in its last [`Heartbeat`].
+        milli_load: Option<u32>,
     }
 }
 

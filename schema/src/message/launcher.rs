@@ -100,6 +100,8 @@ table! {
         pid: u32,
         /// The uid that it was started with.
         uid: u32,
+        /// How many of its processes, from the first, are kaon's own: an init and a fork server.
+        own_processes: u32,
     }
 }
 

@@ -49,7 +49,7 @@ links! {
         Accepted, JobOutput, Results, StreamCredit, Unfit, Notice, JobEnd, Agents, Checkpoint,
         ClaimOpened, Supply, Granted, AgentLost,
         Staged, Denied, Done, JobInfo, JobList, ResultPage, OutputPage, TaskStates, Explanation,
-        ServiceList, LogPiece, ImageList, BlobPiece, Copies, UserList,
+        ServiceList, LogPiece, ImageList, BlobPiece, Copies, UserList, ExecState, TaskUsages,
     }
 
     /// From a lease's holder to its agent. The holder is a master's shard or a direct client.
@@ -64,20 +64,32 @@ links! {
     }
 
     /// From a master's shard to an agent, in addition to [`HolderToAgent`].
-    MasterToAgent { Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, Delivered, Drain, ReadLog, Tunnel }
+    MasterToAgent {
+        Joined, RevokeUser, Readers, Masters, Heartbeat, Resize, ResizeBulk, Retire, Stored, Delivered, Drain, ReadLog, Tunnel, Exec,
+        AskTaskUsage,
+    }
 
     /// From an agent to a master's shard, in addition to [`AgentToHolder`].
-    AgentToMaster { Heartbeat, Installed, Freed, Vacant, Slack, Retire, SurvivingTasks, Instances, LogPiece, Tunnel }
+    AgentToMaster {
+        Heartbeat, Installed, Freed, Vacant, Slack, Retire, SurvivingTasks, Instances, LogPiece, Tunnel, ExecState, TaskUsages,
+    }
+
+    /// A client's request that the master relays to an agent.
+    RelayedRequest { ReadLog, Exec, AskTaskUsage }
+
+    /// The agent's answer to it.
+    RelayedAnswer { LogPiece, ExecState, TaskUsages }
 
     /// From an agent's shard to its launcher.
     #[derive(serde::Serialize, serde::Deserialize)]
     AgentToLauncher {
-        Resize, Assign, Tasks, TakeBack, Kill, Evict, Window, StreamData, RunCheck, ImageRoot, TaskEnvironment,
+        Resize, Assign, Tasks, TakeBack, Kill, Evict, Window, StreamData, RunCheck, ImageRoot, TaskEnvironment, Exec,
     }
 
     /// From a launcher to its shard.
     LauncherToAgent {
         Output, Reports, Returned, StreamCredit, Freed, Started, Watch, Unwatch, Checked, WantImage, WantTaskEnvironment,
+        ExecState,
     }
 
     /// From an agent's shard to an executor.

@@ -14,6 +14,7 @@ mod leases;
 mod links;
 mod requests;
 mod resumption;
+mod running;
 mod services;
 mod streams;
 mod users;
@@ -34,6 +35,7 @@ pub use self::leases::*;
 pub use self::links::*;
 pub use self::requests::*;
 pub use self::resumption::*;
+pub use self::running::*;
 pub use self::services::*;
 pub use self::streams::*;
 pub use self::users::*;
@@ -203,4 +205,8 @@ messages! {
     Checkpoint: body_as_checkpoint,
     Delivered: body_as_delivered,
     Copies: body_as_copies,
+    Exec: body_as_exec,
+    ExecState: body_as_exec_state,
+    AskTaskUsage: body_as_ask_task_usage,
+    TaskUsages: body_as_task_usages,
 }

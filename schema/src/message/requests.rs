@@ -147,6 +147,12 @@ requests! {
         ReadLog: Run,
     }
 
+    /// About running tasks and instances.
+    Task(TaskRequest) {
+        AskTaskUsage: View,
+        Exec: Run,
+    }
+
     /// About images and sent files.
     Blob(BlobRequest) {
         AskImages: Any,

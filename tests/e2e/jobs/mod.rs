@@ -1,8 +1,10 @@
 //! Detached jobs: storing them, their graphs, and restarts.
 
 mod detached;
+mod exec;
 mod graphs;
 mod restarts;
 mod resumption;
+mod running;
 mod store;
 mod traces;

@@ -322,6 +322,10 @@ pub fn samples() -> Vec<Message> {
         AskServices { name: "a".into(), after: "a".into() }.into(),
         ReadLog { service: job, agent: "a".into(), index: 1, offset: 1, ticket: 1, ..ReadLog::default() }
             .into(),
+        Exec { job, agent: "a".into(), start: Some(ExecStart { command: b"ls\0".to_vec(), term: String::new() }), ..Exec::default() }.into(),
+        ExecState { ticket: 1, stdout: vec![1], ..ExecState::default() }.into(),
+        AskTaskUsage { agent: "a".into(), job, ticket: 1 }.into(),
+        TaskUsages { tasks: vec![TaskUsage::default()], ticket: 1 }.into(),
         LogPiece { offset: 1, ticket: 1, ..LogPiece::default() }.into(),
         Slack { unused: CPU, withheld: CPU, used_in_bulk: CPU }.into(),
         OpenClaim { slot: CPU, revocable: true, ..OpenClaim::default() }.into(),

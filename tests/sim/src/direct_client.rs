@@ -216,7 +216,7 @@ impl SimDirectClient {
                 _ => {}
             }
         } else if let Some(conn) = self.master {
-            net.send(conn, Heartbeat {});
+            net.send(conn, Heartbeat::default());
             let leases = Vec::from_iter(self.agents.values().flat_map(|link| &link.leases));
             if let (Some(claim), Some(&lease)) = (self.claim, net.rng.choice(leases)) {
                 let slots = net.rng.u32(..2);

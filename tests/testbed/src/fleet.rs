@@ -194,7 +194,7 @@ impl Driver {
         let host = &self.hosts[number];
         match &host.session {
             Some(joined) => {
-                self.outbox.push((joined.shard, Heartbeat {}.into()));
+                self.outbox.push((joined.shard, Heartbeat::default().into()));
                 self.set_timer(number, Duration::from_micros(joined.heartbeat_us));
             }
             None if host.connections.is_empty() => {

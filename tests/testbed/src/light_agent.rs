@@ -116,7 +116,7 @@ pub(crate) fn time_heartbeats(access: &Access, interval: Duration, is_over: &Ato
     link.receive(None).expect("it may join");
     while !is_over.load(Ordering::Relaxed) {
         let sent = Instant::now();
-        link.send(Heartbeat {});
+        link.send(Heartbeat::default());
         link.receive(None).expect("the master answers");
         times.push(sent.elapsed().as_nanos() as u64);
         std::thread::sleep(interval);

@@ -12,7 +12,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Instant;
 
 use kaon_schema::message::Class;
-use kaon_schema::{Resources, limits};
+use kaon_schema::{Resources, Template, limits};
 use rustix::process::{Pid, PidfdFlags};
 
 use crate::cgroups::pool::CgroupPool;
@@ -57,6 +57,12 @@ impl Isolator {
         })
     }
 
+    /// Whether such a task is started by an init.
+    pub fn confines(template: &Template, needs: Resources) -> bool {
+        let has_limits = needs.mem_bytes > 0 || template.pids.is_some();
+        has_limits || template.container.is_some() || template.class() != Class::Batch
+    }
+
     /// A plain task gets no confinement, and so costs nothing but its spawn.
     pub fn for_task(
         &mut self,
@@ -65,8 +71,7 @@ impl Isolator {
         devices: Option<&ContainerDevices>,
     ) -> io::Result<(TaskResources, Option<Confinement>)> {
         let template = &assignment.template;
-        let has_limits = needs.mem_bytes > 0 || template.pids.is_some();
-        if !has_limits && template.container.is_none() && template.class() == Class::Batch {
+        if !Self::confines(template, needs) {
             return Ok((TaskResources::default(), None));
         }
         if template.container.is_some()
@@ -92,7 +97,7 @@ impl Isolator {
         Ok((resources, Some(confinement)))
     }
 
-    /// The confinement of a health check, beside a task that has started under this init. The descriptor, which leads into its
+    /// The confinement of a health check or an exec, beside a task that has started under this init. The descriptor, which leads into its
     /// container, must be lent to it.
     pub fn for_check(
         &self,

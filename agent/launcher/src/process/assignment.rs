@@ -193,16 +193,36 @@ impl Assignment {
     /// For a script that runs beside one of its tasks.
     pub(crate) fn for_script(&self, script: &str, timeout_us: u64) -> Self {
         let argv = ["/bin/sh", "-c", script].map(Word::literal).to_vec();
-        let template = Template {
+        self.with_template(Template { timeout_us: Some(timeout_us), ..self.template_for(argv) })
+    }
+
+    /// The same for a user's command, whose words each end with a NUL. With a terminal, it has that value of `TERM`.
+    pub(crate) fn for_exec(&self, command: &[u8], term: Option<&str>) -> Self {
+        let words = command.strip_suffix(&[0]).unwrap_or(command).split(|&byte| byte == 0);
+        let mut template = self.template_for(words.map(Word::literal).collect());
+        if let Some(term) = term.filter(|term| !term.is_empty()) {
+            let inherited = template.inherited_env.split_inclusive(|&byte| byte == 0);
+            template.inherited_env =
+                inherited.filter(|entry| !sets(entry, "TERM")).flatten().copied().collect();
+            template.env.retain(|entry| !sets(&entry.text, "TERM"));
+            template.env.push(Word::literal(format!("TERM={term}")));
+        }
+        self.with_template(template)
+    }
+
+    /// Its tasks' environment, with another command and plain streams.
+    fn template_for(&self, argv: Vec<Word>) -> Template {
+        Template {
             argv,
-            timeout_us: Some(timeout_us),
+            program: Vec::new(),
+            fork_server: None,
             grace_us: None,
             live: false,
+            merges_stderr: false,
             stdout_path: None,
             stderr_path: None,
             ..(*self.template).clone()
-        };
-        self.with_template(template)
+        }
     }
 
     /// The template is complete already.

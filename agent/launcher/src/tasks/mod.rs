@@ -1,6 +1,7 @@
 //! A task's life in the launcher. It waits in `queues`, gets its process from the `starter`, and is then `running` in
 //! the `table` until its report.
 
+pub(crate) mod exec;
 pub(crate) mod fork_servers;
 pub(crate) mod queues;
 mod running;

@@ -9,11 +9,12 @@ use std::os::unix::process::ExitStatusExt;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::{RunCheck, Started, StreamData, Task, Unwatch};
+use kaon_schema::message::{Exec, ExecStart, RunCheck, Started, StreamData, Task, Unwatch};
 use kaon_schema::{LeaseId, Outcome, Report};
 use rustc_hash::FxHashMap;
 use rustix::process::{Pid, getpgid};
 
+use super::exec::{ExecSessions, ExecStreams};
 use super::fork_servers::ServerAnswer;
 use super::queues::{Queued, Queues};
 use super::running::RunningTask;
@@ -50,6 +51,7 @@ pub(crate) struct TaskTable<'a> {
     pub isolator: Isolator,
     pub stdin_pipes: StdinPipes<'a>,
     pub files: TaskFiles,
+    pub execs: ExecSessions,
     /// Whether its agent has a collector.
     watches: bool,
     orphans: Orphans,
@@ -76,6 +78,7 @@ impl<'a> TaskTable<'a> {
         Ok(Self {
             stdin_pipes: StdinPipes::new(starter.poller),
             files: TaskFiles::new(starter.poller)?,
+            execs: ExecSessions::default(),
             starter,
             isolator,
             watches: setup.watches,
@@ -127,7 +130,13 @@ impl<'a> TaskTable<'a> {
             task.report.message = message;
         }
         let was_killed = exit.status.signal() == Some(libc::SIGKILL);
-        if !has_left_nothing || was_killed || task.is_ending() || task.has_run_out_of_memory(&self.isolator) {
+        let has_exec = self.execs.is_any_beside(id);
+        if !has_left_nothing
+            || has_exec
+            || was_killed
+            || task.is_ending()
+            || task.has_run_out_of_memory(&self.isolator)
+        {
             return self.starter.fork_servers.retire(server, exit);
         }
         self.starter.fork_servers.keep(server, std::mem::take(&mut task.resources), now);
@@ -144,7 +153,11 @@ impl<'a> TaskTable<'a> {
                 continue;
             };
             self.starter.on_reaped(id, &mut self.isolator, now);
-            self.change(id, |task| task.on_exit(exit, launch_failure, now));
+            if self.running.contains_key(&id) {
+                self.change(id, |task| task.on_exit(exit, launch_failure, now));
+            } else {
+                self.execs.on_reaped(id, &exit, launch_failure, now);
+            }
             match self.running.get(&id).and_then(|task| task.lingering) {
                 Some(_) => self.lingering.push(id),
                 None => self.exited.push(id),
@@ -183,14 +196,10 @@ impl<'a> TaskTable<'a> {
 
     /// Starts a health check's command. A `Checked` reports its end.
     pub fn run_check(&mut self, check: &RunCheck) -> io::Result<()> {
-        let is_it = |task: &&RunningTask| {
-            (task.lease, task.report.index, task.report.attempt) == (check.lease, check.index, check.attempt)
-                && task.check.is_none()
-        };
-        let task = self.running.values().find(is_it);
-        let found = task.and_then(|task| {
+        let found = self.find_started(check.lease, check.index, check.attempt).and_then(|(id, init)| {
+            let task = &self.running[&id];
             let script = task.assignment.template.service.as_ref()?.checks.get(check.check as usize)?;
-            Some((task, script, task.pid.filter(|&pid| self.starter.spawner.has_started(pid))?))
+            Some((task, script, init))
         });
         let (task, script, init) = found.ok_or_else(|| io::Error::other("the instance is not running"))?;
         let (confinement, pidfd) = self.isolator.for_check(&task.assignment, &task.resources, init)?;
@@ -207,6 +216,61 @@ impl<'a> TaskTable<'a> {
         let id = self.register(&queued, process, TaskResources::default(), StartTime::now());
         self.change(id, |task| task.check = Some(check.clone()));
         Ok(())
+    }
+
+    /// A request of `kaon exec`. An `ExecState` answers it.
+    pub fn on_exec(&mut self, request: Exec, queues: &mut Queues, now: Instant) {
+        if let (Some(start), Some(task), false) = (&request.start, &request.task, self.execs.has(&request))
+            && let Some(found) = self.find_started(request.lease, task.index, task.attempt)
+        {
+            // That gives a plain task its cgroup.
+            if self.short_so_far.remove(&found.0).is_some() {
+                self.on_long_running(found.0, queues, now);
+            }
+            if let Err(error) = self.start_exec(&request, start, task, found, now) {
+                return queues
+                    .outbox
+                    .push(request.refusal(format!("can't start the command: {error}")).into());
+            }
+        }
+        self.execs.on_request(request, &mut queues.outbox, now);
+    }
+
+    fn start_exec(
+        &mut self,
+        request: &Exec,
+        start: &ExecStart,
+        task: &Task,
+        (task_id, init): (u64, Pid),
+        now: Instant,
+    ) -> io::Result<()> {
+        if self.execs.is_full() || !self.starter.has_descriptors(DescriptorUse::Task(3)) {
+            return Err(io::Error::other("its agent has too many open; end one, or try again"));
+        }
+        let RunningTask { assignment, resources, .. } = &self.running[&task_id];
+        let container = assignment.template.container.as_ref().map(|_| init);
+        let (streams, child) =
+            ExecStreams::open(request.terminal, container, assignment.uid(), self.starter.poller)?;
+        let (mut confinement, pidfd) = self.isolator.for_check(assignment, resources, init)?;
+        confinement.has_terminal = request.terminal.is_some();
+        let term = request.terminal.map(|_| start.term.as_str());
+        let mut command =
+            ExecCommand::new(Rc::new(assignment.for_exec(&start.command, term)), task, resources);
+        command.stdin = child.stdin;
+        let (id, lent) = (self.starter.new_id(), child.outputs.into_iter().chain(pidfd).collect());
+        let pid = self.starter.spawner.spawn(id, command, Some(confinement), lent)?;
+        self.execs.add(request, streams, (id, pid), task_id, now);
+        Ok(())
+    }
+
+    /// The id and the first process of a task that another process can be started beside.
+    fn find_started(&self, lease: LeaseId, index: u64, attempt: u32) -> Option<(u64, Pid)> {
+        let (&id, task) = self.running.iter().find(|(_, task)| {
+            (task.lease, task.report.index, task.report.attempt) == (lease, index, attempt)
+                && task.check.is_none()
+        })?;
+        let is_confined = Isolator::confines(&task.assignment.template, task.needs);
+        Some((id, task.pid.filter(|&pid| !is_confined || self.starter.spawner.has_started(pid))?))
     }
 
     /// Does what is due, and says when more will be.
@@ -247,6 +311,7 @@ impl<'a> TaskTable<'a> {
         }
         let more_to_read = self.read_backlog(queues, now);
         let stdin_due = self.stdin_pipes.step(&mut queues.outbox, now);
+        let execs_due = self.execs.step(&mut queues.outbox, now);
         let (soonest, next_long_running) =
             (self.deadlines.first().map(|&(due, _)| due), self.short_so_far.values().next().copied());
         self.memory.due.take_if(|_| self.running.is_empty());
@@ -258,6 +323,7 @@ impl<'a> TaskTable<'a> {
             self.parked_until,
             starts_due,
             stdin_due,
+            execs_due,
             more_to_read.then_some(now),
         ]
         .into_iter()
@@ -278,6 +344,7 @@ impl<'a> TaskTable<'a> {
     /// Kills every descendant, waits for them, and removes their cgroups.
     pub fn clear(mut self) {
         self.kill(|_, _| true, false, Instant::now());
+        self.execs.kill_all();
         self.starter.dismiss_warm_container();
         self.starter.fork_servers.dismiss_all();
         let deadline = Instant::now() + Duration::from_secs(5);
@@ -374,6 +441,7 @@ impl<'a> TaskTable<'a> {
             }
             let Some(mut task) = self.running.remove(&id) else { continue };
             self.stdin_pipes.remove(id, &mut queues.outbox);
+            self.execs.on_task_ended(id);
             if let Some(outputs) = task.outputs.take().filter(|outputs| outputs.has_temporary_files()) {
                 let mut command =
                     ExecCommand::new(task.assignment.clone(), &Task::default(), &TaskResources::default());
@@ -399,7 +467,7 @@ impl<'a> TaskTable<'a> {
             // The collector may still be reading the cgroup of one that it watches.
             self.isolator.put_back(
                 std::mem::take(&mut task.resources),
-                !has_run_out && !task.is_watched,
+                !has_run_out && !task.is_watched && !self.execs.is_any_beside(id),
                 now,
             );
             if task.is_watched {

@@ -16,6 +16,8 @@ const BACKOFF_RESET_AFTER: Duration = Duration::from_secs(60);
 /// The longest wait for a check's first try, and between its tries until it has passed or its grace is over.
 const FIRST_TRY: Duration = Duration::from_millis(100);
 const EARLY_INTERVAL: Duration = Duration::from_millis(500);
+/// This many short runs in a row are a crash loop.
+const CRASH_LOOP_RUNS: u32 = 4;
 const MESSAGE_CHARS: usize = 240;
 
 #[derive(Serialize, Deserialize)]
@@ -203,6 +205,19 @@ impl SupervisedInstance {
             ((supervision.backoff_us as f64 * factor.powf(self.short_runs.into())) as u64).min(longest_us);
         self.short_runs = self.short_runs.saturating_add(1);
         self.phase = InstancePhase::Backoff { until: now + Duration::from_micros(pause_us) };
+    }
+
+    /// Call when a run has ended. A loop is logged when it begins, and again each time that its length doubles.
+    pub fn log_crash_loop(&self, service: &str) {
+        let (runs, message::Instance { index, state, message, .. }) = (self.short_runs, &self.status);
+        if *state == InstanceState::Backoff && runs >= CRASH_LOOP_RUNS && runs.is_power_of_two() {
+            tracing::warn!(
+                service,
+                index,
+                last_end = message,
+                "crash loop: an instance has failed {runs} times in a row"
+            );
+        }
     }
 
     /// Ends that run, so that the next one starts. Returns whether its process has to be killed.

@@ -73,6 +73,12 @@ impl ServiceLease {
         self.instances.keys().map(|&index| (self.assign.job, index))
     }
 
+    /// An instance's present run, if this lease has that of this service.
+    pub fn task(&self, service: JobId, index: u64) -> Option<Task> {
+        let instance = self.instances.get(&index).filter(|_| service == self.assign.job)?;
+        Some(Task { index, attempt: instance.status.attempt(), ..Task::default() })
+    }
+
     /// `slots` is the lease's size.
     pub fn on_holder_message(&mut self, message: HolderToAgent, slots: u32) -> Result<Forward, LinkError> {
         match message {
@@ -205,7 +211,10 @@ impl ServiceLease {
             self.log(report.index, stream, bytes.len() as u64, std::mem::take(bytes));
         }
         self.must_assign |= report.outcome.is_launch_failure();
-        self.change(report.index, |instance, supervision| instance.on_ended(&report, supervision, now));
+        self.change(report.index, |instance, supervision| {
+            instance.on_ended(&report, supervision, now);
+            instance.log_crash_loop(&supervision.name);
+        });
     }
 
     fn log(&mut self, index: u64, stream: Stream, credit: u64, bytes: Vec<u8>) {

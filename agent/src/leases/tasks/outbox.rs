@@ -57,6 +57,16 @@ impl DurableOutbox {
         }
     }
 
+    /// The latest attempt of a task that runs or is queued here, with its lease.
+    pub fn unreported_task(&self, job: JobId, index: u64) -> Option<(LeaseId, Task)> {
+        let attempts = self
+            .tasks
+            .iter()
+            .filter(|(key, task)| (task.job, key.index) == (job, index) && !task.is_reported);
+        let (key, task) = attempts.max_by_key(|(key, _)| key.attempt)?;
+        Some((key.lease, Task { index, attempt: key.attempt, input: task.input.clone(), slot: task.slot }))
+    }
+
     pub fn on_returned(&mut self, returned: &Returned) {
         for &index in &returned.indexes {
             let key = |attempt| AttemptKey { lease: returned.lease, index, attempt };

@@ -2,6 +2,7 @@
 
 use std::io::IsTerminal;
 
+use bytesize::ByteSize;
 use kaon_client::detached::{Jobs, TaskStatus};
 use kaon_client::json::{self, time};
 use kaon_client::{JobId, JobInfo, JobState, Range, Reason, Stream, TaskState, limits};
@@ -9,6 +10,17 @@ use kaon_client::{JobId, JobInfo, JobState, Range, Reason, Stream, TaskState, li
 use crate::failure::Failure;
 use crate::output::sink::{Sink, escape_control};
 use crate::output::table;
+
+const TASK_COLUMNS: &[(&str, usize)] = &[
+    ("JOB", 6),
+    ("INDEX", 8),
+    ("STATE", 10),
+    ("ATTEMPTS", 8),
+    ("AGENT", 16),
+    ("TIME", 9),
+    ("CPU", 9),
+    ("MEM", 0),
+];
 
 pub fn jobs(all: &[JobInfo], is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
     if is_json {
@@ -133,30 +145,35 @@ pub fn tasks(
     is_json: bool,
     sink: &mut Sink,
 ) -> Result<(), Failure> {
-    let mut rows =
-        table::StreamingTable::new(&[("JOB", 6), ("INDEX", 8), ("STATE", 10), ("ATTEMPTS", 8), ("AGENT", 0)]);
-    let mut print = |task: TaskStatus| {
-        let (state, agent) = (task.state.word(), task.agent.as_deref().unwrap_or_default());
-        let line = match is_json {
-            true => format!("{}\n", json::task(&task)),
-            false => rows.line(&[&task.job.0, &task.index, &state, &task.attempts, &agent]),
-        };
-        sink.write(Stream::Stdout, line.as_bytes())
+    let mut rows = table::StreamingTable::new(TASK_COLUMNS);
+    let mut print = |jobs: &mut Jobs, mut tasks: Vec<TaskStatus>| {
+        jobs.measure(&mut tasks)?;
+        for task in tasks {
+            let line = if is_json { format!("{}\n", json::task(&task)) } else { task_row(&task, &mut rows) };
+            sink.write(Stream::Stdout, line.as_bytes())?;
+        }
+        Ok(())
     };
     let Some((job, indexes)) = job.zip(indexes) else {
-        for task in jobs.running(job)? {
-            print(task)?;
-        }
-        return Ok(());
+        let running = jobs.running(job)?;
+        return print(jobs, running);
     };
     let mut indexes = indexes.into_iter().flatten().peekable();
     while indexes.peek().is_some() {
-        let batch = Vec::from_iter(indexes.by_ref().take(limits::RECONCILE_TASKS));
-        for task in jobs.tasks(job, &batch)? {
-            print(task)?;
-        }
+        let batch = jobs.tasks(job, &Vec::from_iter(indexes.by_ref().take(limits::RECONCILE_TASKS)))?;
+        print(jobs, batch)?;
     }
     Ok(())
+}
+
+fn task_row(task: &TaskStatus, rows: &mut table::StreamingTable<'_>) -> String {
+    let clock =
+        |us: u64| format!("{}:{:02}:{:02}", us / 3_600_000_000, us / 60_000_000 % 60, us / 1_000_000 % 60);
+    let [time, cpu, mem] = task.usage.map_or_else(Default::default, |it| {
+        [clock(it.run_us), clock(it.cpu_us), ByteSize(it.rss_bytes).display().iec().to_string()]
+    });
+    let agent = task.agent.as_deref().unwrap_or_default();
+    rows.line(&[&task.job.0, &task.index, &task.state.word(), &task.attempts, &agent, &time, &cpu, &mem])
 }
 
 fn counts(info: &JobInfo) -> String {

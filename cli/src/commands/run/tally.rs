@@ -36,15 +36,7 @@ impl RunTally {
             self.exited += 1;
             self.run_time += Duration::from_micros(report.run_us);
         }
-        self.last_status = match report.outcome {
-            Outcome::Exited => report.exit_code.unwrap_or(status::TASK_FAILED),
-            Outcome::Signaled => status::SIGNALED.saturating_add(report.signal.unwrap_or(0)),
-            Outcome::OutOfMemory => status::KILLED,
-            Outcome::TimedOut => status::TIMED_OUT,
-            Outcome::CommandNotFound => status::NOT_FOUND,
-            outcome if outcome.is_launch_failure() => status::CANT_START,
-            _ => status::TASK_FAILED,
-        };
+        self.last_status = status::of_report(report);
     }
 
     pub fn add_many(&mut self, state: TaskState, count: u64) {

@@ -13,6 +13,7 @@ use kaon_client::services::{
 };
 use kaon_client::{Error, Stream};
 
+use super::exec;
 use crate::cluster::connect::{ClusterFlags, LONG_RECONNECT_TIMEOUT, cluster_flags};
 use crate::cluster::enforcement::{self, Requirements};
 use crate::failure::{Failure, status};
@@ -80,6 +81,13 @@ pub enum ServiceCommand {
         #[bpaf(positional::<String>("INDEX"), parse(values::count), optional)]
         index: Option<u64>,
     },
+    /// Run a command inside a running instance
+    #[bpaf(
+        command,
+        usage("Usage: kaon service exec NAME INDEX -- COMMAND [ARGUMENTS]"),
+        footer(exec::DETAILS)
+    )]
+    Exec(#[bpaf(external(exec::service_exec_args))] exec::ServiceExecArgs),
     /// Replace every instance, a few at a time
     #[bpaf(command)]
     Restart(#[bpaf(external(change_flags))] ChangeFlags, #[bpaf(external(name))] String),
@@ -125,6 +133,7 @@ pub fn run(command: ServiceCommand, task_command: Vec<OsString>, sink: &mut Sink
         ServiceCommand::Logs { follow, common, name, index } => {
             return logs(&common, &name, index, follow, sink);
         }
+        ServiceCommand::Exec(args) => return exec::in_instance(args, task_command, sink),
         ServiceCommand::List(common) => list::services(&connect(&common)?.list()?, common.json),
         ServiceCommand::Status(common, name) => list::status(&connect(&common)?.status(&name)?, common.json),
         ServiceCommand::Remove(common, name) => {

@@ -86,6 +86,7 @@ impl UsagePublisher for MesosPages {
             },
             UsageEvent::LauncherStarted
             | UsageEvent::BatchCpus(_)
+            | UsageEvent::Measure(_)
             | UsageEvent::Flush(_)
             | UsageEvent::Save(_) => return,
         }

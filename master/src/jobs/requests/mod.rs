@@ -215,7 +215,7 @@ impl DetachedJobs {
     }
 
     /// Refuses to read or change another user's job.
-    fn check_owner(&self, user: &User, id: JobId) -> Result<(), Denied> {
+    pub fn check_owner(&self, user: &User, id: JobId) -> Result<(), Denied> {
         let Some(job) = self.records.jobs.get(&id) else { return Ok(()) };
         user.check_use(&job.description.owner.0, format_args!("job {}", id.0))
     }

@@ -14,7 +14,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::container::ContainerPlan;
 use super::failure::{ChildFailure, ChildStep};
-use super::{CWD_FD, ChildPlan, address, block_signals, call, close_from, join_own_group, must, text};
+use super::{
+    CWD_FD, ChildPlan, address, block_signals, call, close_from, die_with_parent, join_own_group, must, text,
+};
 use crate::cgroups::CgroupVersion;
 use crate::cgroups::pool::CgroupEntry;
 use crate::environment::ProcessIdentity;
@@ -25,8 +27,10 @@ pub(crate) struct Confinement {
     pub cgroup: Option<CgroupEntry>,
     pub container: Option<ContainerPlan>,
     is_idle: bool,
-    /// A check gets no grace, and nothing else ends what it leaves in a container.
+    /// A check or an exec gets no grace, and nothing else ends what it leaves in a container.
     pub is_check: bool,
+    /// Whether its stdout is a terminal, which is to be its stdin and its controlling terminal too.
+    pub has_terminal: bool,
     /// Whether it is a warm container, whose command comes later.
     pub(super) is_built_ahead: bool,
     /// The files that the task has to write to, to enter its cgroup.
@@ -50,6 +54,7 @@ impl Confinement {
             container,
             is_idle,
             is_check: false,
+            has_terminal: false,
             is_built_ahead: false,
             entry_files: Default::default(),
             stack,
@@ -167,7 +172,14 @@ impl Confinement {
             Some(container) => container.drop_privileges(account)?,
             None => account.map_or(Ok(()), |account| account.assume(0))?,
         }
-        join_own_group()?;
+        if self.has_terminal {
+            must(ChildStep::SetUp, libc::SYS_setsid, [])?;
+            must(ChildStep::SetUp, libc::SYS_ioctl, [1, libc::TIOCSCTTY as usize])?;
+            must(ChildStep::SetUp, libc::SYS_dup3, [1, 0])?;
+            die_with_parent()?;
+        } else {
+            join_own_group()?;
+        }
         if self.is_idle {
             must(
                 ChildStep::SetUp,

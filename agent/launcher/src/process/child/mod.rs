@@ -294,6 +294,10 @@ fn become_subreaper() -> Result<(), ChildFailure> {
 /// Gives this process a group of its own, and has it die with its parent.
 fn join_own_group() -> Result<(), ChildFailure> {
     must(ChildStep::SetUp, libc::SYS_setpgid, [])?;
+    die_with_parent()
+}
+
+fn die_with_parent() -> Result<(), ChildFailure> {
     must(ChildStep::SetUp, libc::SYS_prctl, [libc::PR_SET_PDEATHSIG as usize, libc::SIGKILL as usize])
         .map(drop)
 }
