@@ -583,6 +583,7 @@ impl Dispatchers {
             return;
         };
         let SurvivingRun { leases, messages } = self.survivors.adopt(checkpoints.run_key(), id);
+        tracing::info!(leases = leases.len(), "a run of an earlier master resumes");
         let adopted = claim.dispatcher.resume(
             &resuming.resumption,
             resuming.tasks,

@@ -31,7 +31,7 @@ fn a_stopped_agents_task_runs_elsewhere_and_the_agent_rejoins_without_it() {
     assert_eq!(run.finish().exits(0).column("attempts"), [2]);
     cluster.agents["a"].signal(Signal::CONT);
     cluster.wait_for_agent("a", AgentState::Up);
-    assert_eq!(sleep.running(), 0);
+    sleep.wait_for(0);
     on(&cluster, "--cpus 2", &["true"]).finish().exits(0);
 }
 

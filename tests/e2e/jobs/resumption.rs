@@ -215,3 +215,19 @@ fn a_librarys_client_runs_its_next_job_on_the_new_master() {
     }
     assert_eq!(scratch.lines("marks").len(), 2);
 }
+
+#[test]
+fn a_run_whose_reader_has_stopped_still_resumes() {
+    let (mut cluster, scratch) = (cluster(&[1]), Scratch::new());
+    let script = format!("echo >> {}; head -c 100000000 /dev/zero", scratch.file("marks"));
+    let (mut run, mut stdout) = on(&cluster, "--shell", &[&script]).start_piped();
+    stdout.read_exact(&mut [0]).unwrap();
+    // The second time, every buffer on the way is full.
+    for _ in 0..2 {
+        kill_master(&mut cluster);
+        cluster.restart_master();
+        cluster.master.wait_for_log("a run of an earlier master resumes");
+    }
+    assert_eq!(std::io::copy(&mut stdout, &mut std::io::sink()).unwrap(), 100_000_000 - 1);
+    assert!(run.wait().success() && scratch.lines("marks").len() == 1);
+}

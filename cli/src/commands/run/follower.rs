@@ -138,7 +138,14 @@ impl RunFollower {
             if let Some(joblog) = &mut self.joblog {
                 joblog.flush()?;
             }
-            self.printer.writer.flush();
+            let (mut stalled_since, mut has_kept_events) = (None, false);
+            while !self.printer.writer.flush_within(KEEP_UP_PAUSE) {
+                // A new master must hear from the client, even while the reader has stopped.
+                if stalled_since.get_or_insert_with(Instant::now).elapsed() >= KEEP_UP_PAUSE {
+                    run.keep_up().map_err(|error| self.connection_failure(error))?;
+                    has_kept_events = true;
+                }
+            }
             if self.printer.writer.state.has_failed.load(Ordering::Acquire) {
                 return Ok(None);
             }
@@ -151,8 +158,9 @@ impl RunFollower {
                     other.keep_up().map_err(|error| self.connection_failure(error))?;
                 }
             }
-            run.wait(self.next_tick.into_iter().chain(keep_up_due).min())
-                .map_err(|error| self.connection_failure(error))?;
+            let deadline =
+                self.next_tick.into_iter().chain(keep_up_due).chain(has_kept_events.then(Instant::now));
+            run.wait(deadline.min()).map_err(|error| self.connection_failure(error))?;
         }
     }
 

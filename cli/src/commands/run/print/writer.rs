@@ -3,8 +3,9 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::thread::JoinHandle;
+use std::sync::mpsc::{self, Receiver, SyncSender, TrySendError};
+use std::thread::{JoinHandle, Thread};
+use std::time::Duration;
 
 use kaon_client::{Remote, Stream};
 
@@ -63,9 +64,9 @@ impl OutputWriter {
     pub fn start(spool: Spool, max_batches: usize, runs: Remotes) -> io::Result<Self> {
         let ((batches, arrivals), state) =
             (mpsc::sync_channel(max_batches), Arc::new(WriterState::default()));
-        let shared = state.clone();
+        let (shared, sender) = (state.clone(), std::thread::current());
         let thread = std::thread::Builder::new().name("kaon-writer".into()).spawn(move || {
-            let written = write(&arrivals, &spool, &shared, &runs);
+            let written = write(&arrivals, &sender, &spool, &shared, &runs);
             if written.is_err() {
                 shared.has_failed.store(true, Ordering::Release);
                 runs.each(Remote::wake);
@@ -93,6 +94,17 @@ impl OutputWriter {
         }
     }
 
+    /// Flushes if there is room. If not, it waits up to this long for room, and returns false.
+    pub fn flush_within(&mut self, time: Duration) -> bool {
+        if !self.batch.is_empty()
+            && let Err(TrySendError::Full(batch)) = self.batches.try_send(std::mem::take(&mut self.batch))
+        {
+            self.batch = batch;
+            std::thread::park_timeout(time);
+        }
+        self.batch.is_empty()
+    }
+
     /// Flushes, and waits until all is written, or can't be.
     pub fn drain(&mut self) {
         let (done, has_ended) = mpsc::channel();
@@ -115,12 +127,14 @@ impl OutputWriter {
 
 fn write(
     arrivals: &Receiver<Vec<WriteItem>>,
+    sender: &Thread,
     spool: &Spool,
     state: &WriterState,
     runs: &Remotes,
 ) -> Result<(), Failure> {
     let mut sink = Sink::new();
     for batch in arrivals {
+        sender.unpark();
         for item in batch {
             let bytes = item.bytes();
             match item {
