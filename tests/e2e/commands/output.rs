@@ -12,6 +12,11 @@ use serde_json::json;
 
 use crate::harness::*;
 
+/// The most that a process has had resident, without the pages of its binary. A debug build maps 40 MB or more of those.
+fn peak_heap_bytes(pid: u32) -> u64 {
+    status_bytes(pid, "VmHWM").unwrap().saturating_sub(status_bytes(pid, "RssFile").unwrap())
+}
+
 #[test]
 fn one_tasks_line_shows_while_it_runs() {
     let scratch = Scratch::new();
@@ -49,7 +54,7 @@ fn a_stalled_reader_holds_up_its_own_job_alone_and_loses_nothing() {
     cluster.wait_for_agent("a", AgentState::Up);
     let agent = cluster.agents["a"].pid();
     for pid in [run.pid(), cluster.master.pid(), agent, children_of(agent)[0]] {
-        assert!(status_bytes(pid, "VmHWM").unwrap() < 64 << 20);
+        assert!(peak_heap_bytes(pid) < 48 << 20);
     }
     assert_eq!(std::io::copy(&mut stdout, &mut std::io::sink()).unwrap(), BYTES - 1);
     assert!(run.wait().success());
@@ -63,7 +68,7 @@ fn many_tasks_behind_a_stalled_reader_leave_their_cpus_to_others() {
     stdout.read_exact(&mut [0]).unwrap();
     let other = on(&cluster, "--count 4 --shell", &[&sleep.to_string()]).start();
     sleep.wait_for(4);
-    assert!(status_bytes(run.pid(), "VmHWM").unwrap() < 64 << 20);
+    assert!(peak_heap_bytes(run.pid()) < 48 << 20);
     drop(other);
     assert_eq!(std::io::copy(&mut stdout, &mut std::io::sink()).unwrap(), 200_000_000 - 1);
     assert!(run.wait().success());
