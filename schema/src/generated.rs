@@ -1081,14 +1081,15 @@ impl ::flatbuffers::SimpleToVerifyInSlice for TaskState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_VERB: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_VERB: u8 = 3;
+pub const ENUM_MAX_VERB: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_VERB: [Verb; 4] = [
+pub const ENUM_VALUES_VERB: [Verb; 5] = [
   Verb::Cancel,
   Verb::Retry,
   Verb::Forget,
   Verb::ListSent,
+  Verb::CancelTasks,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1100,14 +1101,16 @@ impl Verb {
   pub const Retry: Self = Self(1);
   pub const Forget: Self = Self(2);
   pub const ListSent: Self = Self(3);
+  pub const CancelTasks: Self = Self(4);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_MAX: u8 = 4;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Cancel,
     Self::Retry,
     Self::Forget,
     Self::ListSent,
+    Self::CancelTasks,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1116,6 +1119,7 @@ impl Verb {
       Self::Retry => Some("Retry"),
       Self::Forget => Some("Forget"),
       Self::ListSent => Some("ListSent"),
+      Self::CancelTasks => Some("CancelTasks"),
       _ => None,
     }
   }
@@ -1759,12 +1763,196 @@ impl<'a> ::flatbuffers::Verifiable for ServiceState {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BODY: u8 = 0;
+pub const ENUM_MIN_WORK_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 125;
+pub const ENUM_MAX_WORK_KIND: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 126] = [
+pub const ENUM_VALUES_WORK_KIND: [WorkKind; 5] = [
+  WorkKind::Job,
+  WorkKind::Run,
+  WorkKind::Pool,
+  WorkKind::Service,
+  WorkKind::Framework,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct WorkKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl WorkKind {
+  pub const Job: Self = Self(0);
+  pub const Run: Self = Self(1);
+  pub const Pool: Self = Self(2);
+  pub const Service: Self = Self(3);
+  pub const Framework: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Job,
+    Self::Run,
+    Self::Pool,
+    Self::Service,
+    Self::Framework,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Job => Some("Job"),
+      Self::Run => Some("Run"),
+      Self::Pool => Some("Pool"),
+      Self::Service => Some("Service"),
+      Self::Framework => Some("Framework"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for WorkKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for WorkKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for WorkKind {
+    type Output = WorkKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for WorkKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for WorkKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for WorkKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_USAGE_KEY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_USAGE_KEY: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_USAGE_KEY: [UsageKey; 3] = [
+  UsageKey::User,
+  UsageKey::Agent,
+  UsageKey::Day,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct UsageKey(pub u8);
+#[allow(non_upper_case_globals)]
+impl UsageKey {
+  pub const User: Self = Self(0);
+  pub const Agent: Self = Self(1);
+  pub const Day: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::User,
+    Self::Agent,
+    Self::Day,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::User => Some("User"),
+      Self::Agent => Some("Agent"),
+      Self::Day => Some("Day"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for UsageKey {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for UsageKey {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for UsageKey {
+    type Output = UsageKey;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for UsageKey {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for UsageKey {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for UsageKey {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BODY: u8 = 133;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BODY: [Body; 134] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1891,6 +2079,14 @@ pub const ENUM_VALUES_BODY: [Body; 126] = [
   Body::Checkpoint,
   Body::Delivered,
   Body::Copies,
+  Body::AskWork,
+  Body::WorkList,
+  Body::CancelWork,
+  Body::Progress,
+  Body::AskUsage,
+  Body::UsageList,
+  Body::AskCaller,
+  Body::RemoveAgent,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2024,9 +2220,17 @@ impl Body {
   pub const Checkpoint: Self = Self(123);
   pub const Delivered: Self = Self(124);
   pub const Copies: Self = Self(125);
+  pub const AskWork: Self = Self(126);
+  pub const WorkList: Self = Self(127);
+  pub const CancelWork: Self = Self(128);
+  pub const Progress: Self = Self(129);
+  pub const AskUsage: Self = Self(130);
+  pub const UsageList: Self = Self(131);
+  pub const AskCaller: Self = Self(132);
+  pub const RemoveAgent: Self = Self(133);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 125;
+  pub const ENUM_MAX: u8 = 133;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2154,6 +2358,14 @@ impl Body {
     Self::Checkpoint,
     Self::Delivered,
     Self::Copies,
+    Self::AskWork,
+    Self::WorkList,
+    Self::CancelWork,
+    Self::Progress,
+    Self::AskUsage,
+    Self::UsageList,
+    Self::AskCaller,
+    Self::RemoveAgent,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2284,6 +2496,14 @@ impl Body {
       Self::Checkpoint => Some("Checkpoint"),
       Self::Delivered => Some("Delivered"),
       Self::Copies => Some("Copies"),
+      Self::AskWork => Some("AskWork"),
+      Self::WorkList => Some("WorkList"),
+      Self::CancelWork => Some("CancelWork"),
+      Self::Progress => Some("Progress"),
+      Self::AskUsage => Some("AskUsage"),
+      Self::UsageList => Some("UsageList"),
+      Self::AskCaller => Some("AskCaller"),
+      Self::RemoveAgent => Some("RemoveAgent"),
       _ => None,
     }
   }
@@ -8099,6 +8319,7 @@ impl<'a> Account<'a> {
   pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_ADMIN: ::flatbuffers::VOffsetT = 8;
   pub const VT_STORE_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MAX_TIME_US: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8110,6 +8331,7 @@ impl<'a> Account<'a> {
     args: &'args AccountArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Account<'bldr>> {
     let mut builder = AccountBuilder::new(_fbb);
+    builder.add_max_time_us(args.max_time_us);
     if let Some(x) = args.store_bytes { builder.add_store_bytes(x); }
     if let Some(x) = args.unix_user { builder.add_unix_user(x); }
     if let Some(x) = args.user { builder.add_user(x); }
@@ -8149,6 +8371,14 @@ impl<'a> Account<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Account::VT_STORE_BYTES, None)}
   }
+  /// The longest that a task or a call may run, or 0 for no limit. A service has none.
+  #[inline]
+  pub fn max_time_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Account::VT_MAX_TIME_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Account<'_> {
@@ -8161,6 +8391,7 @@ impl ::flatbuffers::Verifiable for Account<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
      .visit_field::<bool>("is_admin", Self::VT_IS_ADMIN, false)?
      .visit_field::<u64>("store_bytes", Self::VT_STORE_BYTES, false)?
+     .visit_field::<u64>("max_time_us", Self::VT_MAX_TIME_US, false)?
      .finish();
     Ok(())
   }
@@ -8170,6 +8401,7 @@ pub struct AccountArgs<'a> {
     pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_admin: bool,
     pub store_bytes: Option<u64>,
+    pub max_time_us: u64,
 }
 impl<'a> Default for AccountArgs<'a> {
   #[inline]
@@ -8179,6 +8411,7 @@ impl<'a> Default for AccountArgs<'a> {
       unix_user: None,
       is_admin: false,
       store_bytes: None,
+      max_time_us: 0,
     }
   }
 }
@@ -8205,6 +8438,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AccountBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Account::VT_STORE_BYTES, store_bytes);
   }
   #[inline]
+  pub fn add_max_time_us(&mut self, max_time_us: u64) {
+    self.fbb_.push_slot::<u64>(Account::VT_MAX_TIME_US, max_time_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AccountBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AccountBuilder {
@@ -8226,6 +8463,7 @@ impl ::core::fmt::Debug for Account<'_> {
       ds.field("unix_user", &self.unix_user());
       ds.field("is_admin", &self.is_admin());
       ds.field("store_bytes", &self.store_bytes());
+      ds.field("max_time_us", &self.max_time_us());
       ds.finish()
   }
 }
@@ -12609,6 +12847,8 @@ impl<'a> Submit<'a> {
   pub const VT_DETACH: ::flatbuffers::VOffsetT = 14;
   pub const VT_RUN_KEY: ::flatbuffers::VOffsetT = 16;
   pub const VT_RESUMPTION: ::flatbuffers::VOffsetT = 18;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 20;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12622,6 +12862,8 @@ impl<'a> Submit<'a> {
     let mut builder = SubmitBuilder::new(_fbb);
     builder.add_run_key(args.run_key);
     if let Some(x) = args.horizon { builder.add_horizon(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.resumption { builder.add_resumption(x); }
     if let Some(x) = args.detach { builder.add_detach(x); }
     if let Some(x) = args.ranges { builder.add_ranges(x); }
@@ -12692,6 +12934,22 @@ impl<'a> Submit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resumption>>(Submit::VT_RESUMPTION, None)}
   }
+  /// What listings call an attached job.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Submit::VT_NAME, None)}
+  }
+  /// The beginning of the command as it was typed, for display. If empty, the template's is shown.
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Submit::VT_COMMAND, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Submit<'_> {
@@ -12708,6 +12966,8 @@ impl ::flatbuffers::Verifiable for Submit<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Detach>>("detach", Self::VT_DETACH, false)?
      .visit_field::<u64>("run_key", Self::VT_RUN_KEY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resumption>>("resumption", Self::VT_RESUMPTION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
      .finish();
     Ok(())
   }
@@ -12721,6 +12981,8 @@ pub struct SubmitArgs<'a> {
     pub detach: Option<::flatbuffers::WIPOffset<Detach<'a>>>,
     pub run_key: u64,
     pub resumption: Option<::flatbuffers::WIPOffset<Resumption<'a>>>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for SubmitArgs<'a> {
   #[inline]
@@ -12734,6 +12996,8 @@ impl<'a> Default for SubmitArgs<'a> {
       detach: None,
       run_key: 0,
       resumption: None,
+      name: None,
+      command: None,
     }
   }
 }
@@ -12776,6 +13040,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubmitBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resumption>>(Submit::VT_RESUMPTION, resumption);
   }
   #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Submit::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Submit::VT_COMMAND, command);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubmitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SubmitBuilder {
@@ -12801,6 +13073,8 @@ impl ::core::fmt::Debug for Submit<'_> {
       ds.field("detach", &self.detach());
       ds.field("run_key", &self.run_key());
       ds.field("resumption", &self.resumption());
+      ds.field("name", &self.name());
+      ds.field("command", &self.command());
       ds.finish()
   }
 }
@@ -16240,6 +16514,14 @@ impl<'a> ::flatbuffers::Follow<'a> for ListJobs<'a> {
 impl<'a> ListJobs<'a> {
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 4;
   pub const VT_GRAPH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BEFORE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NEWEST_FIRST: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LIMIT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 14;
+  pub const VT_STATES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_MIN_AGE_US: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MAX_AGE_US: ::flatbuffers::VOffsetT = 20;
+  pub const VT_SEARCH: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16248,11 +16530,19 @@ impl<'a> ListJobs<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ListJobsArgs
+    args: &'args ListJobsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ListJobs<'bldr>> {
     let mut builder = ListJobsBuilder::new(_fbb);
+    builder.add_max_age_us(args.max_age_us);
+    builder.add_min_age_us(args.min_age_us);
+    builder.add_before(args.before);
     builder.add_graph(args.graph);
     builder.add_after(args.after);
+    if let Some(x) = args.search { builder.add_search(x); }
+    builder.add_states(args.states);
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_limit(args.limit);
+    builder.add_newest_first(args.newest_first);
     builder.finish()
   }
 
@@ -16272,6 +16562,68 @@ impl<'a> ListJobs<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ListJobs::VT_GRAPH, Some(0)).unwrap()}
   }
+  /// If not 0, only the jobs with lower ids.
+  #[inline]
+  pub fn before(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_BEFORE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn newest_first(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ListJobs::VT_NEWEST_FIRST, Some(false)).unwrap()}
+  }
+  /// The most jobs in the answer. With 0, as many as fit.
+  #[inline]
+  pub fn limit(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ListJobs::VT_LIMIT, Some(0)).unwrap()}
+  }
+  /// Each of the rest narrows the list, unless it is empty or 0.
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListJobs::VT_USER, None)}
+  }
+  /// Bit N stands for the `JobState` of number N.
+  #[inline]
+  pub fn states(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ListJobs::VT_STATES, Some(0)).unwrap()}
+  }
+  /// Bounds on the time since the job was submitted.
+  #[inline]
+  pub fn min_age_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_MIN_AGE_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn max_age_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_MAX_AGE_US, Some(0)).unwrap()}
+  }
+  /// A part of the name or the command. ASCII letters match in either case.
+  #[inline]
+  pub fn search(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListJobs::VT_SEARCH, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ListJobs<'_> {
@@ -16282,20 +16634,44 @@ impl ::flatbuffers::Verifiable for ListJobs<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("after", Self::VT_AFTER, false)?
      .visit_field::<u64>("graph", Self::VT_GRAPH, false)?
+     .visit_field::<u64>("before", Self::VT_BEFORE, false)?
+     .visit_field::<bool>("newest_first", Self::VT_NEWEST_FIRST, false)?
+     .visit_field::<u32>("limit", Self::VT_LIMIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<u32>("states", Self::VT_STATES, false)?
+     .visit_field::<u64>("min_age_us", Self::VT_MIN_AGE_US, false)?
+     .visit_field::<u64>("max_age_us", Self::VT_MAX_AGE_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("search", Self::VT_SEARCH, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ListJobsArgs {
+pub struct ListJobsArgs<'a> {
     pub after: u64,
     pub graph: u64,
+    pub before: u64,
+    pub newest_first: bool,
+    pub limit: u32,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub states: u32,
+    pub min_age_us: u64,
+    pub max_age_us: u64,
+    pub search: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for ListJobsArgs {
+impl<'a> Default for ListJobsArgs<'a> {
   #[inline]
   fn default() -> Self {
     ListJobsArgs {
       after: 0,
       graph: 0,
+      before: 0,
+      newest_first: false,
+      limit: 0,
+      user: None,
+      states: 0,
+      min_age_us: 0,
+      max_age_us: 0,
+      search: None,
     }
   }
 }
@@ -16312,6 +16688,38 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListJobsBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_graph(&mut self, graph: u64) {
     self.fbb_.push_slot::<u64>(ListJobs::VT_GRAPH, graph, 0);
+  }
+  #[inline]
+  pub fn add_before(&mut self, before: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_BEFORE, before, 0);
+  }
+  #[inline]
+  pub fn add_newest_first(&mut self, newest_first: bool) {
+    self.fbb_.push_slot::<bool>(ListJobs::VT_NEWEST_FIRST, newest_first, false);
+  }
+  #[inline]
+  pub fn add_limit(&mut self, limit: u32) {
+    self.fbb_.push_slot::<u32>(ListJobs::VT_LIMIT, limit, 0);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListJobs::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_states(&mut self, states: u32) {
+    self.fbb_.push_slot::<u32>(ListJobs::VT_STATES, states, 0);
+  }
+  #[inline]
+  pub fn add_min_age_us(&mut self, min_age_us: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_MIN_AGE_US, min_age_us, 0);
+  }
+  #[inline]
+  pub fn add_max_age_us(&mut self, max_age_us: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_MAX_AGE_US, max_age_us, 0);
+  }
+  #[inline]
+  pub fn add_search(&mut self, search: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListJobs::VT_SEARCH, search);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListJobsBuilder<'a, 'b, A> {
@@ -16333,6 +16741,14 @@ impl ::core::fmt::Debug for ListJobs<'_> {
     let mut ds = f.debug_struct("ListJobs");
       ds.field("after", &self.after());
       ds.field("graph", &self.graph());
+      ds.field("before", &self.before());
+      ds.field("newest_first", &self.newest_first());
+      ds.field("limit", &self.limit());
+      ds.field("user", &self.user());
+      ds.field("states", &self.states());
+      ds.field("min_age_us", &self.min_age_us());
+      ds.field("max_age_us", &self.max_age_us());
+      ds.field("search", &self.search());
       ds.finish()
   }
 }
@@ -16354,6 +16770,7 @@ impl<'a> ::flatbuffers::Follow<'a> for JobList<'a> {
 impl<'a> JobList<'a> {
   pub const VT_JOBS: ::flatbuffers::VOffsetT = 4;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16365,6 +16782,7 @@ impl<'a> JobList<'a> {
     args: &'args JobListArgs<'args>
   ) -> ::flatbuffers::WIPOffset<JobList<'bldr>> {
     let mut builder = JobListBuilder::new(_fbb);
+    builder.add_next(args.next);
     if let Some(x) = args.jobs { builder.add_jobs(x); }
     builder.add_last(args.last);
     builder.finish()
@@ -16385,6 +16803,14 @@ impl<'a> JobList<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(JobList::VT_LAST, Some(false)).unwrap()}
   }
+  /// Unless this is the last: the id at which the search has stopped. The next request goes on past it.
+  #[inline]
+  pub fn next(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobList::VT_NEXT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JobList<'_> {
@@ -16395,6 +16821,7 @@ impl ::flatbuffers::Verifiable for JobList<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<JobInfo>>>>("jobs", Self::VT_JOBS, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<u64>("next", Self::VT_NEXT, false)?
      .finish();
     Ok(())
   }
@@ -16402,6 +16829,7 @@ impl ::flatbuffers::Verifiable for JobList<'_> {
 pub struct JobListArgs<'a> {
     pub jobs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobInfo<'a>>>>>,
     pub last: bool,
+    pub next: u64,
 }
 impl<'a> Default for JobListArgs<'a> {
   #[inline]
@@ -16409,6 +16837,7 @@ impl<'a> Default for JobListArgs<'a> {
     JobListArgs {
       jobs: None,
       last: false,
+      next: 0,
     }
   }
 }
@@ -16425,6 +16854,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobListBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_last(&mut self, last: bool) {
     self.fbb_.push_slot::<bool>(JobList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn add_next(&mut self, next: u64) {
+    self.fbb_.push_slot::<u64>(JobList::VT_NEXT, next, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobListBuilder<'a, 'b, A> {
@@ -16446,6 +16879,7 @@ impl ::core::fmt::Debug for JobList<'_> {
     let mut ds = f.debug_struct("JobList");
       ds.field("jobs", &self.jobs());
       ds.field("last", &self.last());
+      ds.field("next", &self.next());
       ds.finish()
   }
 }
@@ -16474,6 +16908,7 @@ impl<'a> Control<'a> {
   pub const VT_MAX_FAILURES: ::flatbuffers::VOffsetT = 14;
   pub const VT_ON: ::flatbuffers::VOffsetT = 16;
   pub const VT_SENT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_INDEXES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16489,6 +16924,7 @@ impl<'a> Control<'a> {
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
     if let Some(x) = args.mem_bytes { builder.add_mem_bytes(x); }
     builder.add_job(args.job);
+    if let Some(x) = args.indexes { builder.add_indexes(x); }
     if let Some(x) = args.sent { builder.add_sent(x); }
     if let Some(x) = args.on { builder.add_on(x); }
     builder.add_round(args.round);
@@ -16555,6 +16991,14 @@ impl<'a> Control<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles>>>>(Control::VT_SENT, None)}
   }
+  /// For `CancelTasks`.
+  #[inline]
+  pub fn indexes(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Control::VT_INDEXES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Control<'_> {
@@ -16571,6 +17015,7 @@ impl ::flatbuffers::Verifiable for Control<'_> {
      .visit_field::<u64>("max_failures", Self::VT_MAX_FAILURES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SentFiles>>>>("sent", Self::VT_SENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("indexes", Self::VT_INDEXES, false)?
      .finish();
     Ok(())
   }
@@ -16584,6 +17029,7 @@ pub struct ControlArgs<'a> {
     pub max_failures: Option<u64>,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
     pub sent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles<'a>>>>>,
+    pub indexes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
 }
 impl<'a> Default for ControlArgs<'a> {
   #[inline]
@@ -16597,6 +17043,7 @@ impl<'a> Default for ControlArgs<'a> {
       max_failures: None,
       on: None,
       sent: None,
+      indexes: None,
     }
   }
 }
@@ -16639,6 +17086,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Control::VT_SENT, sent);
   }
   #[inline]
+  pub fn add_indexes(&mut self, indexes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Control::VT_INDEXES, indexes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControlBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ControlBuilder {
@@ -16664,6 +17115,7 @@ impl ::core::fmt::Debug for Control<'_> {
       ds.field("max_failures", &self.max_failures());
       ds.field("on", &self.on());
       ds.field("sent", &self.sent());
+      ds.field("indexes", &self.indexes());
       ds.finish()
   }
 }
@@ -18456,6 +18908,7 @@ impl<'a> UserInfo<'a> {
   pub const VT_WEIGHT: ::flatbuffers::VOffsetT = 10;
   pub const VT_QUOTA: ::flatbuffers::VOffsetT = 12;
   pub const VT_DEFAULT_MEM_BYTES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MAX_TIME_US: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18467,6 +18920,7 @@ impl<'a> UserInfo<'a> {
     args: &'args UserInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<UserInfo<'bldr>> {
     let mut builder = UserInfoBuilder::new(_fbb);
+    builder.add_max_time_us(args.max_time_us);
     builder.add_default_mem_bytes(args.default_mem_bytes);
     if let Some(x) = args.quota { builder.add_quota(x); }
     builder.add_weight(args.weight);
@@ -18521,6 +18975,14 @@ impl<'a> UserInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(UserInfo::VT_DEFAULT_MEM_BYTES, Some(0)).unwrap()}
   }
+  /// The longest that each of their tasks and calls may run. With 0, the master's limit applies.
+  #[inline]
+  pub fn max_time_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(UserInfo::VT_MAX_TIME_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for UserInfo<'_> {
@@ -18535,6 +18997,7 @@ impl ::flatbuffers::Verifiable for UserInfo<'_> {
      .visit_field::<u32>("weight", Self::VT_WEIGHT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Amount>>>>("quota", Self::VT_QUOTA, false)?
      .visit_field::<u64>("default_mem_bytes", Self::VT_DEFAULT_MEM_BYTES, false)?
+     .visit_field::<u64>("max_time_us", Self::VT_MAX_TIME_US, false)?
      .finish();
     Ok(())
   }
@@ -18546,6 +19009,7 @@ pub struct UserInfoArgs<'a> {
     pub weight: u32,
     pub quota: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>>>,
     pub default_mem_bytes: u64,
+    pub max_time_us: u64,
 }
 impl<'a> Default for UserInfoArgs<'a> {
   #[inline]
@@ -18557,6 +19021,7 @@ impl<'a> Default for UserInfoArgs<'a> {
       weight: 0,
       quota: None,
       default_mem_bytes: 0,
+      max_time_us: 0,
     }
   }
 }
@@ -18591,6 +19056,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UserInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(UserInfo::VT_DEFAULT_MEM_BYTES, default_mem_bytes, 0);
   }
   #[inline]
+  pub fn add_max_time_us(&mut self, max_time_us: u64) {
+    self.fbb_.push_slot::<u64>(UserInfo::VT_MAX_TIME_US, max_time_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UserInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UserInfoBuilder {
@@ -18614,6 +19083,7 @@ impl ::core::fmt::Debug for UserInfo<'_> {
       ds.field("weight", &self.weight());
       ds.field("quota", &self.quota());
       ds.field("default_mem_bytes", &self.default_mem_bytes());
+      ds.field("max_time_us", &self.max_time_us());
       ds.finish()
   }
 }
@@ -19080,6 +19550,12 @@ impl<'a> OpenClaim<'a> {
   pub const VT_PREEMPTIBLE: ::flatbuffers::VOffsetT = 12;
   pub const VT_IS_ACTOR: ::flatbuffers::VOffsetT = 14;
   pub const VT_AFFINITY: ::flatbuffers::VOffsetT = 16;
+  pub const VT_IS_POOL: ::flatbuffers::VOffsetT = 18;
+  pub const VT_AT_MOST_ONCE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_EXCLUSIVE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 24;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 26;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -19091,10 +19567,16 @@ impl<'a> OpenClaim<'a> {
     args: &'args OpenClaimArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OpenClaim<'bldr>> {
     let mut builder = OpenClaimBuilder::new(_fbb);
+    if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
     builder.add_affinity(args.affinity);
     builder.add_priority(args.priority);
     if let Some(x) = args.on { builder.add_on(x); }
     if let Some(x) = args.slot { builder.add_slot(x); }
+    builder.add_exclusive(args.exclusive);
+    builder.add_at_most_once(args.at_most_once);
+    builder.add_is_pool(args.is_pool);
     builder.add_is_actor(args.is_actor);
     builder.add_preemptible(args.preemptible);
     builder.add_revocable(args.revocable);
@@ -19153,6 +19635,53 @@ impl<'a> OpenClaim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(OpenClaim::VT_AFFINITY, Some(0)).unwrap()}
   }
+  /// Whether its tasks are calls.
+  #[inline]
+  pub fn is_pool(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_IS_POOL, Some(false)).unwrap()}
+  }
+  /// Whether its tasks may run at most once, and so are never preempted.
+  #[inline]
+  pub fn at_most_once(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_AT_MOST_ONCE, Some(false)).unwrap()}
+  }
+  /// Whether each task needs whole cores to itself.
+  #[inline]
+  pub fn exclusive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_EXCLUSIVE, Some(false)).unwrap()}
+  }
+  /// The timeout of its tasks, which is refused if it is above the user's limit.
+  #[inline]
+  pub fn timeout_us(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(OpenClaim::VT_TIMEOUT_US, None)}
+  }
+  /// What listings show of the client. Only those of its first claim count.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenClaim::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenClaim::VT_COMMAND, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenClaim<'_> {
@@ -19168,6 +19697,12 @@ impl ::flatbuffers::Verifiable for OpenClaim<'_> {
      .visit_field::<bool>("preemptible", Self::VT_PREEMPTIBLE, false)?
      .visit_field::<bool>("is_actor", Self::VT_IS_ACTOR, false)?
      .visit_field::<u32>("affinity", Self::VT_AFFINITY, false)?
+     .visit_field::<bool>("is_pool", Self::VT_IS_POOL, false)?
+     .visit_field::<bool>("at_most_once", Self::VT_AT_MOST_ONCE, false)?
+     .visit_field::<bool>("exclusive", Self::VT_EXCLUSIVE, false)?
+     .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
      .finish();
     Ok(())
   }
@@ -19180,6 +19715,12 @@ pub struct OpenClaimArgs<'a> {
     pub preemptible: bool,
     pub is_actor: bool,
     pub affinity: u32,
+    pub is_pool: bool,
+    pub at_most_once: bool,
+    pub exclusive: bool,
+    pub timeout_us: Option<u64>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for OpenClaimArgs<'a> {
   #[inline]
@@ -19192,6 +19733,12 @@ impl<'a> Default for OpenClaimArgs<'a> {
       preemptible: false,
       is_actor: false,
       affinity: 0,
+      is_pool: false,
+      at_most_once: false,
+      exclusive: false,
+      timeout_us: None,
+      name: None,
+      command: None,
     }
   }
 }
@@ -19230,6 +19777,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenClaimBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(OpenClaim::VT_AFFINITY, affinity, 0);
   }
   #[inline]
+  pub fn add_is_pool(&mut self, is_pool: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_IS_POOL, is_pool, false);
+  }
+  #[inline]
+  pub fn add_at_most_once(&mut self, at_most_once: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_AT_MOST_ONCE, at_most_once, false);
+  }
+  #[inline]
+  pub fn add_exclusive(&mut self, exclusive: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_EXCLUSIVE, exclusive, false);
+  }
+  #[inline]
+  pub fn add_timeout_us(&mut self, timeout_us: u64) {
+    self.fbb_.push_slot_always::<u64>(OpenClaim::VT_TIMEOUT_US, timeout_us);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenClaim::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenClaim::VT_COMMAND, command);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenClaimBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OpenClaimBuilder {
@@ -19254,6 +19825,12 @@ impl ::core::fmt::Debug for OpenClaim<'_> {
       ds.field("preemptible", &self.preemptible());
       ds.field("is_actor", &self.is_actor());
       ds.field("affinity", &self.affinity());
+      ds.field("is_pool", &self.is_pool());
+      ds.field("at_most_once", &self.at_most_once());
+      ds.field("exclusive", &self.exclusive());
+      ds.field("timeout_us", &self.timeout_us());
+      ds.field("name", &self.name());
+      ds.field("command", &self.command());
       ds.finish()
   }
 }
@@ -19276,6 +19853,7 @@ impl<'a> ClaimOpened<'a> {
   pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
   pub const VT_HEARTBEAT_US: ::flatbuffers::VOffsetT = 6;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TAKES_PROGRESS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -19290,6 +19868,7 @@ impl<'a> ClaimOpened<'a> {
     builder.add_job(args.job);
     builder.add_heartbeat_us(args.heartbeat_us);
     builder.add_claim(args.claim);
+    builder.add_takes_progress(args.takes_progress);
     builder.finish()
   }
 
@@ -19317,6 +19896,14 @@ impl<'a> ClaimOpened<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ClaimOpened::VT_JOB, Some(0)).unwrap()}
   }
+  /// Whether the master takes a `Progress`.
+  #[inline]
+  pub fn takes_progress(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ClaimOpened::VT_TAKES_PROGRESS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
@@ -19328,6 +19915,7 @@ impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
      .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .visit_field::<u64>("heartbeat_us", Self::VT_HEARTBEAT_US, false)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<bool>("takes_progress", Self::VT_TAKES_PROGRESS, false)?
      .finish();
     Ok(())
   }
@@ -19336,6 +19924,7 @@ pub struct ClaimOpenedArgs {
     pub claim: u64,
     pub heartbeat_us: u64,
     pub job: u64,
+    pub takes_progress: bool,
 }
 impl<'a> Default for ClaimOpenedArgs {
   #[inline]
@@ -19344,6 +19933,7 @@ impl<'a> Default for ClaimOpenedArgs {
       claim: 0,
       heartbeat_us: 0,
       job: 0,
+      takes_progress: false,
     }
   }
 }
@@ -19366,6 +19956,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimOpenedBuilder<'a, 'b, A>
     self.fbb_.push_slot::<u64>(ClaimOpened::VT_JOB, job, 0);
   }
   #[inline]
+  pub fn add_takes_progress(&mut self, takes_progress: bool) {
+    self.fbb_.push_slot::<bool>(ClaimOpened::VT_TAKES_PROGRESS, takes_progress, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClaimOpenedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ClaimOpenedBuilder {
@@ -19386,6 +19980,7 @@ impl ::core::fmt::Debug for ClaimOpened<'_> {
       ds.field("claim", &self.claim());
       ds.field("heartbeat_us", &self.heartbeat_us());
       ds.field("job", &self.job());
+      ds.field("takes_progress", &self.takes_progress());
       ds.finish()
   }
 }
@@ -28264,6 +28859,1702 @@ impl ::core::fmt::Debug for Copies<'_> {
       ds.finish()
   }
 }
+pub enum AskWorkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the work whose ids are above `after`, or for that of one id. Answered by `WorkList`.
+pub struct AskWork<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskWork<'a> {
+  type Inner = AskWork<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskWork<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LIMIT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KINDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskWork { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskWorkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskWork<'bldr>> {
+    let mut builder = AskWorkBuilder::new(_fbb);
+    builder.add_after(args.after);
+    builder.add_id(args.id);
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.add_kinds(args.kinds);
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_limit(args.limit);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskWork::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn after(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskWork::VT_AFTER, Some(0)).unwrap()}
+  }
+  /// The most rows in the answer. With 0, as many as fit.
+  #[inline]
+  pub fn limit(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AskWork::VT_LIMIT, Some(0)).unwrap()}
+  }
+  /// Each of the rest narrows the list, unless it is empty or 0.
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskWork::VT_USER, None)}
+  }
+  /// Bit N stands for the `WorkKind` of number N.
+  #[inline]
+  pub fn kinds(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AskWork::VT_KINDS, Some(0)).unwrap()}
+  }
+  /// Only the work that holds something on this agent, and only what it holds there.
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskWork::VT_AGENT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskWork<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<u64>("after", Self::VT_AFTER, false)?
+     .visit_field::<u32>("limit", Self::VT_LIMIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<u32>("kinds", Self::VT_KINDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskWorkArgs<'a> {
+    pub id: u64,
+    pub after: u64,
+    pub limit: u32,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kinds: u32,
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for AskWorkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskWorkArgs {
+      id: 0,
+      after: 0,
+      limit: 0,
+      user: None,
+      kinds: 0,
+      agent: None,
+    }
+  }
+}
+
+pub struct AskWorkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskWorkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(AskWork::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: u64) {
+    self.fbb_.push_slot::<u64>(AskWork::VT_AFTER, after, 0);
+  }
+  #[inline]
+  pub fn add_limit(&mut self, limit: u32) {
+    self.fbb_.push_slot::<u32>(AskWork::VT_LIMIT, limit, 0);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskWork::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_kinds(&mut self, kinds: u32) {
+    self.fbb_.push_slot::<u32>(AskWork::VT_KINDS, kinds, 0);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskWork::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskWorkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskWorkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskWork<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskWork<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskWork");
+      ds.field("id", &self.id());
+      ds.field("after", &self.after());
+      ds.field("limit", &self.limit());
+      ds.field("user", &self.user());
+      ds.field("kinds", &self.kinds());
+      ds.field("agent", &self.agent());
+      ds.finish()
+  }
+}
+pub enum WorkInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Something that holds resources, or waits for them.
+pub struct WorkInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WorkInfo<'a> {
+  type Inner = WorkInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WorkInfo<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MILLI_CPUS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MEM_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_RUNNING: ::flatbuffers::VOffsetT = 18;
+  pub const VT_WAITING: ::flatbuffers::VOffsetT = 20;
+  pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 22;
+  pub const VT_IS_OPEN_TO_CALLER: ::flatbuffers::VOffsetT = 24;
+  pub const VT_IS_CANCELED: ::flatbuffers::VOffsetT = 26;
+  pub const VT_CALLS_ENDED: ::flatbuffers::VOffsetT = 28;
+  pub const VT_MEDIAN_LATENCY_US: ::flatbuffers::VOffsetT = 30;
+  pub const VT_CALLS: ::flatbuffers::VOffsetT = 32;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WorkInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WorkInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WorkInfo<'bldr>> {
+    let mut builder = WorkInfoBuilder::new(_fbb);
+    builder.add_median_latency_us(args.median_latency_us);
+    builder.add_calls_ended(args.calls_ended);
+    builder.add_since_us(args.since_us);
+    builder.add_waiting(args.waiting);
+    builder.add_running(args.running);
+    builder.add_mem_bytes(args.mem_bytes);
+    builder.add_milli_cpus(args.milli_cpus);
+    builder.add_id(args.id);
+    if let Some(x) = args.calls { builder.add_calls(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_is_canceled(args.is_canceled);
+    builder.add_is_open_to_caller(args.is_open_to_caller);
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn kind(&self) -> WorkKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<WorkKind>(WorkInfo::VT_KIND, Some(WorkKind::Job)).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WorkInfo::VT_USER, None)}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WorkInfo::VT_NAME, None)}
+  }
+  /// The beginning of the command, for display.
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WorkInfo::VT_COMMAND, None)}
+  }
+  /// What its leases hold.
+  #[inline]
+  pub fn milli_cpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_MILLI_CPUS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn mem_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_MEM_BYTES, Some(0)).unwrap()}
+  }
+  /// How many of its tasks, calls or instances run, and how many wait.
+  #[inline]
+  pub fn running(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_RUNNING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn waiting(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_WAITING, Some(0)).unwrap()}
+  }
+  /// When it began, or when this master first heard of it, in Unix time.
+  #[inline]
+  pub fn since_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_SINCE_US, Some(0)).unwrap()}
+  }
+  /// Whether the caller may change it.
+  #[inline]
+  pub fn is_open_to_caller(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WorkInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
+  }
+  /// Whether it has been canceled, and is ending.
+  #[inline]
+  pub fn is_canceled(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WorkInfo::VT_IS_CANCELED, Some(false)).unwrap()}
+  }
+  /// Of a pool: how many calls have ended, and the median of their latency.
+  #[inline]
+  pub fn calls_ended(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_CALLS_ENDED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn median_latency_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_MEDIAN_LATENCY_US, Some(0)).unwrap()}
+  }
+  /// Of a pool that was asked for by its id.
+  #[inline]
+  pub fn calls(&self) -> Option<CallStats<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<CallStats>>(WorkInfo::VT_CALLS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WorkInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<WorkKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<u64>("milli_cpus", Self::VT_MILLI_CPUS, false)?
+     .visit_field::<u64>("mem_bytes", Self::VT_MEM_BYTES, false)?
+     .visit_field::<u64>("running", Self::VT_RUNNING, false)?
+     .visit_field::<u64>("waiting", Self::VT_WAITING, false)?
+     .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
+     .visit_field::<bool>("is_open_to_caller", Self::VT_IS_OPEN_TO_CALLER, false)?
+     .visit_field::<bool>("is_canceled", Self::VT_IS_CANCELED, false)?
+     .visit_field::<u64>("calls_ended", Self::VT_CALLS_ENDED, false)?
+     .visit_field::<u64>("median_latency_us", Self::VT_MEDIAN_LATENCY_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<CallStats>>("calls", Self::VT_CALLS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WorkInfoArgs<'a> {
+    pub id: u64,
+    pub kind: WorkKind,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub milli_cpus: u64,
+    pub mem_bytes: u64,
+    pub running: u64,
+    pub waiting: u64,
+    pub since_us: u64,
+    pub is_open_to_caller: bool,
+    pub is_canceled: bool,
+    pub calls_ended: u64,
+    pub median_latency_us: u64,
+    pub calls: Option<::flatbuffers::WIPOffset<CallStats<'a>>>,
+}
+impl<'a> Default for WorkInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WorkInfoArgs {
+      id: 0,
+      kind: WorkKind::Job,
+      user: None,
+      name: None,
+      command: None,
+      milli_cpus: 0,
+      mem_bytes: 0,
+      running: 0,
+      waiting: 0,
+      since_us: 0,
+      is_open_to_caller: false,
+      is_canceled: false,
+      calls_ended: 0,
+      median_latency_us: 0,
+      calls: None,
+    }
+  }
+}
+
+pub struct WorkInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WorkInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: WorkKind) {
+    self.fbb_.push_slot::<WorkKind>(WorkInfo::VT_KIND, kind, WorkKind::Job);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkInfo::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkInfo::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkInfo::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_milli_cpus(&mut self, milli_cpus: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_MILLI_CPUS, milli_cpus, 0);
+  }
+  #[inline]
+  pub fn add_mem_bytes(&mut self, mem_bytes: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_MEM_BYTES, mem_bytes, 0);
+  }
+  #[inline]
+  pub fn add_running(&mut self, running: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_RUNNING, running, 0);
+  }
+  #[inline]
+  pub fn add_waiting(&mut self, waiting: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_WAITING, waiting, 0);
+  }
+  #[inline]
+  pub fn add_since_us(&mut self, since_us: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_SINCE_US, since_us, 0);
+  }
+  #[inline]
+  pub fn add_is_open_to_caller(&mut self, is_open_to_caller: bool) {
+    self.fbb_.push_slot::<bool>(WorkInfo::VT_IS_OPEN_TO_CALLER, is_open_to_caller, false);
+  }
+  #[inline]
+  pub fn add_is_canceled(&mut self, is_canceled: bool) {
+    self.fbb_.push_slot::<bool>(WorkInfo::VT_IS_CANCELED, is_canceled, false);
+  }
+  #[inline]
+  pub fn add_calls_ended(&mut self, calls_ended: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_CALLS_ENDED, calls_ended, 0);
+  }
+  #[inline]
+  pub fn add_median_latency_us(&mut self, median_latency_us: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_MEDIAN_LATENCY_US, median_latency_us, 0);
+  }
+  #[inline]
+  pub fn add_calls(&mut self, calls: ::flatbuffers::WIPOffset<CallStats<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<CallStats>>(WorkInfo::VT_CALLS, calls);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WorkInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WorkInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WorkInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WorkInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WorkInfo");
+      ds.field("id", &self.id());
+      ds.field("kind", &self.kind());
+      ds.field("user", &self.user());
+      ds.field("name", &self.name());
+      ds.field("command", &self.command());
+      ds.field("milli_cpus", &self.milli_cpus());
+      ds.field("mem_bytes", &self.mem_bytes());
+      ds.field("running", &self.running());
+      ds.field("waiting", &self.waiting());
+      ds.field("since_us", &self.since_us());
+      ds.field("is_open_to_caller", &self.is_open_to_caller());
+      ds.field("is_canceled", &self.is_canceled());
+      ds.field("calls_ended", &self.calls_ended());
+      ds.field("median_latency_us", &self.median_latency_us());
+      ds.field("calls", &self.calls());
+      ds.finish()
+  }
+}
+pub enum WorkListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Some work, by id.
+pub struct WorkList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WorkList<'a> {
+  type Inner = WorkList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WorkList<'a> {
+  pub const VT_WORK: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WorkList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WorkListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WorkList<'bldr>> {
+    let mut builder = WorkListBuilder::new(_fbb);
+    builder.add_next(args.next);
+    if let Some(x) = args.work { builder.add_work(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn work(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<WorkInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<WorkInfo>>>>(WorkList::VT_WORK, None)}
+  }
+  /// The `after` of the next request, or 0 if there is no more.
+  #[inline]
+  pub fn next(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkList::VT_NEXT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WorkList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<WorkInfo>>>>("work", Self::VT_WORK, false)?
+     .visit_field::<u64>("next", Self::VT_NEXT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WorkListArgs<'a> {
+    pub work: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<WorkInfo<'a>>>>>,
+    pub next: u64,
+}
+impl<'a> Default for WorkListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WorkListArgs {
+      work: None,
+      next: 0,
+    }
+  }
+}
+
+pub struct WorkListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WorkListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_work(&mut self, work: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<WorkInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkList::VT_WORK, work);
+  }
+  #[inline]
+  pub fn add_next(&mut self, next: u64) {
+    self.fbb_.push_slot::<u64>(WorkList::VT_NEXT, next, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WorkListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WorkListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WorkList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WorkList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WorkList");
+      ds.field("work", &self.work());
+      ds.field("next", &self.next());
+      ds.finish()
+  }
+}
+pub enum CancelWorkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Cancels jobs, runs, pools and frameworks. Answered by a `WorkList` of those that it found.
+pub struct CancelWork<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CancelWork<'a> {
+  type Inner = CancelWork<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CancelWork<'a> {
+  pub const VT_IDS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LATEST_US: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CancelWork { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CancelWorkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CancelWork<'bldr>> {
+    let mut builder = CancelWorkBuilder::new(_fbb);
+    builder.add_latest_us(args.latest_us);
+    if let Some(x) = args.ids { builder.add_ids(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn ids(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(CancelWork::VT_IDS, None)}
+  }
+  /// Work that began later is left alone, since a later master may give the id of a run to other work.
+  #[inline]
+  pub fn latest_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CancelWork::VT_LATEST_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CancelWork<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("ids", Self::VT_IDS, false)?
+     .visit_field::<u64>("latest_us", Self::VT_LATEST_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CancelWorkArgs<'a> {
+    pub ids: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub latest_us: u64,
+}
+impl<'a> Default for CancelWorkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CancelWorkArgs {
+      ids: None,
+      latest_us: 0,
+    }
+  }
+}
+
+pub struct CancelWorkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CancelWorkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ids(&mut self, ids: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CancelWork::VT_IDS, ids);
+  }
+  #[inline]
+  pub fn add_latest_us(&mut self, latest_us: u64) {
+    self.fbb_.push_slot::<u64>(CancelWork::VT_LATEST_US, latest_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CancelWorkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CancelWorkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CancelWork<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CancelWork<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CancelWork");
+      ds.field("ids", &self.ids());
+      ds.field("latest_us", &self.latest_us());
+      ds.finish()
+  }
+}
+pub enum DurationsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A histogram of times. Bucket N has N ns if N is below 16, and otherwise starts at (16 + N % 16) << (N / 16 - 1) ns.
+pub struct Durations<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Durations<'a> {
+  type Inner = Durations<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Durations<'a> {
+  pub const VT_COUNTS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SUM_NS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Durations { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DurationsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Durations<'bldr>> {
+    let mut builder = DurationsBuilder::new(_fbb);
+    builder.add_sum_ns(args.sum_ns);
+    if let Some(x) = args.counts { builder.add_counts(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn counts(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Durations::VT_COUNTS, None)}
+  }
+  #[inline]
+  pub fn sum_ns(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Durations::VT_SUM_NS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Durations<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("counts", Self::VT_COUNTS, false)?
+     .visit_field::<u64>("sum_ns", Self::VT_SUM_NS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DurationsArgs<'a> {
+    pub counts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub sum_ns: u64,
+}
+impl<'a> Default for DurationsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DurationsArgs {
+      counts: None,
+      sum_ns: 0,
+    }
+  }
+}
+
+pub struct DurationsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DurationsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_counts(&mut self, counts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Durations::VT_COUNTS, counts);
+  }
+  #[inline]
+  pub fn add_sum_ns(&mut self, sum_ns: u64) {
+    self.fbb_.push_slot::<u64>(Durations::VT_SUM_NS, sum_ns, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DurationsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DurationsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Durations<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Durations<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Durations");
+      ds.field("counts", &self.counts());
+      ds.field("sum_ns", &self.sum_ns());
+      ds.finish()
+  }
+}
+pub enum CallStatsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The times of a pool's calls.
+pub struct CallStats<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CallStats<'a> {
+  type Inner = CallStats<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CallStats<'a> {
+  pub const VT_RUN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LATENCY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CallStats { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CallStatsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CallStats<'bldr>> {
+    let mut builder = CallStatsBuilder::new(_fbb);
+    if let Some(x) = args.latency { builder.add_latency(x); }
+    if let Some(x) = args.run { builder.add_run(x); }
+    builder.finish()
+  }
+
+
+  /// How long each ran. The items of a chunk share its time equally.
+  #[inline]
+  pub fn run(&self) -> Option<Durations<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Durations>>(CallStats::VT_RUN, None)}
+  }
+  /// From when each was ready to be sent until its answer came. A chunk counts once.
+  #[inline]
+  pub fn latency(&self) -> Option<Durations<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Durations>>(CallStats::VT_LATENCY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CallStats<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Durations>>("run", Self::VT_RUN, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Durations>>("latency", Self::VT_LATENCY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CallStatsArgs<'a> {
+    pub run: Option<::flatbuffers::WIPOffset<Durations<'a>>>,
+    pub latency: Option<::flatbuffers::WIPOffset<Durations<'a>>>,
+}
+impl<'a> Default for CallStatsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CallStatsArgs {
+      run: None,
+      latency: None,
+    }
+  }
+}
+
+pub struct CallStatsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CallStatsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_run(&mut self, run: ::flatbuffers::WIPOffset<Durations<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Durations>>(CallStats::VT_RUN, run);
+  }
+  #[inline]
+  pub fn add_latency(&mut self, latency: ::flatbuffers::WIPOffset<Durations<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Durations>>(CallStats::VT_LATENCY, latency);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CallStatsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CallStatsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CallStats<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CallStats<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CallStats");
+      ds.field("run", &self.run());
+      ds.field("latency", &self.latency());
+      ds.finish()
+  }
+}
+pub enum ProgressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A direct client says how its work stands, a few times a second while that changes. It gets no answer.
+pub struct Progress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Progress<'a> {
+  type Inner = Progress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Progress<'a> {
+  pub const VT_RUNNING: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WAITING: ::flatbuffers::VOffsetT = 6;
+  pub const VT_FORMER_MILLI_CPUS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CALLS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Progress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProgressArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Progress<'bldr>> {
+    let mut builder = ProgressBuilder::new(_fbb);
+    builder.add_former_milli_cpus(args.former_milli_cpus);
+    builder.add_waiting(args.waiting);
+    builder.add_running(args.running);
+    if let Some(x) = args.calls { builder.add_calls(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn running(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Progress::VT_RUNNING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn waiting(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Progress::VT_WAITING, Some(0)).unwrap()}
+  }
+  /// What its actors hold in an earlier master's leases.
+  #[inline]
+  pub fn former_milli_cpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Progress::VT_FORMER_MILLI_CPUS, Some(0)).unwrap()}
+  }
+  /// The calls that have ended since its last `Progress`.
+  #[inline]
+  pub fn calls(&self) -> Option<CallStats<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<CallStats>>(Progress::VT_CALLS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Progress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("running", Self::VT_RUNNING, false)?
+     .visit_field::<u64>("waiting", Self::VT_WAITING, false)?
+     .visit_field::<u64>("former_milli_cpus", Self::VT_FORMER_MILLI_CPUS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<CallStats>>("calls", Self::VT_CALLS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProgressArgs<'a> {
+    pub running: u64,
+    pub waiting: u64,
+    pub former_milli_cpus: u64,
+    pub calls: Option<::flatbuffers::WIPOffset<CallStats<'a>>>,
+}
+impl<'a> Default for ProgressArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProgressArgs {
+      running: 0,
+      waiting: 0,
+      former_milli_cpus: 0,
+      calls: None,
+    }
+  }
+}
+
+pub struct ProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProgressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_running(&mut self, running: u64) {
+    self.fbb_.push_slot::<u64>(Progress::VT_RUNNING, running, 0);
+  }
+  #[inline]
+  pub fn add_waiting(&mut self, waiting: u64) {
+    self.fbb_.push_slot::<u64>(Progress::VT_WAITING, waiting, 0);
+  }
+  #[inline]
+  pub fn add_former_milli_cpus(&mut self, former_milli_cpus: u64) {
+    self.fbb_.push_slot::<u64>(Progress::VT_FORMER_MILLI_CPUS, former_milli_cpus, 0);
+  }
+  #[inline]
+  pub fn add_calls(&mut self, calls: ::flatbuffers::WIPOffset<CallStats<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<CallStats>>(Progress::VT_CALLS, calls);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProgressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProgressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Progress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Progress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Progress");
+      ds.field("running", &self.running());
+      ds.field("waiting", &self.waiting());
+      ds.field("former_milli_cpus", &self.former_milli_cpus());
+      ds.field("calls", &self.calls());
+      ds.finish()
+  }
+}
+pub enum AskUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks what was leased, in whole days of UTC. Answered by `UsageList`.
+pub struct AskUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskUsage<'a> {
+  type Inner = AskUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskUsage<'a> {
+  pub const VT_BY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskUsageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskUsage<'bldr>> {
+    let mut builder = AskUsageBuilder::new(_fbb);
+    if let Some(x) = args.since_us { builder.add_since_us(x); }
+    if let Some(x) = args.after { builder.add_after(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_by(args.by);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn by(&self) -> UsageKey {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<UsageKey>(AskUsage::VT_BY, Some(UsageKey::User)).unwrap()}
+  }
+  /// It begins with the day that was this long ago. If absent, with the oldest that is kept.
+  #[inline]
+  pub fn since_us(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskUsage::VT_SINCE_US, None)}
+  }
+  /// If not empty, only this user's. It doesn't go with `Agent`.
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskUsage::VT_USER, None)}
+  }
+  /// Asks for the keys that follow this one.
+  #[inline]
+  pub fn after(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskUsage::VT_AFTER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<UsageKey>("by", Self::VT_BY, false)?
+     .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskUsageArgs<'a> {
+    pub by: UsageKey,
+    pub since_us: Option<u64>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub after: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for AskUsageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskUsageArgs {
+      by: UsageKey::User,
+      since_us: None,
+      user: None,
+      after: None,
+    }
+  }
+}
+
+pub struct AskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_by(&mut self, by: UsageKey) {
+    self.fbb_.push_slot::<UsageKey>(AskUsage::VT_BY, by, UsageKey::User);
+  }
+  #[inline]
+  pub fn add_since_us(&mut self, since_us: u64) {
+    self.fbb_.push_slot_always::<u64>(AskUsage::VT_SINCE_US, since_us);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskUsage::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskUsage::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskUsage");
+      ds.field("by", &self.by());
+      ds.field("since_us", &self.since_us());
+      ds.field("user", &self.user());
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+pub enum UsageRowOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What was leased by one user, on one agent, or in one day.
+pub struct UsageRow<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for UsageRow<'a> {
+  type Inner = UsageRow<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> UsageRow<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CPU_US: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    UsageRow { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UsageRowArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<UsageRow<'bldr>> {
+    let mut builder = UsageRowBuilder::new(_fbb);
+    builder.add_cpu_us(args.cpu_us);
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.finish()
+  }
+
+
+  /// A name, or a date such as 2027-01-31.
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(UsageRow::VT_KEY, None)}
+  }
+  /// Cpus times microseconds.
+  #[inline]
+  pub fn cpu_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(UsageRow::VT_CPU_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for UsageRow<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<u64>("cpu_us", Self::VT_CPU_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UsageRowArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub cpu_us: u64,
+}
+impl<'a> Default for UsageRowArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UsageRowArgs {
+      key: None,
+      cpu_us: 0,
+    }
+  }
+}
+
+pub struct UsageRowBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UsageRowBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UsageRow::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_cpu_us(&mut self, cpu_us: u64) {
+    self.fbb_.push_slot::<u64>(UsageRow::VT_CPU_US, cpu_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UsageRowBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UsageRowBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<UsageRow<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for UsageRow<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("UsageRow");
+      ds.field("key", &self.key());
+      ds.field("cpu_us", &self.cpu_us());
+      ds.finish()
+  }
+}
+pub enum UsageListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Some usage, by key.
+pub struct UsageList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for UsageList<'a> {
+  type Inner = UsageList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> UsageList<'a> {
+  pub const VT_ROWS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    UsageList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UsageListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<UsageList<'bldr>> {
+    let mut builder = UsageListBuilder::new(_fbb);
+    if let Some(x) = args.rows { builder.add_rows(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn rows(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UsageRow<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UsageRow>>>>(UsageList::VT_ROWS, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(UsageList::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for UsageList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<UsageRow>>>>("rows", Self::VT_ROWS, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UsageListArgs<'a> {
+    pub rows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UsageRow<'a>>>>>,
+    pub last: bool,
+}
+impl<'a> Default for UsageListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UsageListArgs {
+      rows: None,
+      last: false,
+    }
+  }
+}
+
+pub struct UsageListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UsageListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_rows(&mut self, rows: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<UsageRow<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UsageList::VT_ROWS, rows);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(UsageList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UsageListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UsageListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<UsageList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for UsageList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("UsageList");
+      ds.field("rows", &self.rows());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum AskCallerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks whose token the connection has shown. Answered by a `UserList` of that user.
+pub struct AskCaller<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskCaller<'a> {
+  type Inner = AskCaller<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskCaller<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskCaller { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args AskCallerArgs
+  ) -> ::flatbuffers::WIPOffset<AskCaller<'bldr>> {
+    let mut builder = AskCallerBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for AskCaller<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskCallerArgs {
+}
+impl<'a> Default for AskCallerArgs {
+  #[inline]
+  fn default() -> Self {
+    AskCallerArgs {
+    }
+  }
+}
+
+pub struct AskCallerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskCallerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskCallerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskCallerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskCaller<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskCaller<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskCaller");
+      ds.finish()
+  }
+}
+pub enum RemoveAgentOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Forgets a lost agent, and its drain. Answered by `Done`.
+pub struct RemoveAgent<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveAgent<'a> {
+  type Inner = RemoveAgent<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveAgent<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveAgent { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveAgentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveAgent<'bldr>> {
+    let mut builder = RemoveAgentBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveAgent::VT_NAME, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveAgent<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveAgentArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RemoveAgentArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveAgentArgs {
+      name: None,
+    }
+  }
+}
+
+pub struct RemoveAgentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveAgentBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveAgent::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveAgentBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveAgentBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveAgent<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveAgent<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveAgent");
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
 pub enum FrameOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -30188,6 +32479,126 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_work(&self) -> Option<AskWork<'a>> {
+    if self.body_type() == Body::AskWork {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskWork::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_work_list(&self) -> Option<WorkList<'a>> {
+    if self.body_type() == Body::WorkList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WorkList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_cancel_work(&self) -> Option<CancelWork<'a>> {
+    if self.body_type() == Body::CancelWork {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CancelWork::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_progress(&self) -> Option<Progress<'a>> {
+    if self.body_type() == Body::Progress {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Progress::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_usage(&self) -> Option<AskUsage<'a>> {
+    if self.body_type() == Body::AskUsage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskUsage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_usage_list(&self) -> Option<UsageList<'a>> {
+    if self.body_type() == Body::UsageList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { UsageList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_caller(&self) -> Option<AskCaller<'a>> {
+    if self.body_type() == Body::AskCaller {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskCaller::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_agent(&self) -> Option<RemoveAgent<'a>> {
+    if self.body_type() == Body::RemoveAgent {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveAgent::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -30323,6 +32734,14 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Checkpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checkpoint>>("Body::Checkpoint", pos),
           Body::Delivered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Delivered>>("Body::Delivered", pos),
           Body::Copies => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copies>>("Body::Copies", pos),
+          Body::AskWork => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskWork>>("Body::AskWork", pos),
+          Body::WorkList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WorkList>>("Body::WorkList", pos),
+          Body::CancelWork => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CancelWork>>("Body::CancelWork", pos),
+          Body::Progress => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Progress>>("Body::Progress", pos),
+          Body::AskUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskUsage>>("Body::AskUsage", pos),
+          Body::UsageList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UsageList>>("Body::UsageList", pos),
+          Body::AskCaller => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskCaller>>("Body::AskCaller", pos),
+          Body::RemoveAgent => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveAgent>>("Body::RemoveAgent", pos),
           _ => Ok(()),
         }
      })?
@@ -31247,6 +33666,62 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Copies => {
           if let Some(x) = self.body_as_copies() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskWork => {
+          if let Some(x) = self.body_as_ask_work() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WorkList => {
+          if let Some(x) = self.body_as_work_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CancelWork => {
+          if let Some(x) = self.body_as_cancel_work() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Progress => {
+          if let Some(x) = self.body_as_progress() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskUsage => {
+          if let Some(x) = self.body_as_ask_usage() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::UsageList => {
+          if let Some(x) = self.body_as_usage_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskCaller => {
+          if let Some(x) = self.body_as_ask_caller() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RemoveAgent => {
+          if let Some(x) = self.body_as_remove_agent() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -8,6 +8,7 @@ mod generated;
 
 mod batch;
 mod container;
+mod durations;
 mod envelope;
 mod fit;
 mod frame;
@@ -28,6 +29,7 @@ mod supervision;
 mod thousandths;
 
 pub use container::{Container, Volume};
+pub use durations::Durations;
 pub use envelope::{Envelope, Item};
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, SharedItemId, home_shard, is_agent_name};

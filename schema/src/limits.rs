@@ -34,6 +34,10 @@ pub const CAPTURED_BYTES: usize = 16 * MIB;
 pub const RECONCILE_TASKS: usize = 8192;
 /// An agent's name, or a job's.
 pub const NAME_BYTES: usize = 128;
+/// Of a command, the characters that listings show.
+pub const SHOWN_CHARS: usize = 200;
+/// The ids in one request to cancel work or tasks, and the rows in one list of work.
+pub const WORK_AT_ONCE: usize = 1024;
 /// Steps in one graph, and what one job or step depends on.
 pub const STEPS: usize = 4096;
 /// The commands, environments and dependencies of one graph's steps.

@@ -281,9 +281,8 @@ impl Template {
 
     /// The start of the command, with its placeholders, and with quotes that show where each word ends.
     pub fn shown(&self) -> String {
-        const SHOWN_CHARS: usize = 200;
         let mut text = String::new();
-        for word in self.argv.iter().take(SHOWN_CHARS) {
+        for word in self.argv.iter().take(limits::SHOWN_CHARS) {
             let needs_quotes = word.text.iter().any(|byte| b" \t\n'\"".contains(byte))
                 || (word.text.is_empty() && word.holes.is_empty());
             let (quote, mut shown, mut done) = (if needs_quotes { "'" } else { "" }, Vec::new(), 0);
@@ -295,7 +294,7 @@ impl Template {
             let shown = String::from_utf8_lossy(&shown).replace('\'', r"'\''");
             text.extend([quote, &shown, quote, " "]);
         }
-        text.trim_end().chars().take(SHOWN_CHARS).collect()
+        text.trim_end().chars().take(limits::SHOWN_CHARS).collect()
     }
 
     fn words(&self) -> impl Iterator<Item = &Word> {

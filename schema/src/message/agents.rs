@@ -135,3 +135,10 @@ table! {
         last: bool,
     }
 }
+
+table! {
+    /// Forgets a lost agent, and its drain. Answered by `Done`.
+    RemoveAgent, RemoveAgentArgs {
+        name: String,
+    }
+}

@@ -133,6 +133,15 @@ choice! {
     JobState { Waiting, Running, Succeeded, Failed, Canceled, }
 }
 
+impl std::str::FromStr for JobState {
+    type Err = &'static str;
+
+    fn from_str(word: &str) -> Result<Self, Self::Err> {
+        let found = Self::ALL.iter().copied().find(|state| state.word() == word);
+        found.ok_or("give waiting, running, succeeded, failed or canceled")
+    }
+}
+
 impl JobState {
     /// Its name in JSON.
     pub fn word(self) -> &'static str {
@@ -207,6 +216,20 @@ table! {
         after: JobId,
         /// Asks for its steps, which are not listed otherwise.
         graph: JobId,
+        /// If not 0, only the jobs with lower ids.
+        before: JobId,
+        newest_first: bool,
+        /// The most jobs in the answer. With 0, as many as fit.
+        limit: u32,
+        /// Each of the rest narrows the list, unless it is empty or 0.
+        user: String,
+        /// Bit N stands for the `JobState` of number N.
+        states: u32,
+        /// Bounds on the time since the job was submitted.
+        min_age_us: u64,
+        max_age_us: u64,
+        /// A part of the name or the command. ASCII letters match in either case.
+        search: String,
     }
 }
 
@@ -215,13 +238,15 @@ table! {
     JobList, JobListArgs {
         jobs: Vec<JobInfo>,
         last: bool,
+        /// Unless this is the last: the id at which the search has stopped. The next request goes on past it.
+        next: JobId,
     }
 }
 
 choice! {
     /// What to do with a job.
     #[allow(missing_docs)]
-    Verb { Cancel, Retry, Forget, ListSent, }
+    Verb { Cancel, Retry, Forget, ListSent, CancelTasks, }
 }
 
 table! {
@@ -237,6 +262,8 @@ table! {
         on: Vec<crate::Constraint>,
         /// New files for the jobs that a retry runs.
         sent: Vec<SentFiles>,
+        /// For `CancelTasks`.
+        indexes: Vec<u64>,
     }
 }
 

@@ -35,6 +35,17 @@ table! {
         is_actor: bool,
         /// Claims with the same number get their leases on the same shard of each agent. With 0, those of one connection do.
         affinity: u32,
+        /// Whether its tasks are calls.
+        is_pool: bool,
+        /// Whether its tasks may run at most once, and so are never preempted.
+        at_most_once: bool,
+        /// Whether each task needs whole cores to itself.
+        exclusive: bool,
+        /// The timeout of its tasks, which is refused if it is above the user's limit.
+        timeout_us: Option<u64>,
+        /// What listings show of the client. Only those of its first claim count.
+        name: String,
+        command: String,
     }
 }
 
@@ -48,8 +59,10 @@ impl OpenClaim {
             on: template.on.clone(),
             priority: policy.priority,
             preemptible,
-            is_actor: false,
-            affinity: 0,
+            is_pool: template.executor,
+            at_most_once: policy.at_most_once,
+            exclusive: template.exclusive,
+            ..Self::default()
         }
     }
 }
@@ -60,6 +73,8 @@ table! {
         claim: ClaimId,
         heartbeat_us: u64,
         job: JobId,
+        /// Whether the master takes a `Progress`.
+        takes_progress: bool,
     }
 }
 

@@ -20,6 +20,10 @@ table! {
         /// and may resume the job at a later master.
         run_key: u64,
         resumption: Option<Resumption>,
+        /// What listings call an attached job.
+        name: String,
+        /// The beginning of the command as it was typed, for display. If empty, the template's is shown.
+        command: String,
     }
 }
 

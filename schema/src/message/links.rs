@@ -50,6 +50,7 @@ links! {
         ClaimOpened, Supply, Granted, AgentLost,
         Staged, Denied, Done, JobInfo, JobList, ResultPage, OutputPage, TaskStates, Explanation,
         ServiceList, LogPiece, ImageList, BlobPiece, Copies, UserList,
+        WorkList, UsageList,
     }
 
     /// From a lease's holder to its agent. The holder is a master's shard or a direct client.

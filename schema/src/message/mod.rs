@@ -16,8 +16,10 @@ mod requests;
 mod resumption;
 mod services;
 mod streams;
+mod usage;
 mod users;
 mod values;
+mod work;
 
 use flatbuffers::{FlatBufferBuilder, WIPOffset};
 
@@ -36,8 +38,10 @@ pub use self::requests::*;
 pub use self::resumption::*;
 pub use self::services::*;
 pub use self::streams::*;
+pub use self::usage::*;
 pub use self::users::*;
 pub use self::values::*;
+pub use self::work::*;
 use crate::pack::{Table, Unpack};
 use crate::{FrameError, generated};
 
@@ -203,4 +207,12 @@ messages! {
     Checkpoint: body_as_checkpoint,
     Delivered: body_as_delivered,
     Copies: body_as_copies,
+    AskWork: body_as_ask_work,
+    WorkList: body_as_work_list,
+    CancelWork: body_as_cancel_work,
+    Progress: body_as_progress,
+    AskUsage: body_as_ask_usage,
+    UsageList: body_as_usage_list,
+    AskCaller: body_as_ask_caller,
+    RemoveAgent: body_as_remove_agent,
 }

@@ -124,6 +124,7 @@ requests! {
         CloseClaim: Run,
         Heartbeat: Run,
         Lend: Run,
+        Progress: Run,
     }
 
     /// About detached jobs. This and the subjects below go to shard 0, one at a time.
@@ -162,12 +163,21 @@ requests! {
     /// About users.
     User(UserRequest) {
         AskUsers: View,
+        AskCaller: View,
         PutUser: Administer,
         RevokeUser: Administer,
     }
 
-    /// About draining an agent.
+    /// About work of any kind.
+    Work(WorkRequest) {
+        AskWork: View,
+        CancelWork: Run,
+        AskUsage: View,
+    }
+
+    /// About taking an agent out of service.
     Drain(DrainRequest) {
         Drain: Administer,
+        RemoveAgent: Administer,
     }
 }

@@ -42,6 +42,18 @@ table! {
         is_admin: bool,
         /// The most memory that the user's values may take in an agent's store: their quota of memory, if they have one.
         store_bytes: Option<u64>,
+        /// The longest that a task or a call may run, or 0 for no limit. A service has none.
+        max_time_us: u64,
+    }
+}
+
+impl Account {
+    /// The timeout of a task or a call whose job asks for this one.
+    pub fn limit_timeout(&self, timeout_us: Option<u64>) -> Option<u64> {
+        match self.max_time_us {
+            0 => timeout_us,
+            most => Some(timeout_us.map_or(most, |us| us.min(most))),
+        }
     }
 }
 
@@ -66,6 +78,8 @@ table! {
         quota: Vec<Amount>,
         /// The memory of their tasks that ask for none. With 0, the master's default applies under a quota of memory.
         default_mem_bytes: u64,
+        /// The longest that each of their tasks and calls may run. With 0, the master's limit applies.
+        max_time_us: u64,
     }
 }
 
@@ -98,7 +112,7 @@ impl UserInfo {
         let may_run = matches!(self.role, Role::User | Role::Admin);
         if !may_run && *self != Self::new(&self.name, self.role) {
             return Err(
-                "only a user or an admin runs tasks, and so has a Unix account, a weight, a quota or a default memory",
+                "only a user or an admin runs tasks, and so has a Unix account, a weight, a quota, a default memory or a time limit",
             );
         }
         self.check()
@@ -135,4 +149,9 @@ table! {
         users: Vec<UserInfo>,
         last: bool,
     }
+}
+
+table! {
+    /// Asks whose token the connection has shown. Answered by a `UserList` of that user.
+    AskCaller, AskCallerArgs {}
 }

@@ -223,7 +223,15 @@ pub fn samples() -> Vec<Message> {
         CloseClaim { claim }.into(),
         Installed { lease, shard: 1, secret: "a".into() }.into(),
         AskJob { job, name: "a".into(), wait_us: 1, version: one, is_anyones: true }.into(),
-        ListJobs { after: job, graph: job }.into(),
+        ListJobs { after: job, graph: job, ..ListJobs::default() }.into(),
+        ListJobs { newest_first: true, limit: 1, search: "a".into(), ..ListJobs::default() }.into(),
+        Control { job, verb: Verb::CancelTasks, indexes: vec![1], ..Control::default() }.into(),
+        AskWork { limit: 1, agent: "a".into(), ..AskWork::default() }.into(),
+        CancelWork { ids: vec![job.0], latest_us: u64::MAX }.into(),
+        Progress { running: 1, waiting: 1, ..Progress::default() }.into(),
+        AskUsage { since_us: one, ..AskUsage::default() }.into(),
+        AskCaller {}.into(),
+        RemoveAgent { name: "a".into() }.into(),
         ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None, most_rest: one }.into(),
         ReadResults { job, cursor: Cursor::default(), index: one, most_rest: None }.into(),
         ReadOutput { job, index: 1, attempt: 1, offset: 1, ..ReadOutput::default() }.into(),
@@ -420,7 +428,7 @@ pub fn serve(
     for (number, message) in (0..4).map(hello).chain(messages) {
         void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));
         for _ in 0..3 - number / 64 {
-            parts.allocator.poll();
+            parts.allocator.poll(void.now);
             parts
                 .orders
                 .try_iter()
