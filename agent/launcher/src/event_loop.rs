@@ -249,6 +249,11 @@ impl<'a> LauncherLoop<'a> {
         let no_account = Account::default();
         let account = order.account.as_ref().unwrap_or(&no_account);
         let user = account.user.as_str().into();
+        // An executor's limit is for each call, and its agent keeps that.
+        if account.max_time_us > 0 && !assign.template.executor && assign.template.service.is_none() {
+            let template = std::sync::Arc::make_mut(&mut assign.template);
+            template.timeout_us = account.limit_timeout(template.timeout_us);
+        }
         let (workdir, request) = self.tasks.isolator.workdirs.state_for(&assign, account);
         if let Some(request) = request {
             self.send(request);

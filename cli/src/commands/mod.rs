@@ -12,9 +12,11 @@ mod image;
 mod jobs;
 mod man;
 mod master;
+mod ps;
 mod run;
 mod service;
 mod token;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -39,6 +41,12 @@ const HELP_WIDTH: usize = 100;
 enum CliCommand {
     Run(#[bpaf(external(run_command))] Box<run::RunArgs>),
     Jobs(#[bpaf(external(jobs::job_command))] jobs::JobCommand),
+    /// List all that holds resources or waits for them: jobs, runs, pools, services and frameworks
+    #[bpaf(command)]
+    Ps(#[bpaf(external(ps::ps_args))] ps::PsArgs),
+    /// Show the cpu time that was leased, by user, agent or day
+    #[bpaf(command)]
+    Usage(#[bpaf(external(usage::usage_args))] usage::UsageArgs),
     /// Benchmark and compare commands on dedicated cores
     #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
     Bench(#[bpaf(external(bench::bench_args))] bench::BenchArgs),
@@ -51,9 +59,12 @@ enum CliCommand {
     /// Create, update, list and revoke users' tokens
     #[bpaf(command, fallback_to_usage)]
     Token(#[bpaf(external(token::token_command))] token::TokenCommand),
-    /// List a cluster's agents
+    /// Show your token's name, role and limits
     #[bpaf(command)]
-    Agents(#[bpaf(external(cluster_flags))] ClusterFlags),
+    Whoami(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// List a cluster's agents, or remove a lost one
+    #[bpaf(command)]
+    Agents(#[bpaf(external(agents::agents_command))] agents::AgentsCommand),
     Drain(#[bpaf(external(drain::drain_command))] drain::DrainCommand),
     /// Start a cluster's master
     #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
@@ -141,13 +152,16 @@ fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
 
 fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failure> {
     match parsed {
-        CliCommand::Run(args) => run::run(*args, task_command),
+        CliCommand::Run(args) => run::run(*args, task_command).map_err(Failure::offer_local),
         CliCommand::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
-        CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)),
+        CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)).map_err(Failure::offer_local),
         CliCommand::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
         CliCommand::Image(command) => Sink::with(|sink| image::run(command, sink)),
         CliCommand::Token(command) => Sink::with(|sink| token::run(command, sink)),
-        CliCommand::Agents(args) => Sink::with(|sink| agents::list(args, sink)),
+        CliCommand::Ps(args) => Sink::with(|sink| ps::run(args, sink)),
+        CliCommand::Usage(args) => Sink::with(|sink| usage::run(args, sink)),
+        CliCommand::Whoami(args) => Sink::with(|sink| token::whoami(&args, sink)),
+        CliCommand::Agents(command) => Sink::with(|sink| agents::run(command, sink)),
         CliCommand::Drain(command) => Sink::with(|sink| drain::run(command, sink)),
         CliCommand::Master(args) => master::serve(*args),
         CliCommand::Agent(args) => agent::serve(args),

@@ -37,6 +37,10 @@ pub struct Job {
     pub direct: bool,
     /// Whether results have their [stages](crate::trace). By default they do, unless `KAON_NO_TRACE` is 1.
     pub traced: bool,
+    /// What `kaon ps` calls an attached job or a pool.
+    pub name: Option<String>,
+    /// What listings show in place of its command.
+    pub shown_command: Option<String>,
 }
 
 impl Deref for Job {
@@ -76,6 +80,8 @@ impl Job {
             most_ahead: None,
             direct: false,
             traced,
+            name: None,
+            shown_command: None,
         }
     }
 
@@ -157,7 +163,18 @@ impl Job {
             return Err(BadJob::UnusedInput);
         }
         let horizon = self.most_ahead.map(|most| most.max(1));
-        Ok(Submit { template: Arc::new(template), policy, ranges, streamed, horizon, ..Submit::default() })
+        let name = self.name.clone().unwrap_or_default();
+        let command = self.shown_command.clone().unwrap_or_else(|| crate::shown::command(&self.spec));
+        Ok(Submit {
+            template: Arc::new(template),
+            policy,
+            ranges,
+            streamed,
+            horizon,
+            name,
+            command,
+            ..Submit::default()
+        })
     }
 
     /// The same for a pool: the command is an executor, and the tasks are the calls to come. [`TaskSpec::for_executors`]

@@ -66,6 +66,11 @@ pub fn duration(text: String) -> Result<Duration, &'static str> {
     valid.ok_or("give a time above 0, such as 500ms, 5s or 2h")
 }
 
+/// A time in the form that [`duration`] reads.
+pub fn format_duration(time: Duration) -> String {
+    humantime::format_duration(time).to_string()
+}
+
 /// A time as the wire has it.
 pub(crate) fn micros(time: Duration) -> u64 {
     u64::try_from(time.as_micros()).unwrap_or(u64::MAX)

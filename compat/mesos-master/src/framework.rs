@@ -13,7 +13,7 @@ use kaon_mesos::transport::MesosHttpError;
 use kaon_mesos::tunnel::{self, FrameworkKey, GatewayCommand, LaunchCommand, TaskProperties, UnackedUpdate};
 use kaon_mesos::{MesosId, MesosTaskState, Parsed, Raw, ResourceSet, StatusReason, TaskInfo};
 use kaon_runtime::Io;
-use kaon_schema::{AgentId, ClaimId};
+use kaon_schema::{AgentId, ClaimId, JobId};
 
 use crate::context::FrameworkContext;
 use crate::offers::{AgentContention, OfferPool, OpenOffer};
@@ -43,7 +43,9 @@ pub(crate) struct ActiveFramework {
     executors: FrameworkExecutors,
     reconciliation: Reconciliation,
     teardown: Option<Teardown>,
-    registered: f64,
+    pub registered: f64,
+    /// Its id in lists of all work.
+    pub work_id: JobId,
 }
 
 impl ActiveFramework {
@@ -65,6 +67,7 @@ impl ActiveFramework {
             reconciliation: Reconciliation::default(),
             teardown: None,
             registered,
+            work_id: JobId(0),
         }
     }
 
@@ -338,6 +341,10 @@ impl ActiveFramework {
 
     pub fn task_count(&self) -> usize {
         self.tasks.all.len()
+    }
+
+    pub fn task_count_on(&self, agent: AgentId, id: &MesosId) -> usize {
+        self.tasks.on_agents(&id.value).filter(|task| task.place.agent == agent).count()
     }
 
     pub fn activity(&self, cx: &FrameworkContext<'_>) -> FrameworkSnapshot {

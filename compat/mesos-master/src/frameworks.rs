@@ -288,7 +288,9 @@ impl Frameworks {
             let lifecycle = FrameworkLifecycle::AwayUntil(
                 cx.now + description.info.fields.failover_timeout().max(RECOVERY_TIME),
             );
-            Box::new(ActiveFramework::new(description.clone(), claims, lifecycle, cx.time))
+            let mut framework = ActiveFramework::new(description.clone(), claims, lifecycle, cx.time);
+            framework.work_id = cx.shard.new_work_id();
+            Box::new(framework)
         })
     }
 
@@ -303,7 +305,7 @@ impl Frameworks {
         framework.on_left(cx);
     }
 
-    fn tear_down(&mut self, key: &FrameworkKey, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
+    pub fn tear_down(&mut self, key: &FrameworkKey, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
         self.disconnect(key, error, cx);
         let Some(framework) = self.all.get_mut(key).filter(|it| it.lifecycle != FrameworkLifecycle::TornDown)
         else {

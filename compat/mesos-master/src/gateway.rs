@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use http::{Request, Response};
-use kaon_master::{ClusterEvent, Gateway, GatewaySettings, LeaseHolder, ShardState};
+use kaon_master::{ClusterEvent, Gateway, GatewaySettings, LeaseHolder, ShardState, WorkQuery};
 use kaon_mesos::monitoring;
 use kaon_mesos::scheduler::{FrameworkCredentials, SchedulerCall, SchedulerCallBody};
 use kaon_mesos::snapshot::{self, GatewaySnapshot, PageRequest};
@@ -248,6 +248,10 @@ impl Gateway for MesosGateway {
             self.frameworks.on_note(agent, note, cx);
         }
         Ok(())
+    }
+
+    fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
+        crate::work::add(&mut self.frameworks, query, &mut self.shared.context(shard));
     }
 
     fn flush(&mut self, shard: &mut ShardState, io: &mut Io) -> Option<Instant> {

@@ -25,6 +25,7 @@ mod tasks;
 mod teardown;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

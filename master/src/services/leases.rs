@@ -170,9 +170,10 @@ impl ServiceLeases {
             let (id, slot) = (new_claim(), request.description.needs);
             self.claims.insert(request.version, VersionClaim { id, told: None });
             let (class, on) = (Class::Service, request.description.template.on.clone());
+            let is_exclusive = request.description.template.exclusive;
             let (priority, plain) =
                 (request.description.priority, ClaimTerms::new(request.user, STORE_SHARD, slot));
-            ask(AllocatorMail::ClaimOpened(id, ClaimTerms { class, on, priority, ..plain }));
+            ask(AllocatorMail::ClaimOpened(id, ClaimTerms { class, on, priority, is_exclusive, ..plain }));
         }
         let used = |lease: &LeaseId| used.get(lease).copied().unwrap_or(0);
         self.avoided.retain(|_, until| now < *until);

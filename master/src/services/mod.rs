@@ -15,6 +15,7 @@ mod rollout;
 mod service;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
     AgentInfo, ApplyService, ControlService, EndRun, Health, Instance, InstanceState, Kill, Returned,
-    ServiceInfo, ServiceState, ServiceVerb, ServiceVersion,
+    ServiceInfo, ServiceState, ServiceVerb, ServiceVersion, WorkInfo, WorkKind,
 };
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, Supervision, limits};
 
@@ -124,6 +124,40 @@ impl ManagedService {
 
     pub fn owner(&self) -> &str {
         &self.desired.owner.0
+    }
+
+    /// Whether it has or wants an instance.
+    pub fn is_active(&self) -> bool {
+        self.desired.wanted() > 0 || !self.members.is_empty()
+    }
+
+    pub fn fits_an_agent(&self, agents: &AgentTable) -> bool {
+        let current = &self.versions[&self.desired.current()];
+        agents.fitting(current.needs, &current.template.on) > 0
+    }
+
+    /// Its row in a list of all work, with what it holds on one agent or on all.
+    pub fn work_info(&self, agent: Option<AgentId>) -> WorkInfo {
+        let current = &self.versions[&self.desired.current()];
+        let mut info = WorkInfo {
+            id: self.id,
+            kind: WorkKind::Service,
+            user: self.owner().into(),
+            name: self.name.clone(),
+            command: current.template.shown(),
+            since_us: made_us(current),
+            ..WorkInfo::default()
+        };
+        for member in self.members.values().filter(|member| agent.is_none_or(|it| it == member.agent)) {
+            let needs = self.versions.get(&member.info.version).unwrap_or(current).needs;
+            info.milli_cpus.0 += needs.milli_cpus.0;
+            info.mem_bytes = info.mem_bytes.saturating_add(needs.mem_bytes);
+            info.running += 1;
+        }
+        if agent.is_none() {
+            info.waiting = self.desired.wanted().saturating_sub(info.running);
+        }
+        info
     }
 
     pub fn apply(&mut self, mut apply: ApplyService, now_us: u64, decisions: &mut Vec<ServiceDecision>) {

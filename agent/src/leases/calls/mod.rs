@@ -38,7 +38,9 @@ impl CallLease {
     /// Also returns the `Assign` for the launcher. That has no timeout, since the template's is for each call.
     pub fn new(mut assign: Assign, order: &Resize) -> (Self, Assign) {
         let template = Arc::make_mut(&mut assign.template);
-        let timeout = template.timeout_us.take().map(Duration::from_micros);
+        let asked = template.timeout_us.take();
+        let timeout =
+            order.account.as_ref().map_or(asked, |it| it.limit_timeout(asked)).map(Duration::from_micros);
         template.live = true;
         let mut pool = ExecutorPool::new(order.lease, order.claim, order.slots, timeout);
         pool.holder_takes_rings = assign.takes_rings;
