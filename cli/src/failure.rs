@@ -31,11 +31,13 @@ pub struct Failure {
     status: u8,
     /// Empty if the command should exit silently.
     message: String,
+    /// Whether an embedded cluster would avoid it. The message then ends with a hint.
+    is_cured_by_local: bool,
 }
 
 impl Failure {
     pub fn new(status: u8, cause: impl Display) -> Self {
-        Self { status, message: cause.to_string() }
+        Self { status, message: cause.to_string(), is_cured_by_local: false }
     }
 
     pub fn usage(cause: impl Display) -> Self {
@@ -61,6 +63,18 @@ impl Failure {
 
     pub fn hint(self, hint: impl Display) -> Self {
         Self { message: format!("{}\n  hint: {hint}", self.message.trim_end()), ..self }
+    }
+
+    /// For the commands that have `--local`: adds that to a hint about the cluster.
+    pub fn offer_local(mut self) -> Self {
+        if self.is_cured_by_local {
+            self.message += "; or run on this host with --local";
+        }
+        self
+    }
+
+    fn cured_by_local(self) -> Self {
+        Self { is_cured_by_local: true, ..self }
     }
 
     /// If a seccomp filter forbids threads, the first error says only "Operation not permitted". This replaces it with
@@ -94,16 +108,15 @@ impl From<Error> for Failure {
             Error::Denied { kind: Denial::Store | Denial::Forbidden, .. } => Self::cluster(error),
             Error::Job(_) | Error::Input(_) | Error::Denied { .. } => Self::usage(error),
             Error::LocalForbidden => Self::usage(error).hint("drop --local, or unset KAON_NO_LOCAL"),
-            Error::Access(_) => Self::usage(error).hint(
-                "use the access.toml in the master's state directory, or run on this host with --local",
-            ),
+            Error::Access(_) => Self::usage(error)
+                .hint("use the access.toml in the master's state directory")
+                .cured_by_local(),
             Error::NoCluster => Self::cluster(error)
                 .hint("name an access file with --access or KAON_ACCESS; `kaon master` writes one"),
-            Error::Unreachable { cause, .. } if cause.is_refusal() => Self::cluster(error)
-                .hint(format!("{}; or run on this host with --local", Error::HINT_FOR_REFUSAL)),
-            Error::Unreachable { .. } => {
-                Self::cluster(error).hint("start its master, or run on this host with --local")
+            Error::Unreachable { cause, .. } if cause.is_refusal() => {
+                Self::cluster(error).hint(Error::HINT_FOR_REFUSAL).cured_by_local()
             }
+            Error::Unreachable { .. } => Self::cluster(error).hint("start its master").cured_by_local(),
             _ => Self::cluster(error),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use kaon_schema::message::Drain;
+use kaon_schema::message::{Drain, RemoveAgent};
 
 use crate::connection::{ask, wraps_connection};
 use crate::{Error, RetryingConnection};
@@ -27,6 +27,11 @@ impl Agents {
     /// Lets an agent take work again. One that is retiring goes on doing so.
     pub fn undrain(&mut self, name: &str) -> Result<(), Error> {
         ask!(self, Drain { agent: name.into(), lifts: true }, Done).map(drop)
+    }
+
+    /// Forgets a lost agent, and its drain if it has one. It may join again.
+    pub fn remove(&mut self, name: &str) -> Result<(), Error> {
+        self.connection.delete(RemoveAgent { name: name.into() })
     }
 
     /// Waits until nothing runs on an agent, or it is lost, or the time is up. Returns whether nothing runs there.

@@ -76,10 +76,12 @@ pub mod json;
 mod result;
 mod run;
 pub mod services;
+mod shown;
 pub mod spec;
 mod stores;
 pub mod trace;
 pub mod users;
+pub mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -87,8 +89,8 @@ pub use kaon_schema::message::{
     AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, Unfit,
 };
 pub use kaon_schema::{
-    Chunk, Constraint, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, Range, Report, Resources, Row,
-    Stream, TaskState, is_batch, limits, lines_of_batch,
+    Chunk, Constraint, Durations, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, Range, Report,
+    Resources, Row, Stream, TaskState, is_batch, limits, lines_of_batch,
 };
 
 pub use crate::calls::{Actor, BadOption, Blob, Call, CallError, CallOptions, Pool, Submitter, Value};

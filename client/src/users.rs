@@ -1,7 +1,9 @@
 //! Users, who are the bearers of tokens.
 
+use std::time::Duration;
+
 use kaon_runtime::tls;
-use kaon_schema::message::{AskUsers, Denial, PutUser, RevokeUser};
+use kaon_schema::message::{AskCaller, AskUsers, Denial, PutUser, RevokeUser};
 pub use kaon_schema::message::{Role, UserInfo};
 pub use kaon_schema::{Amount, Quota};
 
@@ -29,6 +31,8 @@ pub struct Changes {
     pub quota: Option<Vec<Amount>>,
     /// The memory of their tasks that ask for none. With 0, the master's default applies under a quota of memory.
     pub default_mem_bytes: Option<u64>,
+    /// The longest that each of their tasks and calls may run. With zero, the master's limit applies.
+    pub max_time: Option<Duration>,
 }
 
 impl Changes {
@@ -40,6 +44,7 @@ impl Changes {
             weight: self.weight.unwrap_or(old.weight),
             quota: self.quota.unwrap_or(old.quota),
             default_mem_bytes: self.default_mem_bytes.unwrap_or(old.default_mem_bytes),
+            max_time_us: self.max_time.map_or(old.max_time_us, values::micros),
             ..old
         }
     }
@@ -76,6 +81,12 @@ impl Users {
                 return Ok(all);
             }
         }
+    }
+
+    /// The user whose token this connection has shown.
+    pub fn caller(&mut self) -> Result<UserInfo, Error> {
+        let user = ask!(self, AskCaller {}, UserList)?.users.pop();
+        user.ok_or_else(|| kaon_runtime::LinkError::Unexpected("an empty UserList").into())
     }
 
     /// Deletes a token. Its connections and leases end, its unfinished jobs are canceled, and its services stop.

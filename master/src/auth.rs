@@ -9,6 +9,7 @@
 use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
+use std::time::Duration;
 
 use kaon_runtime::lease_token::{self, LeaseToken};
 use kaon_runtime::tls::{fingerprint, new_token};
@@ -51,6 +52,10 @@ impl Tokens {
 pub struct UserPolicy {
     /// The memory of a task that asks for none, under a quota of memory. With 0, such a task is refused.
     pub default_mem_bytes: u64,
+    /// The longest that a task or a call may run, unless its user's token has a limit of its own.
+    pub max_time: Option<Duration>,
+    /// How long a task may keep a user waiting who is owed its slot, before it is evicted.
+    pub preempt_after: Option<Duration>,
     /// The most of sent files and image blobs that is kept for each.
     pub upload_bytes: u64,
     /// It is reserved even on a master that runs no gateway, since stored rows may have it.
@@ -59,7 +64,13 @@ pub struct UserPolicy {
 
 impl Default for UserPolicy {
     fn default() -> Self {
-        Self { default_mem_bytes: 0, upload_bytes: 16 << 30, anonymous_name: None }
+        Self {
+            default_mem_bytes: 0,
+            max_time: None,
+            preempt_after: None,
+            upload_bytes: 16 << 30,
+            anonymous_name: None,
+        }
     }
 }
 
@@ -106,6 +117,8 @@ pub struct User {
     /// The memory of their tasks that ask for none, or 0. It is the token's default, or else the master's if their
     /// quota limits memory.
     default_mem_bytes: u64,
+    /// The longest that their tasks may run, or 0. It is the token's limit, or else the master's.
+    max_time_us: u64,
 }
 
 impl User {
@@ -115,6 +128,7 @@ impl User {
             id: UserId::of(&info.name),
             quota: info.check()?,
             default_mem_bytes: info.default_mem_bytes,
+            max_time_us: info.max_time_us,
             info,
             fingerprint,
             credential_key: String::new(),
@@ -168,12 +182,28 @@ impl User {
         }
     }
 
+    /// Refuses a timeout that the user's limit would cut short.
+    pub(crate) fn check_timeout(&self, timeout_us: Option<u64>) -> Result<(), Denied> {
+        let Some(asked) = timeout_us.filter(|&us| self.max_time_us > 0 && us > self.max_time_us) else {
+            return Ok(());
+        };
+        let [asked, most] =
+            [asked, self.max_time_us].map(|us| humantime::format_duration(Duration::from_micros(us)));
+        let name = &self.info.name;
+        let refusal = format!(
+            "the timeout is {asked}, and {name}'s tasks may run for at most {most}\n  \
+             hint: ask for less, or have an admin run `kaon token update {name} --max-time TIME`"
+        );
+        Err(Denied::new(Denial::Forbidden, refusal))
+    }
+
     pub(crate) fn account(&self) -> Account {
         Account {
             user: self.info.name.clone(),
             unix_user: self.info.unix_user.clone(),
             is_admin: self.is_admin(),
             store_bytes: self.info.quota.iter().find(|limit| limit.name == "mem").map(|limit| limit.count),
+            max_time_us: self.max_time_us,
         }
     }
 }
@@ -184,8 +214,9 @@ pub struct UserTable {
     by_name: BTreeMap<String, Arc<User>>,
     by_id: FxHashMap<UserId, Arc<User>>,
     by_fingerprint: BTreeMap<String, Arc<User>>,
-    /// The master's, or 0.
+    /// These two are the master's, or 0.
     default_mem_bytes: u64,
+    max_time_us: u64,
     /// What the users' credential keys are derived from. Agents know the fingerprints, and don't know this.
     secret: String,
     anonymous_name: Option<AnonymousName>,
@@ -226,10 +257,11 @@ impl UserTable {
         self
     }
 
-    /// Sets the memory of tasks that ask for none, for users with a quota of memory and no default of their own.
-    pub(crate) fn with_default_mem(self, default_mem_bytes: u64) -> Self {
+    /// Gives the master's default memory and time limit to the users who have none of their own.
+    pub(crate) fn with_policy(self, policy: &UserPolicy) -> Self {
         let mut users = Self {
-            default_mem_bytes,
+            default_mem_bytes: policy.default_mem_bytes,
+            max_time_us: policy.max_time.map_or(0, |time| time.as_micros().try_into().unwrap_or(u64::MAX)),
             secret: self.secret,
             anonymous_name: self.anonymous_name,
             ..Self::default()
@@ -356,6 +388,9 @@ impl UserTable {
         if user.info.default_mem_bytes == 0 && user.quota.limits_mem() {
             user.default_mem_bytes = self.default_mem_bytes;
         }
+        if user.info.max_time_us == 0 {
+            user.max_time_us = self.max_time_us;
+        }
         let identity = format!("{} {} {}", user.fingerprint, user.info.role.word(), user.info.unix_user);
         user.credential_key = lease_token::derive_key(&self.secret, &identity);
         self.remove(&user.info.name);
@@ -397,7 +432,7 @@ mod tests {
 
     #[test]
     fn a_tasks_token_is_its_own_users_until_their_account_changes() {
-        let mut users = UserTable::new(&Tokens::generate(), Vec::new()).with_default_mem(1);
+        let mut users = UserTable::new(&Tokens::generate(), Vec::new()).with_policy(&UserPolicy::default());
         let put = |users: &mut UserTable, unix_user: &str| {
             let user = UserInfo { unix_user: unix_user.into(), ..UserInfo::new("ada", Role::User) };
             users.put(PutUser { user, fingerprint: fingerprint("ada"), is_new: true }).unwrap().clone()
@@ -410,6 +445,24 @@ mod tests {
         assert!(users.bearer_of(&token("ada")).is_none() && users.bearer_of(&key).is_none());
         put(&mut users, "other");
         assert!(users.task_of(&token("ada")).is_none());
+    }
+
+    #[test]
+    fn a_tokens_time_limit_overrides_the_masters() {
+        let policy = UserPolicy { max_time: Some(Duration::from_secs(60)), ..UserPolicy::default() };
+        let mut users = UserTable::new(&Tokens::generate(), Vec::new()).with_policy(&policy);
+        for (own, most) in [(0, 60_000_000), (5, 5), (90_000_000, 90_000_000), (0, 60_000_000)] {
+            let user = UserInfo { max_time_us: own, ..UserInfo::new("ada", Role::User) };
+            let ada = users.put(PutUser { user, fingerprint: fingerprint("ada"), is_new: true }).unwrap();
+            assert_eq!(
+                [None, Some(1), Some(u64::MAX)].map(|it| ada.account().limit_timeout(it)),
+                [most, 1, most].map(Some)
+            );
+            assert_eq!(
+                [None, Some(most), Some(most + 1)].map(|it| ada.check_timeout(it).is_ok()),
+                [true, true, false]
+            );
+        }
     }
 
     #[test]

@@ -160,7 +160,7 @@ impl Journal {
                 HeldOutput::Answer(conn, _) => clients.push(conn),
                 // These announce what the commit holds, so they must wait for it.
                 HeldOutput::Effect(Effect::Allocator(
-                    AllocatorMail::Users(_) | AllocatorMail::Drained(..),
+                    AllocatorMail::Users(_) | AllocatorMail::Drained(..) | AllocatorMail::AgentForgotten(_),
                 )) => kept.push(held),
                 // Holding these would keep leases from attached jobs, which need no store.
                 HeldOutput::Effect(Effect::Allocator(_)) => self.released.push(held),

@@ -8,10 +8,13 @@
 //! | `allocator` | Decides who gets which lease |
 //! | `control_plane` | All that is stored, on the first shard: `jobs`, `services`, `users` and `cluster`'s drains |
 //! | `journal` | Holds back what depends on a write, until `store` has it |
+//! | `work` | Lists, explains and cancels work of any kind, on all shards |
+//! | `usage`, `audit` | Record what was leased, and who changed what |
 //! | `blobs` | Imported images and sent files |
 //! | `ha` | Elects one of several masters |
 
 mod allocator;
+mod audit;
 mod auth;
 mod blobs;
 mod cluster;
@@ -31,8 +34,9 @@ mod shard;
 pub mod store;
 #[cfg(test)]
 mod testing;
-
+mod usage;
 mod users;
+mod work;
 
 pub use crate::allocator::{AllocatorBench, AllocatorLoop};
 pub use crate::auth::{
@@ -51,3 +55,4 @@ pub use crate::holders::{ClusterEvent, LeaseHolder, MIN_BULK_LEASE, ShardState};
 pub use crate::mailbox::MasterMail;
 pub use crate::mailbox::member::JoinedAgent;
 pub use crate::shard::MasterShard;
+pub use crate::work::WorkQuery;

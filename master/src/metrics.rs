@@ -3,7 +3,10 @@
 use std::sync::LazyLock;
 
 use kaon_dispatch::{DispatchAction, JobEvent};
-use kaon_runtime::metrics::{IntGauge, IntGaugeVec, TaskMeter, TaskMetrics, gauges};
+use kaon_runtime::metrics::{
+    IntCounter, IntGauge, IntGaugeVec, MergedHistogram, TaskMeter, TaskMetrics, counters, gauges,
+};
+use kaon_schema::message::CallStats;
 use kaon_schema::{SPANS, spans_us};
 
 /// The metrics of one shard's jobs.
@@ -41,6 +44,34 @@ impl JobsMeter {
 
     pub fn flush(&mut self) {
         self.tasks.flush();
+    }
+}
+
+/// The calls that pools have reported.
+pub(crate) struct CallsMeter {
+    finished: IntCounter,
+    run: &'static MergedHistogram,
+    latency: &'static MergedHistogram,
+}
+
+impl CallsMeter {
+    pub fn get() -> &'static Self {
+        static METER: LazyLock<CallsMeter> = LazyLock::new(|| CallsMeter {
+            finished: counters("kaon_calls_finished_total", "Calls that have ended.", &[])
+                .with_label_values::<&str>(&[]),
+            run: MergedHistogram::register("kaon_call_run_seconds", "How long calls have run."),
+            latency: MergedHistogram::register(
+                "kaon_call_latency_seconds",
+                "The time from a call being ready to its answer.",
+            ),
+        });
+        &METER
+    }
+
+    pub fn add(&self, calls: &CallStats) {
+        self.finished.inc_by(calls.run.count());
+        self.run.add(&calls.run);
+        self.latency.add(&calls.latency);
     }
 }
 

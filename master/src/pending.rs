@@ -10,6 +10,7 @@ use std::sync::Arc;
 use kaon_runtime::ConnId;
 use kaon_schema::message::MasterToClient;
 
+use crate::audit::AuditEntry;
 use crate::auth::User;
 use crate::effects::Effects;
 use crate::journal::HeldAnswer;
@@ -37,6 +38,8 @@ impl Served {
 pub(crate) struct PendingRequests {
     /// The clients with an open request. One stays here until the end of the turn that answers it.
     open: BTreeMap<ConnId, Arc<User>>,
+    /// For the open requests that change something, and for the jobs whose submission takes several requests.
+    audit_entries: BTreeMap<ConnId, AuditEntry>,
     answers: Vec<(ConnId, MasterToClient)>,
 }
 
@@ -46,8 +49,18 @@ impl PendingRequests {
         self.open.insert(conn, user.clone()).is_none()
     }
 
+    /// Sets what is logged with the answer to the client's open request.
+    pub fn audit(&mut self, conn: ConnId, entry: Option<AuditEntry>) {
+        match entry {
+            Some(entry) => self.audit_entries.insert(conn, entry),
+            None => self.audit_entries.remove(&conn),
+        };
+    }
+
     pub fn on_client_left(&mut self, conn: ConnId) {
-        self.open.remove(&conn);
+        if let (Some(_), Some(entry)) = (self.open.remove(&conn), self.audit_entries.remove(&conn)) {
+            entry.log(None);
+        }
     }
 
     pub fn answer(&mut self, conn: ConnId, answer: impl Into<MasterToClient>) {
@@ -66,6 +79,11 @@ impl PendingRequests {
     pub fn flush(&mut self, effects: &mut Effects) {
         for (conn, mut message) in self.answers.drain(..) {
             let caller = self.open.remove(&conn);
+            if !matches!(message, MasterToClient::Staged(_))
+                && let Some(entry) = self.audit_entries.remove(&conn)
+            {
+                entry.log(Some(&message));
+            }
             let jobs = match &mut message {
                 MasterToClient::JobInfo(info) => std::slice::from_mut(info),
                 MasterToClient::JobList(list) => &mut list.jobs,

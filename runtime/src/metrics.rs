@@ -1,10 +1,12 @@
 //! What `/metrics` serves. A shard counts in its own memory and adds that to atomics once a turn, so it takes no lock.
 //! Every label has a few fixed values, or one for each shard.
 
-use std::sync::LazyLock;
+use std::fmt::Write;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::Duration;
 
-use kaon_schema::{Report, STAGES, TaskState};
+use kaon_schema::{Durations, Report, STAGES, TaskState};
 use prometheus::core::Collector;
 use prometheus::local::LocalHistogram;
 use prometheus::{Counter, CounterVec, HistogramOpts, HistogramVec, Opts, TextEncoder};
@@ -18,7 +20,12 @@ const BUCKETS: [f64; 25] = [
 
 /// All of this process's metrics, in Prometheus's text format.
 pub fn render() -> String {
-    TextEncoder::new().encode_to_string(&prometheus::gather()).expect("a string takes any text")
+    let mut text =
+        TextEncoder::new().encode_to_string(&prometheus::gather()).expect("a string takes any text");
+    for histogram in MERGED.lock().unwrap_or_else(PoisonError::into_inner).iter() {
+        histogram.write(&mut text).expect("a string takes any text");
+    }
+    text
 }
 
 /// The host's load and memory, under the names that existing monitors know.
@@ -55,6 +62,46 @@ pub fn gauges(name: &str, help: &str, labels: &[&str]) -> IntGaugeVec {
 /// Makes a family of counters. Call it once for each name.
 pub fn counters(name: &str, help: &str, labels: &[&str]) -> IntCounterVec {
     registered(IntCounterVec::new(Opts::new(name, help), labels))
+}
+
+static MERGED: Mutex<Vec<&MergedHistogram>> = Mutex::new(Vec::new());
+
+/// A histogram of times that clients have counted. The `prometheus` crate's can take only one time at a time.
+pub struct MergedHistogram {
+    name: &'static str,
+    help: &'static str,
+    /// For each of the `BUCKETS`, and for what is above them.
+    counts: [AtomicU64; BUCKETS.len() + 1],
+    sum_us: AtomicU64,
+}
+
+impl MergedHistogram {
+    /// Call it once for each name.
+    pub fn register(name: &'static str, help: &'static str) -> &'static Self {
+        let histogram =
+            Box::leak(Box::new(Self { name, help, counts: Default::default(), sum_us: 0.into() }));
+        MERGED.lock().unwrap_or_else(PoisonError::into_inner).push(histogram);
+        histogram
+    }
+
+    /// Adds these times.
+    pub fn add(&self, times: &Durations) {
+        for (ns, count) in times.buckets() {
+            let bucket = BUCKETS.partition_point(|&bound| bound < ns as f64 / 1e9);
+            self.counts[bucket].fetch_add(count, Ordering::Relaxed);
+        }
+        self.sum_us.fetch_add(times.sum_ns / 1000, Ordering::Relaxed);
+    }
+
+    fn write(&self, out: &mut String) -> std::fmt::Result {
+        let (Self { name, help, .. }, mut count) = (self, 0u64);
+        writeln!(out, "# HELP {name} {help}\n# TYPE {name} histogram")?;
+        for (bound, more) in BUCKETS.iter().map(f64::to_string).chain(["+Inf".into()]).zip(&self.counts) {
+            count = count.saturating_add(more.load(Ordering::Relaxed));
+            writeln!(out, "{name}_bucket{{le=\"{bound}\"}} {count}")?;
+        }
+        writeln!(out, "{name}_sum {}\n{name}_count {count}", self.sum_us.load(Ordering::Relaxed) as f64 / 1e6)
+    }
 }
 
 /// One daemon's metrics of the tasks that end.

@@ -41,12 +41,6 @@ pub fn connect(options: &Options, what: &str) -> Result<RetryingConnection, Fail
             "no cluster is configured, and {what} needs a master to keep it"
         ))
         .hint("start `kaon master` and `kaon agent`, or name an access file with --access or KAON_ACCESS"),
-        Error::Unreachable { ref cause, .. } if cause.is_refusal() => {
-            Failure::cluster(error).hint(Error::HINT_FOR_REFUSAL)
-        }
-        Error::Unreachable { .. } => {
-            Failure::cluster(error).hint("start its master, or use `kaon run --local`")
-        }
         other => other.into(),
     })?;
     Ok(warn_when_disconnected(connection))

@@ -1,14 +1,40 @@
-//! `kaon agents`: lists a cluster's agents.
+//! `kaon agents`: lists a cluster's agents, and removes lost ones.
 
+use bpaf::Bpaf;
 use bytesize::ByteSize;
+use kaon_client::agents::Agents;
 use kaon_client::json::{self, agent_state, enforces};
 use kaon_client::{AgentInfo, Client, Error, Stream};
 
-use crate::cluster::connect::ClusterFlags;
+use crate::cluster::connect::{ClusterFlags, cluster_flags};
 use crate::failure::{Failure, status};
 use crate::output::sink::Sink;
 
-pub fn list(args: ClusterFlags, sink: &mut Sink) -> Result<u8, Failure> {
+#[derive(Bpaf)]
+pub enum AgentsCommand {
+    /// Forget a lost agent, and its drain
+    #[bpaf(command)]
+    Remove {
+        #[bpaf(external(cluster_flags))]
+        common: ClusterFlags,
+        /// The agent's name, as `kaon agents` lists it
+        #[bpaf(positional("NAME"))]
+        name: String,
+    },
+    List(#[bpaf(external(cluster_flags))] ClusterFlags),
+}
+
+pub fn run(command: AgentsCommand, sink: &mut Sink) -> Result<u8, Failure> {
+    match command {
+        AgentsCommand::List(common) => list(common, sink),
+        AgentsCommand::Remove { common, name } => {
+            Agents::from(common.connect("an agent")?).remove(&name)?;
+            Ok(status::SUCCESS)
+        }
+    }
+}
+
+fn list(args: ClusterFlags, sink: &mut Sink) -> Result<u8, Failure> {
     let options = args.options()?;
     if options.access_file().is_none() && !options.is_nested() {
         return Err(Error::NoCluster.into());

@@ -42,6 +42,12 @@ pub struct MasterArgs {
     /// The --mem for a task that sets none, if its user has a memory quota [default: reject the task]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), optional)]
     default_mem: Option<u64>,
+    /// The longest that a task or a call may run, unless its user's token has a --max-time [default: no limit]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    max_time: Option<Duration>,
+    /// Evict a task that has kept another user from their share for this long; it runs again [default: never]
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    preempt_after: Option<Duration>,
     /// The most storage that one user's sent files and images may take [default: 16GiB]
     #[bpaf(long, argument::<String>("SIZE"), parse(values::size), fallback(UserPolicy::default().upload_bytes))]
     max_uploads: u64,
@@ -91,6 +97,8 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
         keep_jobs,
         keep_output,
         default_mem,
+        max_time,
+        preempt_after,
         max_uploads,
         library_dir,
         mesos,
@@ -131,6 +139,8 @@ pub fn serve(given: MasterArgs) -> Result<u8, Failure> {
         keep_output_bytes: keep_output,
         policy: UserPolicy {
             default_mem_bytes: default_mem.unwrap_or(0),
+            max_time,
+            preempt_after,
             upload_bytes: max_uploads,
             anonymous_name: Some(kaon_mesos_master::ANONYMOUS_NAME),
         },

@@ -1,5 +1,7 @@
 //! `kaon token`: creates, updates, lists and revokes users' tokens.
 
+use std::time::Duration;
+
 use bpaf::Bpaf;
 use bytesize::ByteSize;
 use kaon_client::users::{Amount, Changes, Quota, Role, UserInfo, Users, parse_quota};
@@ -62,6 +64,13 @@ pub struct TokenSettings {
     /// The --mem for the user's tasks that set none, or none to unset it [default: the master's --default-mem, under a memory quota]
     #[bpaf(long, argument::<String>("SIZE"), parse(default_mem), optional)]
     default_mem: Option<u64>,
+    /// The longest that each of the user's tasks and calls may run, or none to unset it [default: the master's --max-time]
+    #[bpaf(long, argument::<String>("TIME"), parse(max_time), optional)]
+    max_time: Option<Duration>,
+}
+
+fn max_time(text: String) -> Result<Duration, &'static str> {
+    if text == "none" { Ok(Duration::ZERO) } else { values::duration(text) }
 }
 
 fn default_mem(text: String) -> Result<u64, &'static str> {
@@ -80,6 +89,7 @@ impl TokenSettings {
         changes.weight = self.weight;
         changes.quota = (!self.quota.is_empty()).then(|| self.quota.concat());
         changes.default_mem_bytes = self.default_mem;
+        changes.max_time = self.max_time;
         changes
     }
 }
@@ -139,6 +149,12 @@ pub fn run(command: TokenCommand, sink: &mut Sink) -> Result<u8, Failure> {
     sink.write(Stream::Stdout, text.as_bytes()).map(|()| status::SUCCESS)
 }
 
+/// `kaon whoami`.
+pub fn whoami(common: &ClusterFlags, sink: &mut Sink) -> Result<u8, Failure> {
+    let text = list(&[connect(common)?.caller()?], common.json);
+    sink.write(Stream::Stdout, text.as_bytes()).map(|()| status::SUCCESS)
+}
+
 fn with_access(user: &UserInfo, access: String, is_json: bool) -> String {
     if !is_json {
         return access;
@@ -164,10 +180,14 @@ fn list(users: &[UserInfo], is_json: bool) -> String {
                 0 => String::new(),
                 bytes => ByteSize(bytes).display().iec().to_string(),
             },
+            match user.max_time_us {
+                0 => String::new(),
+                us => values::format_duration(Duration::from_micros(us)),
+            },
         ]
     };
     crate::output::table::text(
-        &["NAME", "ROLE", "UNIX USER", "WEIGHT", "QUOTA", "DEFAULT MEM"],
+        &["NAME", "ROLE", "UNIX USER", "WEIGHT", "QUOTA", "DEFAULT MEM", "MAX TIME"],
         users.iter().map(row),
     )
 }

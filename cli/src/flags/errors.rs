@@ -92,7 +92,7 @@ fn misplaced_word(words: &[OsString]) -> Option<Failure> {
                 format!("for a graph, write: kaon submit --file {word}")
             }
             ("run", "--wait") => "drop it: `kaon run` always waits".into(),
-            ("run" | "submit", _) => super::foreign::kaons_way(word)?.into(),
+            ("run" | "submit", _) => super::foreign::kaons_way(word, verb)?.into(),
             _ => return None,
         };
         Some(Failure::usage(format!("`{word}` is not expected here")).hint(hint))

@@ -23,7 +23,8 @@ const WAYS: &[(&str, &str)] = &[
     ("--tee --shard --bin --group-by", "split the input into files first, and give each to a task with --lines and --send '{}'"),
     ("-r --no-run-if-empty", "drop it: empty lines are skipped, and no input means no task"),
     ("-E -e --eof", "cut the input first, as with: sed '/^END$/,$d'"),
-    ("-t -v --verbose -p --interactive --dryrun --shellquote", "--dry-run prints each command, and --tag marks each line of output"),
+    ("-t -v --verbose", "--dry-run prints each command, and --tag marks each line of output"),
+    ("-p --interactive --dryrun --shellquote", "--dry-run prints each command"),
     ("-o --open-tty --tty --tmux --tmuxpane --fg", "tasks have no terminal"),
     ("-q --quote", "drop it: each word of the command is one argument, unless you give --shell"),
     ("-u --ungroup --lb --linebuffer --line-buffered --latest-line --ll", "--line-buffer prints whole lines as they come"),
@@ -61,10 +62,20 @@ const WAYS: &[(&str, &str)] = &[
     ("--wrap", "write --shell, and the script as the command"),
 ];
 
-/// What to do in place of a flag, which may have its value attached.
-pub fn kaons_way(word: &str) -> Option<&'static str> {
+/// The flags in those hints that `kaon submit` doesn't have.
+const ONLY_FOR_RUN: [&str; 4] = ["--keep-order", "--tag", "--resume", "--joblog"];
+const WAY_FOR_SUBMIT: &str =
+    "`kaon logs` and `kaon results` print a submitted job's output, and `kaon retry` runs its failures again";
+
+/// What to do in place of a flag, which may have its value attached. `verb` is `run` or `submit`.
+pub fn kaons_way(word: &str, verb: &str) -> Option<&'static str> {
     let flag = if word.starts_with("--") { word.split('=').next() } else { word.get(..2) }?;
-    WAYS.iter().find(|(flags, _)| flags.split(' ').any(|known| known == flag)).map(|(_, way)| *way)
+    let &(_, way) = WAYS.iter().find(|(flags, _)| flags.split(' ').any(|known| known == flag))?;
+    Some(if verb == "submit" && ONLY_FOR_RUN.iter().any(|it| way.contains(it)) {
+        WAY_FOR_SUBMIT
+    } else {
+        way
+    })
 }
 
 /// What to do in place of a value that only parallel takes. `error` starts as in "-j can't be `0`".
@@ -75,7 +86,9 @@ pub fn way_for_value(error: &str) -> Option<&'static str> {
             "without -j, a task runs on each cpu; for more, give a number, or a share such as --cpus 0.5"
         }
         ("-n" | "--batch", "0") => "--count N runs a command N times, with no arguments",
-        ("--timeout", value) if value.ends_with('%') => "`kaon trace` and --trace show how long tasks take",
+        ("--timeout", value) if value.ends_with('%') => {
+            "`kaon trace` and `kaon run --trace` show how long tasks take"
+        }
         ("--block", value) if value.starts_with('-') => {
             "for a block on each cpu, divide the input's size by `nproc`"
         }

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-pub use kaon_client::values::{count, duration, parallelism, positive, ranges, size};
+pub use kaon_client::values::{count, duration, format_duration, parallelism, positive, ranges, size};
 use kaon_runtime::cores::MAX_SHARDS;
 
 pub fn shards(text: String) -> Result<usize, String> {

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use kaon_client::TaskResult;
 use kaon_client::trace::{SPANS, Timeline, Trace};
+use kaon_client::work::CallStats;
 
 use crate::failure::Failure;
 use crate::output::sink::escape_control;
@@ -82,6 +83,22 @@ fn text(trace: &Trace) -> String {
         "stages of {count} task{}\n{stages}\nthe slowest, apart from waiting\n{slowest}",
         if count == 1 { "" } else { "s" }
     )
+}
+
+/// The report for a pool.
+pub fn of_calls(calls: &CallStats, is_json: bool) -> String {
+    if is_json {
+        return format!("{}\n", kaon_client::json::call_trace(calls));
+    }
+    let stages =
+        [("exited", &calls.run, "running"), ("total", &calls.latency, "from being ready to its answer")];
+    let rows = stages.into_iter().map(|(stage, times, meaning)| {
+        let columns = [50.0, 90.0, 99.0, 100.0].map(|percent| time(times.percentile_ns(percent) / 1000));
+        [stage.into()].into_iter().chain(columns).chain([meaning.into()]).collect()
+    });
+    let (count, stages) =
+        (calls.run.count(), crate::output::table::text(&["UNTIL", "P50", "P90", "P99", "MAX", ""], rows));
+    format!("stages of {count} call{}\n{stages}", if count == 1 { "" } else { "s" })
 }
 
 fn time(us: u64) -> String {

@@ -28,6 +28,7 @@ from kaon._native import VERSION
 from kaon._service import Instance, Service, ServiceStatus
 from kaon._submitter import Submitter
 from kaon._tasks import Step, TaskFlags
+from kaon._work import Usage, User, Work
 
 __version__ = VERSION
 __all__ = [
@@ -60,5 +61,8 @@ __all__ = [
     "Submitter",
     "Task",
     "TaskFlags",
+    "Usage",
+    "User",
     "ValueLostError",
+    "Work",
 ]

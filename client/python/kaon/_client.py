@@ -9,12 +9,13 @@ from types import TracebackType
 from typing import TYPE_CHECKING, NamedTuple
 
 from kaon import _exit, _flags
-from kaon._job import Job, Status, Task
+from kaon._job import Job, Reason, Status, Task
 from kaon._keywords import ServiceFlags
 from kaon._native import Connection
 from kaon._service import Service, ServiceStatus, status_of
 from kaon._tasks import Step, TaskFlags, describe
-from kaon._values import Text, Word
+from kaon._values import Text, Time, Word
+from kaon._work import Usage, User, Work
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -105,9 +106,41 @@ class Client:
         """The job of an id, the newest of a name, or "last". "JOB/STEP" is a step of a graph."""
         return Job(self._connection, self._connection.status(str(job))["job"])
 
-    def jobs(self) -> list[Status]:
-        """Every job, oldest first."""
-        return [Status(**fields) for fields in self._connection.all()]
+    def jobs(
+        self,
+        *,
+        user: str | None = None,
+        state: Iterable[str] | str = (),
+        since: Time | None = None,
+        older_than: Time | None = None,
+        search: str = "",
+    ) -> list[Status]:
+        """Every job that matches, oldest first. The keywords are the flags of `kaon jobs`."""
+        states = [state] if isinstance(state, str) else list(state)
+        ages = [_flags.duration(since), _flags.duration(older_than)]
+        return [Status(**fields) for fields in self._connection.jobs(user, states, ages, search)]
+
+    def ps(self, *, user: str | None = None, kind: str | None = None, agent: str | None = None) -> list[Work]:
+        """All that holds resources or waits for them, by id. The keywords are the flags of `kaon ps`."""
+        return [Work(**fields) for fields in self._connection.ps(user, kind, agent)]
+
+    def explain(self, id: int) -> list[Reason]:
+        """What the work of any id of `ps` waits for. With no reason, nothing of it waits."""
+        return [Reason(*reason) for reason in self._connection.explain(id)]
+
+    def cancel(self, *ids: int, user: str | None = None) -> list[Work]:
+        """Cancels the work of these ids of `ps`, or all of a user's but their services, and returns it."""
+        if bool(ids) == (user is not None):
+            raise ValueError("give either ids or a user")
+        return [Work(**fields) for fields in self._connection.cancel_work(list(ids), user)]
+
+    def usage(self, *, by: str = "user", since: Time | None = None, user: str | None = None) -> list[Usage]:
+        """The cpu time that was leased, by "user", "agent" or "day". The keywords are those of `kaon usage`."""
+        return [Usage(*row) for row in self._connection.usage(by, _flags.duration(since), user)]
+
+    def whoami(self) -> User:
+        """The user whose token this client has."""
+        return User(**self._connection.whoami())
 
     def tasks(self) -> list[Task]:
         """The tasks that run, of every job."""
@@ -156,6 +189,10 @@ class Client:
     def undrain(self, agent: str) -> None:
         self._connection.undrain(agent)
 
+    def remove_agent(self, agent: str) -> None:
+        """Forgets a lost agent, and its drain."""
+        self._connection.remove_agent(agent)
+
     def close(self) -> None:
         """An embedded cluster ends, with its jobs and services."""
         _embedded.discard(self._connection)
@@ -178,7 +215,8 @@ class Client:
 
 @_exit.always_run
 def _warn_of_unfinished_jobs() -> None:
-    if unfinished := sum(job["ended"] is None for connection in _embedded for job in connection.all()):
+    states = ["waiting", "running"]
+    if unfinished := sum(len(connection.jobs(None, states, [None, None], "")) for connection in _embedded):
         hint = "to wait for them, use `with` or call wait()"
         print(f"kaon: unfinished jobs end with the embedded cluster: {unfinished}; {hint}", file=sys.stderr)
 

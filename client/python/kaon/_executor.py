@@ -44,6 +44,7 @@ class Executor(Submitter):
     Args:
         max_workers: The most executors at once. By default, the caller's fair share. An embedded
             cluster gets this many cpus.
+        name: What `kaon ps` calls the pool.
         access: The access file. By default `KAON_ACCESS`, else the default one, else an embedded cluster.
         local: Use an embedded cluster, whatever is configured.
         cpus, mem: What each executor needs, such as 0.5 and "2GiB".
@@ -66,6 +67,7 @@ class Executor(Submitter):
         self,
         max_workers: int | None = None,
         *,
+        name: str | None = None,
         access: Text | None = None,
         local: bool = False,
         cpus: float | str = 1,
@@ -123,6 +125,7 @@ class Executor(Submitter):
         setup = Setup(
             cluster=cluster,
             flags=flags,
+            name=name,
             max_workers=max_workers,
             cpus=cpus,
             timeout=_flags.worded_duration(timeout),

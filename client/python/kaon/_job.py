@@ -174,6 +174,10 @@ class Job:
         """Ends the running tasks, and starts no more."""
         self._connection.cancel(self.id)
 
+    def cancel_tasks(self, indexes: Iterable[int]) -> list[Task]:
+        """Ends these tasks, or keeps them from starting, and says where they stand. The rest go on."""
+        return [Task(*task) for task in self._connection.cancel_tasks(self.id, list(indexes))]
+
     def retry(
         self,
         *,

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -21,11 +22,18 @@ from kaon._pool import Pool
 from kaon._routes import Route
 
 
+def _script() -> str:
+    """What `kaon ps` shows as a pool's command. Every user sees it, so it has none of the arguments."""
+    words = [os.path.basename(sys.executable), *getattr(sys, "argv", [])[:1]]
+    return " ".join(words).encode(errors="replace").decode().strip()
+
+
 class Setup(NamedTuple):
     """What an Executor's keywords come to."""
 
     cluster: _flags.Cluster
     flags: _flags.Flags
+    name: str | None
     max_workers: int | None
     cpus: float | str
     timeout: str | None
@@ -50,7 +58,7 @@ class OwnRoute(Route):
     def __init__(self, setup: Setup) -> None:
         super().__init__(int.from_bytes(os.urandom(8), "little"))
         self._setup = setup
-        self.calls = Calls(setup.cluster, setup.flags)
+        self.calls = Calls(setup.cluster, setup.flags, setup.name, _script())
         self.pool = Pool(self.calls, setup.timeout)
         self.origin = self.pool.origin
         self._submitter = self.calls.submitter

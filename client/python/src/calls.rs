@@ -64,8 +64,16 @@ pub struct PythonPool {
 #[pymethods]
 impl PythonPool {
     #[new]
-    fn new(py: Python<'_>, cluster: ClusterKeywords, flags: JobKeywords) -> PyResult<Self> {
-        let job = flags.into_job()?;
+    fn new(
+        py: Python<'_>,
+        cluster: ClusterKeywords,
+        flags: JobKeywords,
+        name: Option<String>,
+        script: String,
+    ) -> PyResult<Self> {
+        let mut job = flags.into_job()?;
+        job.name = name;
+        job.shown_command = Some(script);
         interruptibly(py, move || {
             let inbox = Arc::<EventInbox>::default();
             let client = cluster.connect()?;

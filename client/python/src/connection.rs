@@ -6,9 +6,11 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
-use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
+use kaon_client::detached::{Changes, Files, Graph, JobFilter, JobRef, Jobs, Logs, Results, TaskStatus};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
+use kaon_client::users::Users;
+use kaon_client::work::{Work, WorkFilter, WorkInfo};
 use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Options, RetryingConnection, values};
 use pyo3::prelude::*;
 
@@ -196,8 +198,82 @@ impl Connection {
             .collect()
     }
 
-    fn all<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        self.with(py, Jobs::list)?.into_iter().map(|info| fields(py, info)).collect()
+    fn jobs<'py>(
+        &self,
+        py: Python<'py>,
+        user: Option<String>,
+        states: Vec<String>,
+        ages: [Option<String>; 2],
+        search: String,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (mut filter, [since, older_than]) = (JobFilter::default(), ages);
+        filter.user = user;
+        filter.states =
+            states.into_iter().map(|text| parse("state", text, |it| it.parse())).collect::<PyResult<_>>()?;
+        filter.since = duration("since", since)?;
+        filter.older_than = duration("older_than", older_than)?;
+        filter.search = search;
+        self.with(py, |jobs: &mut Jobs| jobs.list_matching(&filter))?
+            .into_iter()
+            .map(|info| fields(py, info))
+            .collect()
+    }
+
+    fn ps<'py>(
+        &self,
+        py: Python<'py>,
+        user: Option<String>,
+        kind: Option<String>,
+        agent: Option<String>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let mut filter = WorkFilter::default();
+        filter.user = user;
+        filter.kind = kind.map(|text| parse("kind", text, |it| it.parse())).transpose()?;
+        filter.agent = agent;
+        self.with(py, |work: &mut Work| work.list(&filter))?
+            .iter()
+            .map(|info| work_fields(py, info))
+            .collect()
+    }
+
+    fn cancel_work<'py>(
+        &self,
+        py: Python<'py>,
+        work_ids: Vec<u64>,
+        user: Option<String>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let canceled = self.with(py, |work: &mut Work| {
+            let canceled = match user {
+                Some(user) => work.cancel_user(&user)?,
+                None => work.cancel(&ids(work_ids))?,
+            };
+            work.wait_for_end(&canceled, Work::CANCEL_TIME).map(|_| canceled)
+        })?;
+        canceled.iter().map(|info| work_fields(py, info)).collect()
+    }
+
+    fn cancel_tasks(&self, py: Python<'_>, job: u64, indexes: Vec<u64>) -> PyResult<Vec<TaskRow>> {
+        Ok(self
+            .with(py, |jobs: &mut Jobs| jobs.cancel_tasks(JobId(job), &indexes))?
+            .into_iter()
+            .map(task_row)
+            .collect())
+    }
+
+    fn usage(
+        &self,
+        py: Python<'_>,
+        by: String,
+        since: Option<String>,
+        user: Option<String>,
+    ) -> PyResult<Vec<(String, f64)>> {
+        let (by, since) = (parse("by", by, |text| text.parse())?, duration("since", since)?);
+        let rows = self.with(py, |work: &mut Work| work.usage(by, since, user.as_deref()))?;
+        Ok(rows.into_iter().map(|row| (row.key, row.cpu_us as f64 / 1e6)).collect())
+    }
+
+    fn whoami<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &kaon_client::json::user(&self.with(py, Users::caller)?))
     }
 
     fn status<'py>(&self, py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyAny>> {
@@ -227,7 +303,7 @@ impl Connection {
     ) -> PyResult<()> {
         let mut changes = Changes::default();
         changes.mem_bytes = mem.map(|text| parse("mem", text, values::size)).transpose()?;
-        changes.timeout = timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
+        changes.timeout = duration("timeout", timeout)?;
         changes.max_failures = max_failures;
         changes.on = constraints(on)?;
         changes.files = match (send, as_sent) {
@@ -261,12 +337,7 @@ impl Connection {
             (Some(job), Some(indexes)) => jobs.tasks(job, &indexes),
             (job, _) => jobs.running(job),
         })?;
-        Ok(tasks
-            .into_iter()
-            .map(|it| {
-                (it.job.0, it.index, it.state.word(), it.attempts, it.agent.as_deref().map(String::from))
-            })
-            .collect())
+        Ok(tasks.into_iter().map(task_row).collect())
     }
 
     fn results(this: Py<Self>, job: u64, has_all: bool) -> ResultReader {
@@ -379,6 +450,10 @@ impl Connection {
         self.with(py, |agents: &mut Agents| agents.undrain(name))
     }
 
+    fn remove_agent(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |agents: &mut Agents| agents.remove(name))
+    }
+
     fn close(&self, py: Python<'_>) {
         py.detach(|| {
             let client = locked(&self.client).take();
@@ -399,6 +474,21 @@ fn ids(jobs: Vec<u64>) -> Vec<JobId> {
 
 fn time(seconds: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds.max(0.0)).ok()
+}
+
+fn duration(keyword: &str, text: Option<String>) -> PyResult<Option<Duration>> {
+    text.map(|text| parse(keyword, text, values::duration)).transpose()
+}
+
+fn task_row(task: TaskStatus) -> TaskRow {
+    (task.job.0, task.index, task.state.word(), task.attempts, task.agent.as_deref().map(String::from))
+}
+
+/// A row of `kaon ps --json`, with its time in seconds since 1970.
+fn work_fields<'py>(py: Python<'py>, info: &WorkInfo) -> PyResult<Bound<'py, PyAny>> {
+    let mut row = kaon_client::json::work(info);
+    row["since"] = (info.since_us as f64 / 1e6).into();
+    to_python(py, &row)
 }
 
 fn image(info: ImageInfo) -> ImageRow {

@@ -99,8 +99,11 @@ impl HeldClaim {
         self.dispatcher.depths()[1]
     }
 
-    pub(super) fn terms(&self, affinity: u32) -> OpenClaim {
-        OpenClaim { affinity, is_actor: self.kind != ClaimKind::Tasks, ..self.dispatcher.claim() }
+    pub(super) fn terms(&self, identity: &OpenClaim) -> OpenClaim {
+        with_identity(
+            OpenClaim { is_actor: self.kind != ClaimKind::Tasks, ..self.dispatcher.claim() },
+            identity,
+        )
     }
 
     /// Whether it asks a master for leases.
@@ -204,6 +207,16 @@ impl HeldClaim {
             AgentToHolder::Rings(_) => unreachable!("it comes as an event of its own"),
         }
         None
+    }
+}
+
+/// Adds what all of a holder's claims have in common.
+pub(super) fn with_identity(terms: OpenClaim, identity: &OpenClaim) -> OpenClaim {
+    OpenClaim {
+        affinity: identity.affinity,
+        name: identity.name.clone(),
+        command: identity.command.clone(),
+        ..terms
     }
 }
 

@@ -222,6 +222,7 @@ impl LocalLease {
             out.dispatcher.on_successes(
                 id,
                 answers.iter().map(|answer| (answer.index, answer.run_ns / 1000)),
+                now,
                 out.actions,
             );
             out.successes.extend(answers.drain(..).map(|answer| (self.agent, answer)));

@@ -12,6 +12,7 @@ mod agent_session;
 mod claim;
 mod local_leases;
 mod poller;
+mod progress;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -31,6 +32,7 @@ use self::agent_links::{AgentLinks, LinkEvent};
 use self::claim::ClaimKind;
 pub(crate) use self::claim::{ClaimKey, HeldClaim, HolderEvent};
 pub(crate) use self::poller::{ReadySockets, SocketPoller};
+use self::progress::ProgressReports;
 use crate::connection::{Connector, HeldBundle, MASTER_TIMEOUT};
 use crate::{Client, Denial, Error};
 
@@ -58,8 +60,9 @@ pub(crate) struct DirectHolder {
     /// The claims that the master has yet to answer, in order.
     opening: VecDeque<ClaimKey>,
     job: JobId,
-    /// Has all its leases on one agent go to one shard, to which it has one connection.
-    affinity: u32,
+    /// What all its claims have in common: its name, its command, and an affinity that has all its leases on one agent go
+    /// to one shard, to which it has one connection.
+    identity: OpenClaim,
     connector: Connector,
     /// For a later master.
     files: Weak<HeldBundle>,
@@ -73,6 +76,7 @@ pub(crate) struct DirectHolder {
     next_beat: Instant,
     pub events: VecDeque<HolderEvent>,
     pub traffic: Traffic,
+    pub progress: ProgressReports,
 }
 
 /// What its run or its pool asks.
@@ -84,7 +88,13 @@ impl DirectHolder {
         check_confinement(&connector, &submit)?;
         // It is never 0, which would leave the choice of an agent's shard to the master.
         let affinity = u32::from_le_bytes(kaon_runtime::tls::random()).max(1);
-        master.send(OpenClaim { affinity, ..OpenClaim::of(&submit.template, &submit.policy) });
+        let (name, command) = (submit.name.clone(), submit.command.clone());
+        let identity = OpenClaim { affinity, name, command, ..OpenClaim::default() };
+        let terms = OpenClaim {
+            timeout_us: submit.template.timeout_us,
+            ..OpenClaim::of(&submit.template, &submit.policy)
+        };
+        master.send(claim::with_identity(terms, &identity));
         let opened = loop {
             // Anything else is about a run that was dropped.
             if let Message::ClaimOpened(opened) = master.receive(None)? {
@@ -103,7 +113,7 @@ impl DirectHolder {
             next_key: ClaimKey(1),
             opening: VecDeque::new(),
             job,
-            affinity,
+            identity,
             connector,
             files,
             outage: None,
@@ -114,7 +124,9 @@ impl DirectHolder {
             next_beat: now + heartbeat,
             events: VecDeque::new(),
             traffic: Traffic::default(),
+            progress: ProgressReports::default(),
         };
+        holder.progress.on_master(opened.takes_progress);
         holder.take_from_master(master, now)?;
         Ok(holder)
     }
@@ -130,11 +142,12 @@ impl DirectHolder {
         check_confinement(&self.connector, &submit)?;
         let key = self.next_key;
         self.next_key.0 += 1;
+        let timeout_us = submit.template.timeout_us;
         let dispatcher = Dispatcher::new(self.job, submit, 0, now).expect("the job was checked");
         let claim =
             HeldClaim::new(key, dispatcher, if is_actor { ClaimKind::NewActor } else { ClaimKind::Tasks });
         if self.outage.is_none() {
-            master.send(claim.terms(self.affinity));
+            master.send(OpenClaim { timeout_us, ..claim.terms(&self.identity) });
             self.opening.push_back(key);
         }
         self.claims.push(claim);
@@ -156,6 +169,7 @@ impl DirectHolder {
 
     /// Gives back every lease. What runs in them goes on until this is dropped.
     pub fn close(&mut self, master: &mut Link) {
+        self.progress.send(&mut self.claims, master);
         for key in Vec::from_iter(self.claims.iter().map(|claim| claim.key)) {
             self.close_claim(key, master);
         }
@@ -343,6 +357,8 @@ impl DirectHolder {
         if self.next_beat <= now {
             self.next_beat = now + self.heartbeat;
             self.agents.drop_unreachable(self.heartbeat * limits::MISSED_HEARTBEATS);
+            // The claims that go take the times of their last calls along.
+            self.progress.send(&mut self.claims, master);
             self.claims
                 .retain(|it| it.key == FIRST_CLAIM || !it.is_closed || self.agents.has_lease_of(it.key));
             if self.outage.is_none() {
@@ -355,10 +371,15 @@ impl DirectHolder {
         for place in 0..self.claims.len() {
             if !self.claims[place].is_resting(now) {
                 self.step_claim(place, master, now);
+                self.progress.on_change(now);
             }
             due = self.claims[place].due.map_or(due, |it| it.min(due));
             is_paused |= self.claims[place].dispatcher.is_paused();
         }
+        if self.progress.is_due(now) {
+            self.progress.send(&mut self.claims, master);
+        }
+        due = self.progress.due.map_or(due, |it| it.min(due));
         if is_paused && self.next_paused_beat <= now {
             self.next_paused_beat = now + PAUSED_HEARTBEAT;
             self.agents.send_to_all(&Heartbeat {}.into());
@@ -451,6 +472,7 @@ impl DirectHolder {
         self.notify(format!("lost the master: {why}; work goes on where it has leases"));
         self.outage = Some((now, why));
         self.opening.clear();
+        self.progress.is_wanted = false;
         for claim in &mut self.claims {
             claim.id = None;
             claim.dispatcher.is_cut_off = true;
@@ -466,7 +488,7 @@ impl DirectHolder {
         self.next_beat = now;
         // An actor wants no lease, but lends the cpus of the one that it has.
         for claim in self.claims.iter().filter(|claim| !claim.is_stopped) {
-            master.send(claim.terms(self.affinity));
+            master.send(claim.terms(&self.identity));
             self.opening.push_back(claim.key);
         }
     }
@@ -496,6 +518,7 @@ impl DirectHolder {
                         self.end_claim(place, format!("the master refuses: {}", denied.message), master, now);
                     }
                 }
+                MasterToClient::JobEnd(end) => self.on_canceled(end.message, master, now),
                 MasterToClient::AgentLost(lost) => self.agents.drop_named(&lost.name, lost.has_left),
                 MasterToClient::Notice(notice) => self.notify(notice.message),
                 _ => {}
@@ -504,8 +527,19 @@ impl DirectHolder {
         Ok(())
     }
 
+    /// Somebody has canceled the run or the pool. A run's tasks end first, and a pool's executors go with it.
+    fn on_canceled(&mut self, why: String, master: &mut Link, now: Instant) {
+        let HeldClaim { dispatcher, actions, .. } = self.changed(0);
+        if dispatcher.claim().is_pool {
+            self.end_claim(0, why, master, now);
+        } else {
+            dispatcher.cancel_because(why, actions);
+        }
+    }
+
     fn on_claim_opened(&mut self, opened: &ClaimOpened, master: &mut Link, now: Instant) {
         let Some(key) = self.opening.pop_front() else { return };
+        self.progress.on_master(opened.takes_progress);
         self.heartbeat = heartbeat(opened);
         self.next_beat = self.next_beat.min(now + self.heartbeat);
         self.reconnect_deadline = Some(now + self.heartbeat * (limits::MISSED_HEARTBEATS + 1));

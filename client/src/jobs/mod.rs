@@ -5,6 +5,7 @@ mod logs;
 mod manifest;
 mod order;
 mod results;
+mod search;
 mod submit;
 mod task_data;
 
@@ -16,8 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
-    AskJob, Control, Denial, Explain, JobInfo, JobState, ListJobs, Reason, Reconcile, SentFiles, TaskStates,
-    Verb,
+    AskJob, Control, Denial, JobInfo, JobState, Reconcile, SentFiles, TaskStates, Verb,
 };
 use kaon_schema::{JobId, TaskState, limits};
 
@@ -26,6 +26,8 @@ pub(crate) use self::logs::STREAMS;
 pub use self::logs::{Log, Logs};
 use self::manifest::SentFilesManifest;
 pub use self::results::Results;
+pub use self::search::JobFilter;
+pub(crate) use self::search::explain;
 use self::submit::Submission;
 use self::task_data::TaskDataWriter;
 use crate::connection::{BlobUse, Bundle};
@@ -37,8 +39,9 @@ use crate::{BadJob, Client, Error, Job, OutputFiles, RetryingConnection};
 
 /// The longest that the master is asked to hold an answer back.
 const WATCH_TIME: Duration = Duration::from_secs(10);
-/// How many of the steps that wait are asked about.
-const STEPS_EXPLAINED: usize = 20;
+/// How long a cancel waits for tasks to end.
+const CANCEL_TIME: Duration = Duration::from_secs(5);
+const CANCEL_POLL_TIME: Duration = Duration::from_millis(20);
 /// How many files a message names.
 const FILES_NAMED: usize = 20;
 
@@ -175,50 +178,6 @@ impl Jobs {
         )
     }
 
-    /// Every job, oldest first.
-    pub fn list(&mut self) -> Result<Vec<JobInfo>, Error> {
-        self.steps(JobId(0))
-    }
-
-    /// A graph's steps, each after those that it depends on. Each is a job with an id of its own.
-    pub fn steps(&mut self, graph: JobId) -> Result<Vec<JobInfo>, Error> {
-        let mut all = Vec::<JobInfo>::new();
-        loop {
-            let list =
-                ask!(self, ListJobs { after: all.last().map_or(JobId(0), |info| info.job), graph }, JobList)?;
-            all.extend(list.jobs);
-            if list.last {
-                return Ok(all);
-            }
-        }
-    }
-
-    /// The newest `count` jobs whose ids are below `before`, newest first.
-    pub fn list_before(&mut self, before: Option<JobId>, count: usize) -> Result<Vec<JobInfo>, Error> {
-        let mut newest = || ask!(self, AskJob { is_anyones: true, ..AskJob::default() }, JobInfo);
-        let mut highest =
-            match before.map_or_else(|| newest().map(|it| it.job.0), |it| Ok(it.0.saturating_sub(1))) {
-                Err(Error::Denied { kind: Denial::NotFound, .. }) => 0,
-                other => other?,
-            };
-        // The master lists upward, and ids have gaps. So each look goes further back than the last.
-        let (mut found, mut span) = (Vec::new(), count as u64);
-        while highest > 0 && found.len() < count {
-            let (floor, mut window) = (highest.saturating_sub(span), Vec::new());
-            let mut after = floor;
-            while after < highest {
-                let list = ask!(self, ListJobs { after: JobId(after), graph: JobId(0) }, JobList)?;
-                after = list.jobs.last().filter(|_| !list.last).map_or(highest, |info| info.job.0);
-                window.extend(list.jobs.into_iter().filter(|info| info.job.0 <= highest));
-                window.drain(..window.len().saturating_sub(count - found.len()));
-            }
-            found.extend(window.into_iter().rev());
-            highest = floor;
-            span = span.saturating_mul(4);
-        }
-        Ok(found)
-    }
-
     /// Where a job stands.
     pub fn status(&mut self, job: impl Into<JobRef>) -> Result<JobInfo, Error> {
         let request = match job.into() {
@@ -258,7 +217,26 @@ impl Jobs {
     /// Durably cancels a job, and waits a few seconds for its tasks to end.
     pub fn cancel(&mut self, job: JobId) -> Result<JobInfo, Error> {
         ask!(self, Control { job, verb: Verb::Cancel, ..Control::default() }, JobInfo)?;
-        self.wait(job, Some(Duration::from_secs(5)))
+        self.wait(job, Some(CANCEL_TIME))
+    }
+
+    /// Cancels some of a job's tasks, and waits a few seconds for them to end. They get no retry, and count as failures.
+    /// Returns where they stand, in the same order.
+    pub fn cancel_tasks(&mut self, job: JobId, indexes: &[u64]) -> Result<Vec<TaskStatus>, Error> {
+        let (started, mut tasks) = (Instant::now(), self.tasks(job, indexes)?);
+        // The master passes over a task whose agent it awaits, and a later master knows only of those that have ended.
+        let mut unfinished = indexes.to_vec();
+        while !unfinished.is_empty() && started.elapsed() < CANCEL_TIME {
+            for part in unfinished.chunks(limits::WORK_AT_ONCE) {
+                let control =
+                    Control { job, verb: Verb::CancelTasks, indexes: part.to_vec(), ..Control::default() };
+                ask!(self, control, JobInfo)?;
+            }
+            self.connection.pause(CANCEL_POLL_TIME.max(started.elapsed() / 2))?;
+            tasks = self.tasks(job, indexes)?;
+            unfinished = tasks.iter().filter(|task| !task.state.is_final()).map(|task| task.index).collect();
+        }
+        Ok(tasks)
     }
 
     /// Runs again every task that did not succeed, of a job that has ended.
@@ -274,7 +252,17 @@ impl Jobs {
         let timeout_us = timeout.map(micros);
         ask!(
             self,
-            Control { job, verb: Verb::Retry, round, mem_bytes, timeout_us, max_failures, on, sent },
+            Control {
+                job,
+                verb: Verb::Retry,
+                round,
+                mem_bytes,
+                timeout_us,
+                max_failures,
+                on,
+                sent,
+                indexes: Vec::new()
+            },
             JobInfo
         )
     }
@@ -292,19 +280,6 @@ impl Jobs {
         let sentence =
             || format!("these are not here, so the tasks get them as they were sent: {}", names(&missing));
         Ok((!missing.is_empty()).then(sentence))
-    }
-
-    /// What a job waits for, and what would change that. With no reason, nothing of it waits.
-    pub fn explain(&mut self, job: JobId) -> Result<Vec<Reason>, Error> {
-        let mut reasons = ask!(self, Explain { job }, Explanation)?.reasons;
-        let waiting = self.steps(job)?.into_iter().filter(|step| step.count(TaskState::Waiting) > 0);
-        for step in waiting.take(STEPS_EXPLAINED) {
-            let of_step =
-                |it: Reason| Reason { message: format!("step {}: {}", step.name, it.message), ..it };
-            reasons
-                .extend(ask!(self, Explain { job: step.job }, Explanation)?.reasons.into_iter().map(of_step));
-        }
-        Ok(reasons)
     }
 
     /// Deletes a job that has ended, with its results and its output.

@@ -10,6 +10,7 @@ pub use self::result::{InputJson, from_base64, input, line, preview, text};
 use crate::detached::TaskStatus;
 use crate::services::{Instance, ServiceInfo};
 use crate::users::{Amount, UserInfo};
+use crate::work::{CallStats, UsageKey, UsageRow, WorkInfo, WorkKind};
 use crate::{AgentInfo, AgentState, Isolation, JobInfo, MilliCpus, Named, Reason, TaskState};
 
 /// Where a job stands.
@@ -95,17 +96,59 @@ pub fn user(user: &UserInfo) -> Value {
     if user.default_mem_bytes > 0 {
         object["default_mem_bytes"] = user.default_mem_bytes.into();
     }
+    if user.max_time_us > 0 {
+        object["max_time_us"] = user.max_time_us.into();
+    }
     object
 }
 
 /// What a job waits for.
 pub fn explanation(info: &JobInfo, reasons: &[Reason]) -> Value {
-    let reason =
-        |it: &Reason| json!({"waits_for": it.obstacle.word(), "message": it.message, "cure": it.cure});
     json!({
         "job": info.job.0, "state": info.state.word(), "waiting": info.count(TaskState::Waiting),
         "running": info.count(TaskState::Running), "reasons": Vec::from_iter(reasons.iter().map(reason)),
     })
+}
+
+/// A row of `kaon ps`.
+pub fn work(info: &WorkInfo) -> Value {
+    let mut object = json!({
+        "id": info.id.0, "kind": info.kind.word(), "user": info.user, "name": present(&info.name),
+        "cpus": cpus(info.milli_cpus), "running": info.running, "waiting": info.waiting, "mem_bytes": info.mem_bytes,
+        "command": info.command, "since": time(info.since_us), "canceled": info.is_canceled,
+    });
+    if info.kind == WorkKind::Pool {
+        object["calls"] = info.calls_ended.into();
+        object["median_latency_us"] = (info.calls_ended > 0).then_some(info.median_latency_us).into();
+    }
+    object
+}
+
+/// What a row of `kaon ps` waits for.
+pub fn work_explanation(info: &WorkInfo, reasons: &[Reason]) -> Value {
+    json!({
+        "id": info.id.0, "kind": info.kind.word(), "waiting": info.waiting, "running": info.running,
+        "reasons": Vec::from_iter(reasons.iter().map(reason)),
+    })
+}
+
+/// The times of a pool's calls, in the form of a job's [trace](crate::trace::Trace::to_json).
+pub fn call_trace(calls: &CallStats) -> Value {
+    let stages = [("exited", &calls.run), ("total", &calls.latency)].map(|(stage, times)| {
+        let [p50, p90, p99, max] = [50.0, 90.0, 99.0, 100.0].map(|it| times.percentile_ns(it) / 1000);
+        let mean = times.sum_ns / times.count().max(1) / 1000;
+        json!({"stage": stage, "p50_us": p50, "p90_us": p90, "p99_us": p99, "max_us": max, "mean_us": mean})
+    });
+    json!({"tasks": calls.run.count(), "stages": stages, "slowest": []})
+}
+
+/// A row of `kaon usage`.
+pub fn usage(by: UsageKey, row: &UsageRow) -> Value {
+    json!({by.word(): row.key, "cpu_seconds": (row.cpu_us / 1000) as f64 / 1000.0})
+}
+
+fn reason(reason: &Reason) -> Value {
+    json!({"waits_for": reason.obstacle.word(), "message": reason.message, "cure": reason.cure})
 }
 
 fn named(named: &Named) -> Map<String, Value> {

@@ -42,6 +42,11 @@ impl Rest {
         self.end.rest
     }
 
+    /// Who canceled the job, in a sentence, if that was not its own client.
+    pub fn canceled_by_another(&self) -> Option<&str> {
+        Some(&*self.end.message).filter(|message| self.end.rest == Outcome::Canceled && !message.is_empty())
+    }
+
     /// Drops the results that are left, and says how many they were.
     pub fn discard(&mut self) -> u64 {
         self.ranges.drain(..).map(|range| range.count).sum::<u64>() + self.by_ref().fold(0, |sum, _| sum + 1)

@@ -183,6 +183,25 @@ impl Backlog {
         });
     }
 
+    /// Takes out those of a detached job's tasks that have these indexes.
+    pub fn remove(&mut self, indexes: &FxHashSet<u64>) -> Vec<TrackedTask> {
+        let mut removed = Vec::new();
+        let mut remove_from = |tasks: &mut VecDeque<TrackedTask>| {
+            let (found, kept): (VecDeque<_>, _) =
+                tasks.drain(..).partition(|task| indexes.contains(&task.index));
+            *tasks = kept;
+            let count = found.len() as u64;
+            removed.extend(found);
+            count
+        };
+        self.fresh -= remove_from(&mut self.picked);
+        self.retry_groups.retain(|_, group| {
+            self.retry_count -= remove_from(&mut group.tasks);
+            !group.tasks.is_empty()
+        });
+        removed
+    }
+
     pub fn push_retry(&mut self, task: TrackedTask, now: Instant) {
         let placement = task.failures.as_ref().map(|failures| failures.placement.clone()).unwrap_or_default();
         let group = self

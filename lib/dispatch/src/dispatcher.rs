@@ -10,7 +10,7 @@ use kaon_schema::message::{
     self, Assign, Credit, Inputs, Kill, KillCall, Leased, OpenClaim, Output, Reports, Resumption, Returned,
     StreamCredit, StreamData, Submit, TakeBack, TaskRecord, Tasks, Window,
 };
-use kaon_schema::{AgentId, ClaimId, Constraint, JobId, LeaseId, Outcome, Resources, limits};
+use kaon_schema::{AgentId, ClaimId, Constraint, Durations, JobId, LeaseId, Outcome, Resources, limits};
 use rustc_hash::FxHashSet;
 
 use crate::backlog::TrackedTask;
@@ -32,6 +32,17 @@ const MOST_SLOTS: u32 = 1 << 16;
 /// The most tasks that one step sends, so that a very large job holds up no other for long.
 const TASKS_PER_STEP: u32 = 1 << 14;
 
+/// What a job holds, on one agent or on all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SlotUse {
+    /// With those that were recalled and still run a task.
+    pub slots: u64,
+    /// The tasks that have a slot.
+    pub running: u64,
+    /// The tasks that have none. On one agent, those that are queued there.
+    pub waiting: u64,
+}
+
 /// Fills one claim's leases with one job's tasks. When the job ends the leases linger, and the next job on
 /// the same terms can [take over](Self::take_over) without asking the allocator.
 pub struct Dispatcher {
@@ -48,6 +59,8 @@ pub struct Dispatcher {
     fails_everywhere: bool,
     /// While no allocator can be reached, idle slots are kept.
     pub is_cut_off: bool,
+    /// For a pool: how long each call took from being ready to its answer, since its driver last took this.
+    pub latencies: Durations,
 }
 
 impl Dispatcher {
@@ -66,6 +79,7 @@ impl Dispatcher {
             has_emptied_queues: false,
             fails_everywhere: false,
             is_cut_off: false,
+            latencies: Durations::default(),
         })
     }
 
@@ -91,6 +105,25 @@ impl Dispatcher {
         } else {
             [self.job.backlog.waiting() + self.job.to_come(), self.leases.tasks_out]
         }
+    }
+
+    /// What it holds on one agent, or on all.
+    pub fn slot_use(&self, agent: Option<AgentId>) -> SlotUse {
+        let Some(agent) = agent else {
+            let HeldLeases { slots, in_recalled_slots, running, .. } = self.leases;
+            return SlotUse {
+                slots: slots + in_recalled_slots,
+                running,
+                waiting: self.depths()[0] + self.queued(),
+            };
+        };
+        let mut sum = SlotUse::default();
+        for lease in self.leases.on(agent).into_iter().filter_map(|id| self.leases.get(id)) {
+            sum.slots += u64::from(lease.slots + lease.in_recalled_slots());
+            sum.running += u64::from(lease.out() - lease.queued());
+            sum.waiting += u64::from(lease.queued());
+        }
+        sum
     }
 
     /// Says how long a detached job had been there when this was made, and when it was last retried.
@@ -402,6 +435,33 @@ impl Dispatcher {
         self.end_running_tasks(out);
     }
 
+    /// The same on another's word. The job's client is told `why`.
+    pub fn cancel_because(&mut self, why: String, out: &mut Vec<DispatchAction>) {
+        out.push(DispatchAction::Tell(JobEvent::Canceled(why.clone())));
+        self.job.give_up(Outcome::Canceled, why);
+        self.end_running_tasks(out);
+    }
+
+    /// Ends those of a detached job's tasks that it has, and runs none of them again.
+    pub fn cancel_tasks(&mut self, indexes: &FxHashSet<u64>, out: &mut Vec<DispatchAction>) {
+        let waiting = self.job.backlog.remove(indexes);
+        self.job.withdrawn.extend(waiting);
+        for (id, lease) in self.leases.iter() {
+            let mut found =
+                Vec::from_iter(lease.tasks.keys().copied().filter(|index| indexes.contains(index)));
+            found.sort_unstable();
+            // A kill doesn't reach a task that is queued.
+            if !found.is_empty() && lease.queued() > 0 {
+                out.push(DispatchAction::Send(lease.agent, TakeBack { lease: id, count: u32::MAX }.into()));
+            }
+            for index in found {
+                self.job.canceled_tasks.insert(index);
+                let kill = Kill { lease: id, gently: true, index: Some(index) };
+                out.push(DispatchAction::Send(lease.agent, kill.into()));
+            }
+        }
+    }
+
     fn end_running_tasks(&self, out: &mut Vec<DispatchAction>) {
         let busy = self.leases.iter().filter(|(_, lease)| lease.out() > 0);
         out.extend(busy.map(|(id, lease)| {
@@ -500,7 +560,12 @@ impl Dispatcher {
                     _ => return false,
                 };
                 lease.running_past_recall = lease.running_past_recall.saturating_sub(1);
-                job.on_report(task, report, lease, now, out)
+                let ready_at = task.ready_at;
+                let is_final = job.on_report(task, report, lease, now, out);
+                if is_final && job.template.executor {
+                    self.latencies.record(now.saturating_duration_since(ready_at).as_nanos() as u64, 1);
+                }
+                is_final
             });
             lease.depth = job.depth(lease);
             if !results.is_empty() {
@@ -515,6 +580,7 @@ impl Dispatcher {
         &mut self,
         id: LeaseId,
         calls: impl Iterator<Item = (u64, u64)>,
+        now: Instant,
         out: &mut Vec<DispatchAction>,
     ) {
         let job = &mut self.job;
@@ -522,6 +588,7 @@ impl Dispatcher {
             let (mut count, mut total_us) = (0, 0u64);
             for (index, run_us) in calls {
                 if let Some(task) = lease.tasks.remove(&index) {
+                    self.latencies.record(now.saturating_duration_since(task.ready_at).as_nanos() as u64, 1);
                     job.resolve_failures(task, |_| true, out);
                     count += 1;
                     total_us = total_us.saturating_add(run_us);

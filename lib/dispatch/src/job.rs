@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::message::{Inputs, JobEnd, Submit};
 use kaon_schema::{AgentId, InvalidJob, JobId, Outcome, Policy, Report, Template, limits};
+use rustc_hash::FxHashSet;
 
 use crate::backlog::{AVOIDANCE_TIMEOUT, Backlog, FreeSlot, Placement, TrackedTask};
 use crate::health::{AgentFailure, AgentHealth};
@@ -96,6 +97,10 @@ pub(crate) struct JobProgress {
     pub limits: CallLimits,
     /// Of a job that outlasts its master: the tasks that have come back since the last review.
     requeued: Vec<(u64, History)>,
+    /// The tasks that were canceled while they were out. They don't run again.
+    pub canceled_tasks: FxHashSet<u64>,
+    /// Canceled tasks that are on no agent. They get their results at the next review.
+    pub withdrawn: Vec<TrackedTask>,
     ever_started: bool,
     has_reported_wait: bool,
     /// Streamed inputs that have no result yet, and their bytes.
@@ -140,6 +145,8 @@ impl JobProgress {
             expected: StoredTasks::default(),
             limits: CallLimits::default(),
             requeued: Vec::new(),
+            canceled_tasks: FxHashSet::default(),
+            withdrawn: Vec::new(),
             ever_started: false,
             has_reported_wait: false,
             inputs_held: 0,
@@ -201,6 +208,7 @@ impl JobProgress {
     pub fn is_exhausted(&self) -> bool {
         let StoredTasks { waiting, unaccounted, is_gated, .. } = self.expected;
         self.backlog.is_exhausted()
+            && self.withdrawn.is_empty()
             && unaccounted == 0
             && ((waiting == 0 && !is_gated) || self.rest.is_some())
     }
@@ -335,12 +343,14 @@ impl JobProgress {
         if !at_launch {
             self.ever_started = true;
             self.prefetch.observe(report.run_us);
-            if !report.succeeded() && self.rest.is_none() {
+            if !report.succeeded() && self.rest.is_none() && !self.canceled_tasks.contains(&task.index) {
                 self.health.streaks.on_failure(agent);
             }
         }
         if report.succeeded() {
             self.health.on_successes(agent, 1);
+        } else if self.canceled_tasks.contains(&task.index) {
+            // It gets no retry.
         } else if self.is_stdin_spent() && !at_launch {
             if self.rest.is_none() && task.history().retries_used < self.policy.retries {
                 out.push(DispatchAction::Tell(JobEvent::StdinNotReplayable));
@@ -438,6 +448,12 @@ impl JobProgress {
     pub fn review(&mut self, now: Instant, out: &mut Vec<DispatchAction>) -> Option<Instant> {
         self.next_start.take_if(|due| *due <= now);
         out.extend(self.requeued.drain(..).map(|(index, history)| DispatchAction::Requeued(index, history)));
+        while let Some(task) = self.withdrawn.pop() {
+            let mut report =
+                Report { attempt: task.attempt, outcome: Outcome::Canceled, ..Report::default() };
+            self.finish(task, &mut report, out);
+            out.push(DispatchAction::Tell(JobEvent::TaskCanceled(Box::new(report))));
+        }
         if let Some((outcome, message)) = self.rest.clone() {
             for task in self.backlog.clear() {
                 let mut report = Report {
@@ -504,6 +520,9 @@ impl JobProgress {
         if let Some(numbers) = &mut self.slot_numbers {
             numbers.release(task.index);
         }
+        if self.canceled_tasks.contains(&task.index) {
+            return self.withdrawn.push(task);
+        }
         if self.is_detached || (self.run_key != 0 && (task.attempt > 1 || self.policy.at_most_once)) {
             self.requeued.push((task.index, task.history()));
         }
@@ -561,6 +580,9 @@ impl JobProgress {
 
     fn finish(&mut self, task: TrackedTask, report: &mut Report, out: &mut Vec<DispatchAction>) {
         report.index = task.index;
+        if !self.canceled_tasks.is_empty() {
+            self.canceled_tasks.remove(&task.index);
+        }
         if let Some(numbers) = &mut self.slot_numbers {
             numbers.release(task.index);
         }

@@ -54,7 +54,7 @@ impl HeldLease {
     }
 
     /// A lease with no slot has returned its queue.
-    fn in_recalled_slots(&self) -> u32 {
+    pub fn in_recalled_slots(&self) -> u32 {
         if self.slots == 0 { self.out() } else { self.running_past_recall.min(self.beyond_slots()) }
     }
 

@@ -43,7 +43,7 @@ use kaon_schema::message::{HolderToAgent, JobEnd, MasterToClient, Notice, Result
 use kaon_schema::{AgentId, JobId, LeaseId, Report};
 
 pub use by_index::ByIndex;
-pub use dispatcher::Dispatcher;
+pub use dispatcher::{Dispatcher, SlotUse};
 pub use history::History;
 pub use job::{CallLimits, DispatchError, StoredTasks};
 pub use preferred::CallPreference;
@@ -87,6 +87,10 @@ pub enum JobEvent {
     WaitsForOtherAgent(AgentId, String),
     /// The task would run again, but has read more of its stdin than the client has kept.
     StdinNotReplayable,
+    /// The result of a task that was [canceled](Dispatcher::cancel_tasks) while it was on no agent.
+    TaskCanceled(Box<Report>),
+    /// Somebody other than its client has canceled the job. These are the words for that.
+    Canceled(String),
     /// The job is over.
     Ended(JobEnd),
 }
@@ -108,6 +112,8 @@ impl JobEvent {
             Self::StdinNotReplayable => notice(
                 "the task is not run again, because the stdin that it has read is gone; redirect it from a file".into(),
             ),
+            Self::TaskCanceled(report) => Results { job, agent: String::new(), reports: vec![*report] }.into(),
+            Self::Canceled(why) => notice(why),
             Self::Ended(end) => end.into(),
         }
     }

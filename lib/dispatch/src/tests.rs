@@ -143,8 +143,7 @@ impl World {
             }
             DispatchAction::Tell(JobEvent::AgentExcluded(agent, _)) => self.excluded.push(agent.0),
             DispatchAction::Tell(JobEvent::Ended(end)) => assert!(self.end.replace(end).is_none()),
-            DispatchAction::Send(..)
-            | DispatchAction::Tell(JobEvent::WaitsForOtherAgent(..) | JobEvent::StdinNotReplayable) => {}
+            DispatchAction::Send(..) | DispatchAction::Tell(_) => {}
         }
     }
 

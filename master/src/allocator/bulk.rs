@@ -124,6 +124,7 @@ fn change(tier: &mut TierState, claim: ClaimId, id: AgentId, more: Resources, le
     let old = tier.agents[&id].bulk.get(&claim).copied().unwrap_or_default();
     let less = old - (old - less);
     let new = old + more - less;
+    tier.meter(claim, id, less.milli_cpus, more.milli_cpus);
     let incarnation = tier.change_agent(id, |agent| {
         agent.held = agent.held + more - less;
         if new == Resources::NONE {

@@ -15,6 +15,8 @@
 //!
 //! A task may open claims of its own, and lend them its cpus while it waits: see [`parents`] and [`lending`].
 //!
+//! Long tasks and services keep no other user out for long: see [`long_waits`].
+//!
 //! A pass costs what has changed, and not what the cluster has: see [`fit_index`] and [`search_budget`]. Agents that
 //! join or leave change every share, so the claims are sorted again once for the pass.
 
@@ -24,6 +26,7 @@ mod explain;
 mod fit_index;
 mod grant;
 mod lending;
+mod long_waits;
 mod parents;
 mod quotas;
 mod reclaim;
@@ -37,16 +40,18 @@ mod thread;
 mod tests;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use kaon_dispatch::AllocatorRequest;
 use kaon_schema::message::{
-    AgentInfo, Class, FormerLease, Freed, Holding, Lend, Reason, Resize, ResizeBulk, Slack,
+    AgentInfo, Class, FormerLease, Freed, Holding, Lend, Reason, Recall, Resize, ResizeBulk, Slack,
 };
 use kaon_schema::{AgentId, ClaimId, LeaseId, Resources};
 use rustc_hash::FxHashMap;
 
 pub use self::bench::AllocatorBench;
 pub use self::bulk::{Bulk, LEAST_BULK};
+use self::long_waits::LongWaits;
 use self::parents::ParentLeases;
 pub(crate) use self::parents::{TaskClient, TaskClientEvent};
 use self::quotas::{allowance, fits_quota};
@@ -58,6 +63,7 @@ pub(crate) use self::thread::AllocatorMail;
 use crate::auth::{UserId, UserTable};
 use crate::mailbox::ParentState;
 use crate::mailbox::contention::{Contention, WaitingClaims};
+use crate::usage::UsageReading;
 
 /// How many claims or agents are compared for one choice, so that its cost doesn't grow with the cluster.
 const CANDIDATES: usize = 8;
@@ -68,6 +74,7 @@ pub(crate) struct Allocator {
     slack: FxHashMap<AgentId, Slack>,
     budget: SearchBudget,
     parents: ParentLeases,
+    long_waits: LongWaits,
     /// The claims that have been found unable to fit beside their ancestors.
     blocked: Vec<(ClaimId, Reason)>,
 }
@@ -81,8 +88,51 @@ impl Allocator {
             slack: FxHashMap::default(),
             budget: SearchBudget::default(),
             parents: ParentLeases::default(),
+            long_waits: LongWaits::default(),
             blocked: Vec::new(),
         }
+    }
+
+    pub fn set_preempt_after(&mut self, limit: Option<Duration>) {
+        self.long_waits.preempt_after = limit;
+    }
+
+    /// Sets the time of what follows, from the master's start.
+    pub fn set_time(&mut self, now: Duration) {
+        for tier in self.tiers() {
+            tier.now = now;
+        }
+    }
+
+    /// When it needs a pass even if no mail comes.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.long_waits.next_review
+    }
+
+    /// How many agents have had a lease since the last reading of usage.
+    pub fn metered_agents(&self) -> usize {
+        self.firm.agent_meter.entries().max(self.revocable.agent_meter.entries())
+    }
+
+    /// What has been leased since the last reading.
+    pub fn read_usage(&mut self) -> UsageReading {
+        let mut reading = UsageReading::default();
+        for tier in self.tiers() {
+            tier.user_meter.read(tier.now, &mut reading.users);
+            tier.agent_meter.read(tier.now, &mut reading.agents);
+        }
+        reading
+    }
+
+    /// What a claim's leases hold on one agent or on all, with the cpus that they have borrowed, and in how many slots.
+    pub fn held_by(&self, id: ClaimId, agent: Option<AgentId>) -> (Resources, u32) {
+        let tier = if self.revocable.claims.contains_key(&id) { &self.revocable } else { &self.firm };
+        let Some(claim) = tier.claims.get(&id) else { return Default::default() };
+        let Some(agent) = agent else { return (claim.terms.slot * claim.held + claim.bulk.sum, claim.held) };
+        let Some(agent) = tier.agents.get(&agent) else { return Default::default() };
+        let leases = agent.leases.iter().filter(|(_, of)| **of == id).map(|(lease, _)| &tier.leases[lease]);
+        let slots: u32 = leases.map(|lease| lease.slots + lease.recalled).sum();
+        (claim.terms.slot * slots + agent.bulk.get(&id).copied().unwrap_or_default(), slots)
     }
 
     pub fn on_users(&mut self, users: &Arc<UserTable>) {
@@ -201,6 +251,14 @@ impl Allocator {
         self.tier_of(claim).empty_claim(claim);
     }
 
+    /// Has the agents kill what runs in a claim's leases, and disconnect its client.
+    pub fn on_claim_revoked(&mut self, claim: ClaimId) {
+        let tier = self.tier_of(claim);
+        for lease in tier.claims.get(&claim).map(|it| it.leases.clone()).unwrap_or_default() {
+            tier.recall_with(lease, u32::MAX, Recall::Revoke);
+        }
+    }
+
     /// The claim of a lease, if that is on this agent.
     pub fn claim_of(&self, lease: LeaseId, agent: AgentId) -> Option<ClaimId> {
         let lease = self.firm.leases.get(&lease).or(self.revocable.leases.get(&lease));
@@ -234,13 +292,16 @@ impl Allocator {
     /// Runs one pass. Returns the orders for agents, at most one per lease.
     pub fn allocate(&mut self, has_mail: bool) -> Vec<(AgentId, Resize)> {
         self.budget.begin_pass(has_mail);
-        let mut orders = allocate(&mut self.firm, &self.budget, &mut self.blocked);
+        allocate(&mut self.firm, &self.budget, &mut self.blocked);
+        self.long_waits.step(&mut self.firm);
+        let mut orders = self.firm.take_orders();
         // With no revocable claim, the changes gather: at most one for each agent.
         if !self.revocable.claims.is_empty() || !self.revocable.families.is_empty() {
             for agent in std::mem::take(&mut self.firm.changed) {
                 self.measure_spare(agent);
             }
-            orders.extend(allocate(&mut self.revocable, &self.budget, &mut self.blocked));
+            allocate(&mut self.revocable, &self.budget, &mut self.blocked);
+            orders.extend(self.revocable.take_orders());
         }
         orders
     }
@@ -303,11 +364,7 @@ impl Allocator {
     }
 }
 
-fn allocate(
-    tier: &mut TierState,
-    budget: &SearchBudget,
-    blocked: &mut Vec<(ClaimId, Reason)>,
-) -> Vec<(AgentId, Resize)> {
+fn allocate(tier: &mut TierState, budget: &SearchBudget, blocked: &mut Vec<(ClaimId, Reason)>) {
     tier.shares.set_total(tier.total);
     for claim in tier.without_mem.clone() {
         tier.try_default_mem(claim);
@@ -324,5 +381,4 @@ fn allocate(
     grant::free_resources(tier);
     reclaim::fairness::rebalance(tier, budget);
     quotas::enforce(tier);
-    tier.take_orders()
 }

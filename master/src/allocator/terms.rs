@@ -25,6 +25,10 @@ pub(crate) struct ClaimTerms {
     /// Among its user's claims.
     pub priority: i32,
     pub is_preemptible: bool,
+    /// Whether a task that is evicted simply runs again, so that the master's `preempt_after` applies to it.
+    pub can_run_again: bool,
+    /// Whether its tasks need whole cores, and so can't run beyond what an agent offers.
+    pub is_exclusive: bool,
     /// Whether its leases are of any amount; see [`super::bulk`].
     pub is_bulk: bool,
     /// Whether its slot stays with it, whatever others are owed.
@@ -48,6 +52,8 @@ impl ClaimTerms {
             on: Vec::new(),
             priority: 0,
             is_preemptible: false,
+            can_run_again: false,
+            is_exclusive: false,
             is_bulk: false,
             is_actor: false,
             takes_no_cpus: false,
@@ -57,9 +63,27 @@ impl ClaimTerms {
 
     /// For a job's tasks, which a shard dispatches.
     pub fn of_job(user: UserId, holder: u32, claim: OpenClaim) -> Self {
-        let OpenClaim { slot, revocable, on, priority, preemptible: is_preemptible, .. } = claim;
+        let OpenClaim {
+            slot,
+            revocable,
+            on,
+            priority,
+            preemptible: is_preemptible,
+            exclusive: is_exclusive,
+            ..
+        } = claim;
+        // Killing an executor would count as a crash of its call.
+        let can_run_again = !claim.at_most_once && !claim.is_pool;
         let class = if revocable { Class::Revocable } else { Class::Batch };
-        Self { class, on, priority, is_preemptible, ..Self::new(user, holder, slot) }
+        Self {
+            class,
+            on,
+            priority,
+            is_preemptible,
+            can_run_again,
+            is_exclusive,
+            ..Self::new(user, holder, slot)
+        }
     }
 
     pub fn bulk(user: UserId, holder: u32, class: Class) -> Self {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
-use std::time::Instant;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
 
 use kaon_dispatch::AllocatorRequest;
 use kaon_runtime::{BusyPoll, ConnId, ShardSenders};
@@ -18,6 +18,8 @@ use crate::mailbox::contention::Contention;
 use crate::mailbox::member::{DrainState, JoinedAgent};
 use crate::mailbox::{MasterMail, ShardEvent};
 use crate::metrics::AllocatorMeter;
+use crate::usage::ReadingPurpose;
+use crate::work::WorkQuery;
 
 /// What shards tell the allocator.
 pub(crate) enum AllocatorMail {
@@ -36,7 +38,13 @@ pub(crate) enum AllocatorMail {
     Recovered,
     /// Whether the agent of this name is drained, whenever it is in the cluster.
     Drained(String, bool),
+    /// Every shard is to forget the lost agent of this name.
+    AgentForgotten(String),
     Users(Arc<UserTable>),
+    /// A query on its way from one shard to the next.
+    Work(Box<WorkQuery>),
+    /// The first shard wants what has been leased since it last heard.
+    ReadUsage(ReadingPurpose),
     /// A client of the first shard is told that its change is done, once every shard has what came of it.
     Confirm(ConnId),
     /// A client of the first shard asks what a claim waits for.
@@ -50,6 +58,7 @@ pub(crate) enum AllocatorMail {
     Installed(AgentId, Installed),
     ClaimEmptied(ClaimId),
     ClaimClosed(ClaimId),
+    ClaimRevoked(ClaimId),
     Request(ClaimId, AllocatorRequest),
     Bulk(ClaimId, AgentId, Bulk),
     TaskClient(TaskClient, TaskClientEvent),
@@ -59,6 +68,10 @@ pub(crate) enum AllocatorMail {
 
 /// The most batches that are handled before the allocator acts.
 const BATCHES_PER_PASS: usize = 256;
+
+/// How often usage goes to the store. It is that much longer for each so many agents, since each has an entry there.
+const USAGE_INTERVAL: Duration = Duration::from_secs(10);
+const AGENTS_PER_USAGE_INTERVAL: usize = 2000;
 
 enum PendingAnswer {
     Done(ConnId),
@@ -74,6 +87,10 @@ struct AgentRecovery {
 /// The allocator, between its mailbox and the shards'.
 pub struct AllocatorLoop {
     allocator: Allocator,
+    /// What the allocator's times count from.
+    started: Instant,
+    /// Present while there is usage that the first shard hasn't heard of.
+    usage_due: Option<Instant>,
     waiting: Contention,
     members: FxHashMap<AgentId, (Arc<JoinedAgent>, DrainState)>,
     drained: BTreeSet<String>,
@@ -91,20 +108,20 @@ pub struct AllocatorLoop {
 
 impl AllocatorLoop {
     pub(crate) fn new(
-        epoch: u32,
-        users: Arc<UserTable>,
+        mut allocator: Allocator,
+        started: Instant,
         drained: BTreeSet<String>,
         awaits_agents: bool,
         mailbox: Receiver<Vec<AllocatorMail>>,
         shards: ShardSenders<MasterMail>,
     ) -> Self {
-        let mut allocator = Allocator::new(epoch);
-        allocator.on_users(&users);
         allocator.set_recovering(awaits_agents);
         Self {
             stopping: BTreeSet::new(),
             recovery: awaits_agents.then(|| AgentRecovery { awaits_agents, unreported: BTreeSet::new() }),
             allocator,
+            started,
+            usage_due: None,
             answers: Vec::new(),
             waiting: Contention::default(),
             members: FxHashMap::default(),
@@ -118,11 +135,22 @@ impl AllocatorLoop {
     /// Runs until every shard has stopped.
     pub(crate) fn run(mut self, mut busy_poll: BusyPoll) {
         self.update_metrics();
-        while let Ok(first) = self.mailbox.recv() {
-            self.work(first);
+        loop {
+            let first = match self.next_deadline() {
+                Some(due) => self.mailbox.recv_timeout(due.saturating_duration_since(Instant::now())),
+                None => self.mailbox.recv().map_err(RecvTimeoutError::from),
+            };
+            match first {
+                Ok(first) => self.work(first, Instant::now()),
+                Err(RecvTimeoutError::Timeout) => {
+                    self.work(Vec::new(), Instant::now());
+                    continue;
+                }
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
             busy_poll.on_work(Instant::now());
             while busy_poll.is_polling() {
-                if self.poll() {
+                if self.poll(Instant::now()) {
                     busy_poll.on_work(Instant::now());
                 } else {
                     busy_poll.on_idle(Instant::now());
@@ -131,18 +159,46 @@ impl AllocatorLoop {
         }
     }
 
-    /// Acts on the mail that has come. Returns whether there was any.
-    pub fn poll(&mut self) -> bool {
-        let Ok(first) = self.mailbox.try_recv() else { return false };
-        self.work(first);
-        true
+    /// Acts on the mail that has come, and on what is due. Returns whether there was any mail.
+    pub fn poll(&mut self, now: Instant) -> bool {
+        let first = self.mailbox.try_recv().ok();
+        let has_mail = first.is_some();
+        if has_mail || self.next_deadline().is_some_and(|due| due <= now) {
+            self.work(first.unwrap_or_default(), now);
+        }
+        has_mail
     }
 
-    fn work(&mut self, first: Vec<AllocatorMail>) {
+    fn next_deadline(&self) -> Option<Instant> {
+        self.allocator.next_deadline().map(|due| self.started + due).into_iter().chain(self.usage_due).min()
+    }
+
+    fn work(&mut self, first: Vec<AllocatorMail>, now: Instant) {
+        self.allocator.set_time(now.saturating_duration_since(self.started));
+        if self.usage_due.take_if(|due| *due <= now).is_some() {
+            self.send_usage(ReadingPurpose::Store);
+        }
         self.pass(first);
         while self.allocator.is_cut_short() {
             self.pass(Vec::new());
         }
+        if let (None, agents @ 1..) = (self.usage_due, self.allocator.metered_agents()) {
+            self.usage_due = Some(now + USAGE_INTERVAL * (1 + agents / AGENTS_PER_USAGE_INTERVAL) as u32);
+        }
+    }
+
+    fn send_usage(&mut self, purpose: ReadingPurpose) {
+        self.shards.to(STORE_SHARD).push(ShardEvent::Usage(self.allocator.read_usage(), purpose).into());
+    }
+
+    /// Adds what only the allocator knows to a query, and passes it to the next shard.
+    fn pass_on(&mut self, mut query: Box<WorkQuery>) {
+        query.fill_in(&mut self.allocator);
+        let (shard, event) = match query.next_shard(self.shards.shards()) {
+            Some(shard) => (shard, ShardEvent::Work(query)),
+            None => (STORE_SHARD, ShardEvent::WorkGathered(query)),
+        };
+        self.shards.to(shard).push(event.into());
     }
 
     fn pass(&mut self, mut mail: Vec<AllocatorMail>) {
@@ -302,6 +358,12 @@ impl AllocatorLoop {
                     self.revoke_inherited_leases(agent);
                 }
             }
+            AllocatorMail::AgentForgotten(name) => {
+                shards.broadcast(|| ShardEvent::AgentForgotten(name.clone()).into())
+            }
+            AllocatorMail::Work(query) => self.pass_on(query),
+            AllocatorMail::ReadUsage(purpose) => self.send_usage(purpose),
+            AllocatorMail::ClaimRevoked(claim) => allocator.on_claim_revoked(claim),
             AllocatorMail::Confirm(conn) => self.answers.push(PendingAnswer::Done(conn)),
             AllocatorMail::Explain(conn, claim) => self.answers.push(PendingAnswer::Explanation(conn, claim)),
             AllocatorMail::ExplainWait(claim) => {

@@ -49,7 +49,7 @@ pub struct AgentTable {
 
 impl AgentTable {
     pub(crate) fn add(&mut self, member: Arc<JoinedAgent>) {
-        self.lost.retain(|(lost, _)| lost.info.name != member.info.name);
+        self.forget(&member.info.name);
         self.count(member.info.resources, 1);
         self.by_label.extend(label_keys(&member));
         let has_containers = member.info.isolation.is_some_and(|it| it.containers);
@@ -80,6 +80,11 @@ impl AgentTable {
             self.lost.pop_front();
         }
         self.lost.push_back((member, drain_state));
+    }
+
+    /// Stops listing the lost agent of this name.
+    pub(crate) fn forget(&mut self, name: &str) {
+        self.lost.retain(|(lost, _)| lost.info.name != name);
     }
 
     /// Whether the agent is drained or retiring, and so gets no new work.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use kaon_schema::message::{Denial, Denied, Drain, DrainRequest};
+use kaon_schema::message::{Denial, Denied, Drain};
 
 use super::agent_table::AgentTable;
 use crate::allocator::AllocatorMail;
@@ -24,11 +24,10 @@ pub(crate) struct Drains {
 impl Drains {
     pub fn serve(
         &mut self,
-        request: DrainRequest,
+        Drain { agent, lifts }: Drain,
         agents: &AgentTable,
         journal: &mut Journal,
     ) -> Result<Served, Denied> {
-        let DrainRequest::Drain(Drain { agent, lifts }) = request;
         journal.check_writable()?;
         if !self.names.contains(&agent) && !agents.knows(&agent) {
             let message = format!("no agent is named {agent:.200}; `kaon agents` lists them");
@@ -49,5 +48,25 @@ impl Drains {
         }
         journal.hold(Effect::Allocator(AllocatorMail::Drained(agent, !lifts)));
         Ok(Served::WhenStored(HeldAnswer::DoneOnAllShards))
+    }
+
+    /// Forgets a lost agent, with its drain. `is_awaited` says that the master has restarted, and still waits for it.
+    pub fn remove_agent(
+        &mut self,
+        name: String,
+        is_awaited: bool,
+        agents: &AgentTable,
+        journal: &mut Journal,
+    ) -> Result<Served, Denied> {
+        let conflict = |why| Err(Denied::new(Denial::Conflict, format!("agent {name} {why}")));
+        if agents.named(&name).is_some() {
+            return conflict("is connected, and only a lost agent can be removed\n  hint: stop it first");
+        }
+        if is_awaited {
+            return conflict("may still reconnect to this master\n  hint: try again once it is lost");
+        }
+        let served = self.serve(Drain { agent: name.clone(), lifts: true }, agents, journal)?;
+        journal.hold(Effect::Allocator(AllocatorMail::AgentForgotten(name)));
+        Ok(served)
     }
 }

@@ -18,9 +18,11 @@ use kaon_runtime::ConnId;
 use kaon_schema::JobId;
 use kaon_schema::message::{
     BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, UserRequest,
+    WorkRequest,
 };
 
 use crate::allocator;
+use crate::audit::AuditEntry;
 use crate::auth::{TOKEN_OUTDATED, User, UserTable};
 use crate::blobs::service::{BlobEvent, BlobMail};
 use crate::cluster::drains::Drains;
@@ -31,7 +33,9 @@ use crate::journal::{HeldAnswer, HeldOutput, Journal, cant_write};
 use crate::pending::{PendingRequests, Served};
 use crate::services::ServiceTable;
 use crate::store::{LoadedState, StoreOp, StoreReply, StoreRequest};
+use crate::usage::{ReadingPurpose, UsageReading, UsageTable};
 use crate::users::UserRegistry;
+use crate::work::WorkQuery;
 
 const MAY_BE_REPLACED: &str = "this master reaches neither etcd nor all of its standbys, so another may have taken over\n  \
                                hint: mend its network, or use a host that reaches the other masters";
@@ -48,6 +52,7 @@ pub(crate) enum ControlRequest {
     Blob(BlobRequest),
     User(UserRequest),
     Drain(DrainRequest),
+    Work(WorkRequest),
 }
 
 pub(crate) struct ControlPlane {
@@ -57,6 +62,7 @@ pub(crate) struct ControlPlane {
     pub services: ServiceTable,
     users: UserRegistry,
     drains: Drains,
+    usage: UsageTable,
     /// The clients that have sent a blob, and the standbys. The blob service must hear when they leave.
     uploaders: BTreeSet<ConnId>,
     is_stopping: bool,
@@ -83,6 +89,7 @@ impl ControlPlane {
             services: ServiceTable::load(loaded.services)?,
             users: UserRegistry { current: users.clone() },
             drains: Drains { names: loaded.drained },
+            usage: UsageTable::load(loaded.usage),
             uploaders: BTreeSet::new(),
             is_stopping: false,
             current_until: None,
@@ -107,13 +114,21 @@ impl ControlPlane {
         if self.is_stopping {
             return true;
         }
-        match self.serve(conn, user, request, dispatchers, shard) {
+        if !matches!(request, ControlRequest::Inputs(_)) {
+            self.pending.audit(conn, AuditEntry::of(&user.info.name, &request));
+        }
+        let served = self.serve(conn, user, request, dispatchers, shard);
+        self.answer(conn, served);
+        true
+    }
+
+    fn answer(&mut self, conn: ConnId, served: Result<Served, Denied>) {
+        match served {
             Ok(Served::Now(answer)) => self.pending.answer(conn, answer),
             Ok(Served::WhenStored(answer)) => self.journal.hold_answer(conn, answer),
             Ok(Served::Later) => {}
             Err(denied) => self.pending.answer(conn, denied),
         }
-        true
     }
 
     fn serve(
@@ -137,11 +152,35 @@ impl ControlPlane {
         match request {
             ControlRequest::Submit(submit) => self.jobs.on_submit(conn, user, submit, cx),
             ControlRequest::Inputs(inputs) => self.jobs.on_inputs(conn, inputs, cx),
+            ControlRequest::Job(JobRequest::Explain(ask)) if !self.jobs.has(ask.job) => {
+                Ok(self.gather_work(WorkQuery::explain(conn, user, ask.job), dispatchers, shard))
+            }
+            ControlRequest::Work(WorkRequest::AskWork(ask)) => {
+                Ok(self.gather_work(WorkQuery::list(conn, user, ask, &shard.agents), dispatchers, shard))
+            }
+            ControlRequest::Work(WorkRequest::CancelWork(cancel)) => {
+                Ok(self.gather_work(WorkQuery::cancel(conn, user, cancel)?, dispatchers, shard))
+            }
+            ControlRequest::Work(WorkRequest::AskUsage(ask)) if ask.after.is_empty() => {
+                shard
+                    .effects
+                    .tell_allocator(allocator::AllocatorMail::ReadUsage(ReadingPurpose::Answer(conn, ask)));
+                Ok(Served::Later)
+            }
+            ControlRequest::Work(WorkRequest::AskUsage(ask)) => {
+                self.usage.list(&ask, shard.now_us()).map(Served::now)
+            }
             ControlRequest::Job(request) => self.jobs.serve(conn, user, users, request, cx),
             ControlRequest::Service(request) => {
                 self.services.serve(conn, user, users, request, cx.journal, cx.shard)
             }
-            ControlRequest::Drain(request) => self.drains.serve(request, &cx.shard.agents, cx.journal),
+            ControlRequest::Drain(DrainRequest::Drain(drain)) => {
+                self.drains.serve(drain, &cx.shard.agents, cx.journal)
+            }
+            ControlRequest::Drain(DrainRequest::RemoveAgent(remove)) => {
+                let is_awaited = self.jobs.awaited_agents().any(|name| name == remove.name);
+                self.drains.remove_agent(remove.name, is_awaited, &cx.shard.agents, cx.journal)
+            }
             ControlRequest::User(request) => {
                 let (served, barred) = self.users.serve(user, request, cx.journal)?;
                 if let Some(name) = barred {
@@ -168,6 +207,54 @@ impl ControlPlane {
                 }));
                 Ok(Served::Later)
             }
+        }
+    }
+
+    /// Adds the jobs and the services to a query, and sends it on its way.
+    fn gather_work(&self, mut query: WorkQuery, dispatchers: &Dispatchers, shard: &mut ShardState) -> Served {
+        self.jobs.view(dispatchers, &self.journal, &shard.agents).add_work(&mut query);
+        self.services.add_work(&mut query, &self.users.current, &shard.agents);
+        shard.effects.tell_allocator(allocator::AllocatorMail::Work(Box::new(query)));
+        Served::Later
+    }
+
+    pub fn on_work_gathered(&mut self, query: WorkQuery, dispatchers: &mut Dispatchers) {
+        if !self.is_stopping {
+            let conn = query.conn;
+            let served = self.finish_query(query, dispatchers);
+            self.answer(conn, served);
+        }
+    }
+
+    fn finish_query(
+        &mut self,
+        mut query: WorkQuery,
+        dispatchers: &mut Dispatchers,
+    ) -> Result<Served, Denied> {
+        let jobs = query.jobs_to_cancel()?;
+        if jobs.is_empty() {
+            return query.into_answer().map(Served::Now);
+        }
+        self.journal.check_writable()?;
+        self.jobs.cancel(jobs, dispatchers);
+        query.into_answer().map(Served::when_stored)
+    }
+
+    pub fn on_usage(&mut self, reading: UsageReading, purpose: ReadingPurpose, now_us: u64) {
+        self.usage.record(reading, now_us, &mut self.journal);
+        match purpose {
+            ReadingPurpose::Store => {}
+            ReadingPurpose::Answer(conn, ask) => {
+                // While commits fail, an answer that isn't stored is better than none.
+                let can_store = self.journal.check_writable().is_ok();
+                let list = self.usage.list(&ask, now_us);
+                self.answer(
+                    conn,
+                    list.map(|it| if can_store { Served::when_stored(it) } else { Served::now(it) }),
+                );
+            }
+            // The store closes, once all that has been decided is in it.
+            ReadingPurpose::Stop => self.is_stopping = true,
         }
     }
 
@@ -222,11 +309,6 @@ impl ControlPlane {
         if had_failed != self.journal.failure().is_some() {
             self.jobs.loaders.wake_all();
         }
-    }
-
-    /// Closes the store, once all that has been decided is in it.
-    pub fn stop(&mut self) {
-        self.is_stopping = true;
     }
 
     /// Steps the dispatchers, the jobs and the services, and starts the next commit. Returns when it next needs a turn.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use kaon_runtime::{Sender, ShardSenders};
 use kaon_schema::{LeaseId, STORE_SHARD, limits};
 
-use crate::allocator::AllocatorLoop;
+use crate::allocator::{Allocator, AllocatorLoop};
 use crate::auth::{Tokens, UserPolicy, UserTable};
 use crate::blobs::service::BlobMail;
 use crate::cluster::membership::Membership;
@@ -80,7 +80,7 @@ impl Parts {
         let anonymous = settings.gateway.as_ref().and_then(|it| it.anonymous.as_ref());
         let users = UserTable::new(&settings.tokens, std::mem::take(&mut loaded.users))
             .with_anonymous(policy.anonymous_name, anonymous);
-        let users = Arc::new(users.with_default_mem(policy.default_mem_bytes));
+        let users = Arc::new(users.with_policy(&policy));
         let awaits_agents = !loaded.agent_sessions.is_empty();
         let MasterSettings { epoch, agent_timeout, keep_jobs, clock, .. } = *settings;
         let plane = ControlPlane::load(loaded, users.clone(), epoch, settings.heartbeat(), keep_jobs)
@@ -117,9 +117,12 @@ impl Parts {
             shards[STORE_SHARD as usize].gateway =
                 Some(gateway.factory.start(gateway, epoch, clock.1, mailbox));
         }
+        let mut allocator = Allocator::new(epoch);
+        allocator.on_users(&users);
+        allocator.set_preempt_after(policy.preempt_after);
         Ok(Self {
             shards,
-            allocator: AllocatorLoop::new(settings.epoch, users, drained, awaits_agents, requests, post),
+            allocator: AllocatorLoop::new(allocator, clock.0, drained, awaits_agents, requests, post),
             store_worker,
             orders,
             to_store_worker,

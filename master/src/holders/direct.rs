@@ -12,20 +12,24 @@ use std::time::{Duration, Instant};
 use kaon_dispatch::AllocatorRequest;
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    AgentLost, ClaimOpened, CloseClaim, Demand, DirectRequest, Granted, Installed, Obstacle, OpenClaim,
-    Reason, Release, Supply,
+    AgentLost, CallStats, ClaimOpened, CloseClaim, Demand, DirectRequest, Granted, Installed, JobEnd,
+    Obstacle, OpenClaim, Progress, Reason, Release, Supply, WorkInfo, WorkKind,
 };
-use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Resources, limits};
+use kaon_schema::{AgentId, ClaimId, Constraint, InvalidJob, JobId, LeaseId, Outcome, Resources, limits};
 
 use super::deposal::DeposalDelay;
 use super::dispatchers::{CLAIMS_PER_CLIENT, RunRefusal};
 use super::wait_notice::WaitNotice;
 use super::{Caller, ClusterEvent, LeaseHolder, ShardState};
 use crate::allocator::{AllocatorMail, ClaimTerms, TaskClient, TaskClientEvent};
+use crate::metrics::CallsMeter;
+use crate::work::{self, WorkQuery, WorkRow};
 
 /// How long new slots are safe from recall. It is time to dial the agent, start an executor and use it.
 const RECALL_DELAY: Duration = Duration::from_millis(200);
 const MAX_AVOIDED_AGENTS: usize = 1024;
+/// How long a client whose work was canceled has to end it, before its agents do.
+const CANCEL_TIME: Duration = Duration::from_secs(5);
 
 struct DirectClaim {
     job: JobId,
@@ -56,11 +60,53 @@ impl DirectClaim {
 struct DirectClient {
     claims: BTreeMap<ClaimId, DirectClaim>,
     missed_heartbeats: u32,
+    /// What listings show of its run or its pool, apart from what the allocator knows. Its first claim begins that.
+    listing: WorkInfo,
+    calls: CallStats,
+}
+
+/// A run or a pool that was canceled.
+struct CanceledWork {
+    /// When whatever is left of it is ended by force.
+    deadline: Instant,
+    conn: ConnId,
+    id: JobId,
+    claims: Vec<ClaimId>,
+    why: String,
 }
 
 impl DirectClient {
     fn is_hung(&self) -> bool {
         self.missed_heartbeats > limits::MISSED_HEARTBEATS
+    }
+
+    fn row(&self, query: &WorkQuery, shard: &ShardState) -> WorkRow {
+        let mut row = WorkRow::from(self.listing.clone());
+        row.held_claims.extend(self.claims.keys());
+        row.info.calls_ended = self.calls.run.count();
+        row.info.median_latency_us = self.calls.latency.percentile_ns(50.0) / 1000;
+        if query.agent().is_some() {
+            row.info.waiting = 0;
+            row.info.milli_cpus.0 = 0;
+        }
+        if !query.wants_details() {
+            return row;
+        }
+        row.info.calls = (row.info.kind == WorkKind::Pool).then(|| self.calls.clone());
+        if self.is_hung() {
+            let message = "its client has stopped sending heartbeats";
+            row.reason =
+                Some(Reason::new(Obstacle::Limit, message, "it goes on when its process runs again"));
+        } else if row.info.waiting > 0 {
+            row.reason = self.claims.values().find_map(|it| shard.agents.why_unfit("task", it.slot, &it.on));
+            if row.reason.is_none() {
+                row.waiting_claims.extend(self.claims.keys());
+                let message = "it has all the slots that it asks for";
+                let hint = "the rest wait for its own limit on workers, or for the results that they take";
+                row.reason = Some(Reason::new(Obstacle::Limit, message, hint));
+            }
+        }
+        row
     }
 }
 
@@ -78,6 +124,10 @@ pub(crate) struct DirectClaims {
     /// The clients whose claims have yet to be closed.
     departures: DeposalDelay<ConnId>,
     next_heartbeat_check: Option<Instant>,
+    /// Soonest first.
+    canceled: VecDeque<CanceledWork>,
+    /// The clients that have not ended their canceled work in time, and the words for them.
+    pub to_close: Vec<(ConnId, String)>,
     pub supply_changed: bool,
     /// An embedded cluster has few cpus and one user, so its actors take none from other work.
     pub is_embedded: bool,
@@ -85,6 +135,8 @@ pub(crate) struct DirectClaims {
 
 impl DirectClaims {
     pub fn new(heartbeat: Duration) -> Self {
+        // Its metrics are served from the start.
+        CallsMeter::get();
         Self { heartbeat, ..Self::default() }
     }
 
@@ -105,8 +157,8 @@ impl DirectClaims {
                 other => other?,
             },
             DirectRequest::Demand(Demand { claim: id, slots, avoid }) => {
-                if let Some(claim) = self.clients.get_mut(&conn).and_then(|client| client.claims.get_mut(&id))
-                {
+                let client = self.clients.get_mut(&conn).filter(|client| !client.listing.is_canceled);
+                if let Some(claim) = client.and_then(|client| client.claims.get_mut(&id)) {
                     let avoid = avoid.into_iter().take(MAX_AVOIDED_AGENTS).map(AgentId).collect();
                     let slots = if claim.is_actor { slots.min(1) } else { slots };
                     claim.demand = AllocatorRequest::Demand { slots, avoid };
@@ -133,6 +185,7 @@ impl DirectClaims {
                     .effects
                     .tell_allocator(AllocatorMail::TaskClient(client, TaskClientEvent::Lends(lend.slots)));
             }
+            DirectRequest::Progress(progress) => self.on_progress(conn, &progress),
             DirectRequest::Lend(_) | DirectRequest::Heartbeat(_) => {}
         }
         Ok(())
@@ -207,12 +260,19 @@ impl DirectClaims {
         kaon_schema::check_constraints(&open.on).map_err(|invalid| RunRefusal::Invalid(invalid.into()))?;
         parent.map_or(Ok(()), |parent| parent.check_claim(&open))?;
         user.check_quota(open.slot).map_err(RunRefusal::Quota)?;
-        let claims = &mut self.clients.entry(conn).or_default().claims;
+        user.check_timeout(open.timeout_us).map_err(RunRefusal::Quota)?;
+        let DirectClient { claims, listing, calls, .. } = self.clients.entry(conn).or_default();
         if claims.len() >= CLAIMS_PER_CLIENT {
             return Err(RunRefusal::TooManyClaims);
         }
         let id = shard.ids.new_claim_id();
         let job = shard.ids.new_job_id();
+        if claims.is_empty() {
+            let kind = if open.is_pool { WorkKind::Pool } else { WorkKind::Run };
+            let texts = [&mut open.name, &mut open.command].map(std::mem::take);
+            *listing = work::describe(job, kind, user, texts, shard.now_us());
+            *calls = CallStats::default();
+        }
         let is_actor = open.is_actor && !open.revocable;
         let affinity = match open.affinity {
             // Connection ids are not evenly spread in their low bits.
@@ -243,7 +303,7 @@ impl DirectClaims {
         };
         shard.effects.tell_allocator(AllocatorMail::ClaimOpened(id, terms));
         let heartbeat_us = self.heartbeat.as_micros() as u64;
-        shard.effects.tell_client(conn, ClaimOpened { claim: id, heartbeat_us, job });
+        shard.effects.tell_client(conn, ClaimOpened { claim: id, heartbeat_us, job, takes_progress: true });
         Ok(())
     }
 
@@ -305,6 +365,64 @@ impl DirectClaims {
     }
 }
 
+/// Listings.
+impl DirectClaims {
+    /// Adds the runs and pools that a query wants, and cancels those that it cancels.
+    pub fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
+        let wanted = self.clients.iter().filter(|(_, DirectClient { claims, listing, .. })| {
+            !claims.is_empty() && query.wants(listing.id, listing.kind, &listing.user)
+        });
+        let mut wanted = Vec::from_iter(wanted.map(|(&conn, client)| (client.listing.id, conn)));
+        // Only the allocator knows which of them are on an agent.
+        if query.agent().is_none() {
+            wanted = query.first_of(wanted);
+        }
+        for (_, conn) in wanted {
+            if let Some(why) = query.cancels(&self.clients[&conn].listing) {
+                self.cancel(conn, why, shard);
+            }
+            query.add(self.clients[&conn].row(query, shard));
+        }
+    }
+
+    fn on_progress(&mut self, conn: ConnId, progress: &Progress) {
+        let Some(DirectClient { listing, calls, .. }) = self.clients.get_mut(&conn) else { return };
+        CallsMeter::get().add(&progress.calls);
+        calls.merge(&progress.calls);
+        listing.running = progress.running;
+        listing.waiting = progress.waiting;
+        listing.milli_cpus = progress.former_milli_cpus;
+    }
+
+    /// Tells the client to end its work, and grants it nothing more.
+    fn cancel(&mut self, conn: ConnId, why: String, shard: &mut ShardState) {
+        let Some(DirectClient { claims, listing, .. }) = self.clients.get_mut(&conn) else { return };
+        listing.is_canceled = true;
+        for (&id, claim) in claims.iter_mut() {
+            claim.demand = AllocatorRequest::Demand { slots: 0, avoid: Vec::new() };
+            shard.ask_allocator(id, claim.demand.clone());
+        }
+        let end = JobEnd { job: listing.id, issued: 0, rest: Outcome::Canceled, message: why.clone() };
+        shard.effects.tell_client(conn, end);
+        let (deadline, claims) = (shard.now + CANCEL_TIME, claims.keys().copied().collect());
+        self.canceled.push_back(CanceledWork { deadline, conn, id: listing.id, claims, why });
+    }
+
+    /// Ends what is left of canceled work by force, as its client may be stopped. Returns when the next is due.
+    fn enforce_cancels(&mut self, shard: &mut ShardState) -> Option<Instant> {
+        while self.canceled.front()?.deadline <= shard.now {
+            let CanceledWork { conn, id, claims, why, .. } = self.canceled.pop_front()?;
+            for claim in claims {
+                shard.effects.tell_allocator(AllocatorMail::ClaimRevoked(claim));
+            }
+            if self.clients.get(&conn).is_some_and(|it| it.listing.id == id && !it.claims.is_empty()) {
+                self.to_close.push((conn, why));
+            }
+        }
+        self.canceled.front().map(|it| it.deadline)
+    }
+}
+
 impl LeaseHolder for DirectClaims {
     fn on_event(&mut self, event: ClusterEvent<'_>, shard: &mut ShardState) {
         self.supply_changed |= event.changes_supply();
@@ -341,9 +459,17 @@ impl LeaseHolder for DirectClaims {
         }
         let (departure_due, lost_due) = (self.departures.next_due(), self.lost_agents.next_due());
         let recall_due = self.recall_delays.front().map(|&(due, ..)| due);
-        [recall_due, lost_due, departure_due, self.next_heartbeat_check, self.explain_long_waits(shard)]
-            .into_iter()
-            .flatten()
-            .min()
+        let cancel_due = self.enforce_cancels(shard);
+        [
+            recall_due,
+            lost_due,
+            departure_due,
+            cancel_due,
+            self.next_heartbeat_check,
+            self.explain_long_waits(shard),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }

@@ -15,7 +15,7 @@ use kaon_dispatch::{DispatchAction, DispatchError, Dispatcher, SurvivingLease};
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
     Accepted, AgentToHolder, Checkpoint, Credential, Denial, Denied, JobOutput, Kill, LessConfined, Obstacle,
-    OpenClaim, Reason, Resumption, RunRequest, Submit, SurvivingTasks, TaskRecord, Unfit,
+    OpenClaim, Reason, Resumption, RunRequest, Submit, SurvivingTasks, TaskRecord, Unfit, WorkInfo, WorkKind,
 };
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Report, Resources, STORE_SHARD};
 
@@ -31,6 +31,7 @@ use crate::cluster::agent_index::AgentIndex;
 use crate::cluster::agent_table::AgentTable;
 use crate::effects::{Effect, Effects};
 use crate::metrics::JobsMeter;
+use crate::work::{self, WorkQuery, WorkRow};
 
 /// The most jobs that one connection may have running.
 const JOBS_PER_CLIENT: usize = 1024;
@@ -78,6 +79,8 @@ struct JobClaim {
     parent: Option<LeaseId>,
     /// `None` once the job has ended or its client has left, and for a detached job.
     client: Option<ConnId>,
+    /// What listings show of its last attached job, apart from what the dispatcher knows.
+    listing: Option<Box<WorkInfo>>,
     /// Its job, if that is detached.
     detached: Option<JobId>,
     /// For an attached job that a later master can resume, while it has a client.
@@ -180,10 +183,8 @@ impl Dispatchers {
                 self.with_job(client, credit.job, |dispatcher, _| dispatcher.on_credit(&credit));
             }
             RunRequest::Cancel(cancel) => {
-                self.with_job(client, cancel.job, Dispatcher::cancel);
-                let claim = self.running.get(&(client, cancel.job)).and_then(|id| self.claims.get_mut(id));
-                if let Some(JobClaim { checkpoints: Some(checkpoints), dispatcher, .. }) = claim {
-                    checkpoints.stop_holding(dispatcher, shard);
+                if let Some(&id) = self.running.get(&(client, cancel.job)) {
+                    self.cancel(id, None, shard);
                 }
             }
             RunRequest::Checkpoint(checkpoint) => self.on_checkpoint(client, checkpoint, shard)?,
@@ -207,6 +208,7 @@ impl Dispatchers {
         check_image(&submit.template).map_err(DispatchError::from)?;
         let Caller { user, parent } = caller;
         user.check_quota(submit.policy.needs).map_err(RunRefusal::Quota)?;
+        user.check_timeout(submit.template.timeout_us).map_err(RunRefusal::Quota)?;
         submit.policy.needs = user.with_default_mem(submit.policy.needs);
         if let Some(parent) = parent {
             parent.check_claim(&OpenClaim::of(&submit.template, &submit.policy))?;
@@ -224,11 +226,19 @@ impl Dispatchers {
         while job == JobId(0) || self.running.contains_key(&(client, job)) {
             job = shard.ids.new_job_id();
         }
+        // So that id can't name it in listings.
+        let listed_id = if resumption.is_some() { shard.ids.new_job_id() } else { job };
+        if submit.command.is_empty() {
+            submit.command = submit.template.shown();
+        }
+        let texts = [&mut submit.name, &mut submit.command].map(std::mem::take);
+        let listing = work::describe(listed_id, WorkKind::Run, user, texts, shard.now_us());
         let fits = shard.agents.fitting(submit.policy.needs, &submit.template.on) > 0;
         let id = self.take_over_or_open(job, user.id, parent, submit, shard)?;
-        tracing::debug!(job = job.0, claim = id.0, "a run begins");
+        tracing::debug!(job = job.0, claim = id.0, user = user.info.name, "a run begins");
         if let Some(claim) = self.claims.get_mut(&id) {
             claim.client = Some(client);
+            claim.listing = Some(Box::new(listing));
             claim.checkpoints = checkpoints;
             claim.resuming =
                 resumption.map(|resumption| Box::new(ResumingRun { resumption, tasks: Vec::new() }));
@@ -239,6 +249,23 @@ impl Dispatchers {
         self.changed.insert(id);
         shard.effects.tell_client(client, Accepted { job });
         Ok(())
+    }
+
+    /// `why` is for the client, if it has not asked for this itself.
+    fn cancel(&mut self, id: ClaimId, why: Option<String>, shard: &mut ShardState) {
+        self.with_claim(id, |dispatcher, out| match why {
+            Some(why) => dispatcher.cancel_because(why, out),
+            None => dispatcher.cancel(out),
+        });
+        let Some(JobClaim { checkpoints, dispatcher, listing, .. }) = self.claims.get_mut(&id) else {
+            return;
+        };
+        if let Some(listing) = listing {
+            listing.is_canceled = true;
+        }
+        if let Some(checkpoints) = checkpoints {
+            checkpoints.stop_holding(dispatcher, shard);
+        }
     }
 
     /// Starts a dispatcher whose actions go to `detached_actions`.
@@ -286,6 +313,7 @@ impl Dispatchers {
             user,
             parent: parent_lease,
             client: None,
+            listing: None,
             detached: None,
             checkpoints: None,
             resuming: None,
@@ -510,6 +538,49 @@ impl Dispatchers {
     fn jobs_of(&self, client: ConnId) -> impl Iterator<Item = (JobId, ClaimId)> {
         self.running.range((client, JobId(0))..=(client, JobId(u64::MAX))).map(|(&(_, job), &id)| (job, id))
     }
+}
+
+/// Listings.
+impl Dispatchers {
+    /// Adds the attached jobs that a query wants, and cancels those that it cancels.
+    pub fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
+        let claims = match query.agent() {
+            Some(agent) => Vec::from_iter(self.by_agent.of(agent)),
+            None => Vec::from_iter(self.running.values().copied()),
+        };
+        let wanted = claims.into_iter().filter_map(|id| {
+            let listing = self.claims.get(&id).filter(|claim| claim.client.is_some())?.listing.as_ref()?;
+            query.wants(listing.id, WorkKind::Run, &listing.user).then_some((listing.id, id))
+        });
+        let wanted = Vec::from_iter(wanted);
+        for (_, id) in query.first_of(wanted) {
+            if let Some(why) = self.claims[&id].listing.as_ref().and_then(|listing| query.cancels(listing)) {
+                self.cancel(id, Some(why), shard);
+            }
+            let JobClaim { listing: Some(listing), dispatcher, .. } = &self.claims[&id] else { continue };
+            let mut row = WorkRow::from(WorkInfo::clone(listing));
+            work::add_slots(&mut row.info, dispatcher, query.agent());
+            if query.wants_details() && row.info.waiting > 0 {
+                row.reason = own_obstacle(dispatcher, &shard.agents);
+                row.waiting_claims.extend(row.reason.is_none().then_some(id));
+            }
+            query.add(row);
+        }
+    }
+
+    /// The detached jobs that have had a lease on an agent.
+    pub fn detached_on(&self, agent: AgentId) -> impl Iterator<Item = JobId> {
+        self.by_agent.of(agent).filter_map(|id| self.claims.get(&id)?.detached)
+    }
+}
+
+/// What keeps an attached job's tasks waiting, regardless of other jobs.
+fn own_obstacle(dispatcher: &Dispatcher, agents: &AgentTable) -> Option<Reason> {
+    if dispatcher.is_paused() {
+        let message = "its client has not read the output of its earlier tasks";
+        return Some(Reason::new(Obstacle::Limit, message, "it goes on as that is read"));
+    }
+    agents.why_unfit("task", dispatcher.slot(), dispatcher.on()).or_else(|| work::own_limit(dispatcher))
 }
 
 /// Attached jobs of an earlier master.

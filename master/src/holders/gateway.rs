@@ -16,6 +16,7 @@ use kaon_schema::message::{Endpoint, Tunnel};
 use super::{LeaseHolder, ShardState};
 use crate::auth::Anonymous;
 use crate::mailbox::MasterMail;
+use crate::work::WorkQuery;
 
 /// A lease holder that also serves a port.
 pub trait Gateway: LeaseHolder + Send {
@@ -33,6 +34,9 @@ pub trait Gateway: LeaseHolder + Send {
 
     /// Handles a message from an agent. An error ends the agent's connection.
     fn on_tunnel(&mut self, agent: AgentId, tunnel: Tunnel, shard: &mut ShardState) -> Result<(), LinkError>;
+
+    /// Adds those of its clients that a query wants, and ends those that it cancels.
+    fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState);
 
     /// Writes to its connections, right after [`LeaseHolder::end_turn`]. Returns when it next needs a turn.
     fn flush(&mut self, shard: &mut ShardState, io: &mut Io) -> Option<Instant>;

@@ -6,7 +6,7 @@ use std::time::Instant;
 use kaon_dispatch::AllocatorRequest;
 use kaon_runtime::ConnId;
 use kaon_schema::message::Class;
-use kaon_schema::{AgentId, ClaimId, LeaseId, Resources, Template};
+use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, Resources, Template};
 use rustc_hash::FxHashMap;
 
 use crate::allocator::{AllocatorMail, Bulk, ClaimTerms, LEAST_BULK};
@@ -93,6 +93,11 @@ impl ShardState {
     /// Ties a template to the imported image that its name means now.
     pub fn pin_image(&self, template: &mut Arc<Template>) {
         self.catalog.pin(template);
+    }
+
+    /// An id for listings, which no other work of this master has.
+    pub fn new_work_id(&mut self) -> JobId {
+        self.ids.new_job_id()
     }
 
     /// Opens a claim whose leases have any size: whatever an agent has free.

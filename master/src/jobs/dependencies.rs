@@ -116,6 +116,13 @@ impl BlockedTasks {
         free
     }
 
+    /// Returns whether it held the task at this position.
+    pub fn remove(&mut self, position: u64) -> bool {
+        let was_held = self.held.contains(&position);
+        self.held.remove(position..position + 1);
+        was_held
+    }
+
     /// The answer is final only once every event has been passed in.
     pub fn blocker(&self, records: &JobRecords) -> Blocker {
         let first = |success| self.by_index.iter().copied().find(|&id| records.success(id) == success);

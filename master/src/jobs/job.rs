@@ -39,6 +39,15 @@ impl DetachedJobState {
         })
     }
 
+    /// `None` until the job has ended.
+    pub fn final_state(&self) -> Option<JobState> {
+        Some(match self.success()? {
+            true => JobState::Succeeded,
+            false if self.job_state.is_canceled => JobState::Canceled,
+            false => JobState::Failed,
+        })
+    }
+
     pub fn counts(&self) -> CountsByState {
         let mut counts = CountsByState::default();
         for &state in TaskState::ALL {
@@ -95,13 +104,11 @@ impl DetachedJob {
     pub fn info(&self, job: JobId, counts: CountsByState) -> JobInfo {
         let JobDescription { name, command, submitted_us, owner, after, after_any, .. } = &self.description;
         let stored = self.stored.as_ref().expect("clients know only of jobs that are stored");
-        let StoredJobState { round, is_canceled, end, priority, .. } = &stored.job_state;
-        let state = match stored.success() {
+        let StoredJobState { round, end, priority, .. } = &stored.job_state;
+        let state = match stored.final_state() {
             None if counts[TaskState::Waiting as usize] == counts.iter().sum::<u64>() => JobState::Waiting,
             None => JobState::Running,
-            Some(true) => JobState::Succeeded,
-            Some(false) if *is_canceled => JobState::Canceled,
-            Some(false) => JobState::Failed,
+            Some(state) => state,
         };
         let dependency = |it: &rows::StoredDependency| Dependency {
             job: JobId(it.job),

@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 
 use kaon_dispatch::{AllocatorRequest, DispatchAction, Dispatcher, History, JobEvent, StoredTasks};
 use kaon_schema::message::{Detach, HolderToAgent, ImageBlob, Submit};
-use kaon_schema::{ClaimId, JobId, Outcome, TaskState, Template};
+use kaon_schema::{ClaimId, JobId, Outcome, Report, TaskState, Template};
 use rangemap::RangeSet;
+use rustc_hash::FxHashSet;
 
 use super::JobContext;
 use super::dependencies::{BlockedTasks, Blocker, DependencyEvent};
@@ -255,6 +256,9 @@ impl TaskLoaders {
                 DispatchAction::Tell(JobEvent::Finished(Some(agent), reports)) => {
                     records.add_results(id, cx.shard.agents.name(agent), reports, cx.journal)
                 }
+                DispatchAction::Tell(JobEvent::TaskCanceled(report)) => {
+                    records.add_results(id, "", vec![*report], cx.journal)
+                }
                 DispatchAction::Tell(JobEvent::Ended(end)) => {
                     self.end(id, end.rest, end.message, records, cx.shard.now_us())
                 }
@@ -269,6 +273,7 @@ impl TaskLoaders {
                 DispatchAction::Tell(
                     JobEvent::Finished(None, _)
                     | JobEvent::WaitsForOtherAgent(..)
+                    | JobEvent::Canceled(_)
                     | JobEvent::StdinNotReplayable,
                 ) => {}
             }
@@ -294,6 +299,39 @@ impl TaskLoaders {
         } else {
             self.changed.insert(id);
         }
+    }
+
+    /// Cancels some of a job's tasks, given as indexes and positions. One that waits for its agent's report after a restart
+    /// is left alone, so the client asks again until all have ended.
+    pub fn cancel_tasks(
+        &mut self,
+        id: JobId,
+        tasks: Vec<(u64, u64)>,
+        records: &mut JobRecords,
+        cx: &mut JobContext<'_>,
+    ) {
+        let (Some(loader), Some(job)) = (self.all.get_mut(&id), records.jobs.get(&id)) else { return };
+        let (mut reports, mut in_dispatcher) = (Vec::new(), FxHashSet::default());
+        for (index, position) in tasks {
+            if loader.waiting.contains(&position) {
+                loader.waiting.remove(position..position + 1);
+                loader.expected.waiting -= 1;
+            } else if !loader.blocked.remove(position) {
+                in_dispatcher.insert(index);
+                continue;
+            }
+            // The attempt that would have come next is canceled, so that no earlier result has the same number.
+            let attempt = job.decided.task_states.get(position).history.attempt;
+            reports.push(Report { index, attempt, outcome: Outcome::Canceled, ..Report::default() });
+        }
+        if let Some(claim) = loader.claim {
+            cx.dispatchers.with_claim(claim, |dispatcher, out| {
+                dispatcher.on_failures(reports.len() as u64);
+                dispatcher.cancel_tasks(&in_dispatcher, out);
+            });
+        }
+        records.add_results(id, "", reports, cx.journal);
+        self.changed.insert(id);
     }
 
     /// Ends a job. If it ran out of tasks while some were blocked, those count as blocked and not as skipped.

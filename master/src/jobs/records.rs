@@ -28,10 +28,12 @@ struct JobChanges {
 #[derive(Default)]
 pub(crate) struct JobRecords {
     pub jobs: BTreeMap<JobId, DetachedJob>,
-    /// Keyed by owner and name. Each job is also here under an empty name. Steps are not here, nor in the next two.
+    /// Keyed by owner and name. Each job is also here under an empty name. Steps are not here, nor in the next three.
     by_name: BTreeSet<([String; 2], JobId)>,
     /// Keyed by owner and the key that makes a repeated submission harmless.
     by_key: HashMap<[String; 2], JobId>,
+    /// The jobs that have not ended.
+    pub open: BTreeSet<JobId>,
     /// The jobs that have ended, by the time of their end.
     pub ended: BTreeSet<(u64, JobId)>,
     /// How many those are, with their steps.
@@ -326,10 +328,17 @@ impl JobRecords {
         self.count_end(id, true);
     }
 
-    /// If the job has ended, adds it to the counts of ended jobs and steps, or takes it out of them.
+    /// Adds a job to those that are open, or to the counts of ended jobs and steps, or takes it out of them.
     fn count_end(&mut self, id: JobId, counts: bool) {
         let Some(job) = self.jobs.get(&id) else { return };
-        let Some(StoredJobEnd { at_us, .. }) = job.decided.job_state.end else { return };
+        let Some(StoredJobEnd { at_us, .. }) = job.decided.job_state.end else {
+            match (job.graph(), counts) {
+                (None, true) => _ = self.open.insert(id),
+                (None, false) => _ = self.open.remove(&id),
+                (Some(_), _) => {}
+            }
+            return;
+        };
         match (job.graph(), counts) {
             (Some(graph), true) => _ = self.jobs.entry(graph).and_modify(|graph| graph.open_steps -= 1),
             (Some(graph), false) => _ = self.jobs.entry(graph).and_modify(|graph| graph.open_steps += 1),

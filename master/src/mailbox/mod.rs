@@ -19,6 +19,8 @@ use self::member::{DrainState, JoinedAgent};
 use self::term::Term;
 use crate::auth::UserTable;
 use crate::store::{StoreAnswer, StoreReply};
+use crate::usage::{ReadingPurpose, UsageReading};
+use crate::work::WorkQuery;
 
 /// A message for a master's shard.
 pub struct MasterMail(pub(crate) ShardEvent);
@@ -87,7 +89,14 @@ pub(crate) enum ShardEvent {
         /// Whether it was retiring or stopping, and has hung up by itself.
         has_left: bool,
     },
+    /// The lost agent of this name is no longer listed.
+    AgentForgotten(String),
     DrainState(AgentId, DrainState),
+    /// A query that this shard is to add its work to.
+    Work(Box<WorkQuery>),
+    /// For the first shard: the query has been to every shard.
+    WorkGathered(Box<WorkQuery>),
+    Usage(UsageReading, ReadingPurpose),
     /// A message to pass on to an agent that joined on this shard.
     Order(AgentId, Message),
     /// Which claims want more slots than they have.

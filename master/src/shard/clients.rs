@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use kaon_runtime::{ConnId, ConnectionPurpose, DEFAULT_SILENCE_LIMIT, Io, LinkError};
 use kaon_schema::message::{
-    Agents, ClientToMaster, ClusterRequest, Denial, Denied, DirectRequest, JobRequest, Role, RunRequest,
+    Agents, ClientToMaster, ClusterRequest, Denial, Denied, DirectRequest, JobRequest, MasterToClient, Role,
+    RunRequest,
 };
 use kaon_schema::{Message, limits};
 
 use super::{MasterShard, dropped};
+use crate::audit::AuditEntry;
 use crate::auth::User;
 use crate::control_plane::ControlRequest;
 use crate::holders::Caller;
@@ -42,11 +44,17 @@ impl MasterShard {
         };
         let request = self.route(conn, request);
         if let Some(refusal) = refusal {
+            let denied = MasterToClient::from(Denied::new(Denial::Forbidden, refusal));
+            if let RoutedRequest::ControlPlane(request) = &request
+                && let Some(entry) = AuditEntry::of(&caller.user.info.name, request)
+            {
+                entry.log(Some(&denied));
+            }
             // Only the control plane's clients wait for an answer that may be a denial.
             if !matches!(request, RoutedRequest::ControlPlane(_)) || role == Role::Agent {
                 return Err(LinkError::Unauthorized(refusal));
             }
-            io.send(conn, Denied::new(Denial::Forbidden, refusal));
+            io.send(conn, denied);
             return Ok(());
         }
         self.direct.on_heard(conn, &mut self.state);
@@ -88,6 +96,7 @@ impl MasterShard {
             ClientToMaster::Service(request) => ControlRequest::Service(request),
             ClientToMaster::Blob(request) => ControlRequest::Blob(request),
             ClientToMaster::User(request) => ControlRequest::User(request),
+            ClientToMaster::Work(request) => ControlRequest::Work(request),
             ClientToMaster::Drain(request) => ControlRequest::Drain(request),
         })
     }

@@ -30,6 +30,8 @@ use crate::holders::{Caller, ClusterEvent, LeaseHolder, ShardState};
 use crate::mailbox::term::Term;
 use crate::mailbox::{MasterMail, ShardEvent};
 use crate::store::StoreRequest;
+use crate::usage::ReadingPurpose;
+use crate::work::WorkQuery;
 
 /// A connection that has shown a token.
 struct AuthenticatedPeer {
@@ -206,6 +208,16 @@ impl MasterShard {
         self.term = Some(term);
     }
 
+    /// Adds this shard's runs, pools and frameworks to a query, and passes it on.
+    fn add_work(&mut self, mut query: Box<WorkQuery>) {
+        self.dispatchers.add_work(&mut query, &mut self.state);
+        self.direct.add_work(&mut query, &mut self.state);
+        if let Some(gateway) = &mut self.gateway {
+            gateway.add_work(&mut query, &mut self.state);
+        }
+        self.state.effects.tell_allocator(allocator::AllocatorMail::Work(query));
+    }
+
     /// The control plane steps the dispatchers itself, since it must act both before and after them.
     fn step_jobs(&mut self) -> Option<Instant> {
         let Some(ConnectedControlPlane { plane, store_worker, blob_service }) = &mut self.control else {
@@ -274,7 +286,21 @@ impl Shard for MasterShard {
                     .answer(conn, MasterToClient::try_from(answer).expect("an answer is for a client"))
             }),
             ShardEvent::Store(reply) => self.with_control_plane(|plane| plane.on_store_reply(reply, now)),
-            ShardEvent::Stop => self.with_control_plane(ControlPlane::stop),
+            // The last of the usage goes into the store first.
+            ShardEvent::Stop => {
+                self.allocator.push(allocator::AllocatorMail::ReadUsage(ReadingPurpose::Stop))
+            }
+            ShardEvent::Usage(reading, purpose) => {
+                let now_us = self.state.now_us();
+                self.with_control_plane(|plane| plane.on_usage(reading, purpose, now_us))
+            }
+            ShardEvent::Work(query) => self.add_work(query),
+            ShardEvent::WorkGathered(query) => {
+                if let Some(control) = &mut self.control {
+                    control.plane.on_work_gathered(*query, &mut self.dispatchers);
+                }
+            }
+            ShardEvent::AgentForgotten(name) => self.state.agents.forget(&name),
             ShardEvent::AgentJoined(agent) => self.on_agent_joined(agent, io),
             ShardEvent::AgentLost { agent, has_left } => self.on_agent_lost(agent, has_left, io),
             ShardEvent::Recovered => {
@@ -365,6 +391,9 @@ impl Shard for MasterShard {
         self.send_effects(io);
         for conn in self.to_close.drain(..) {
             io.close(conn, LinkError::Busy);
+        }
+        for (conn, why) in self.direct.to_close.drain(..) {
+            io.close(conn, LinkError::Dropped(why));
         }
         let allocator_due = self.allocator.flush(io.now());
         [jobs_due, gateway_due, direct_due, self.membership.next_deadline(), allocator_due]

@@ -6,7 +6,7 @@ use kaon_schema::{AgentId, JobId};
 
 use super::rows::{
     DesiredService, FORMAT, JobDescription, JobRow, RowKind, ServiceRow, StoredAgent, StoredJobState,
-    StoredUser, TaskStateRun,
+    StoredUsage, StoredUser, TaskStateRun,
 };
 use super::{Store, StoreError};
 use crate::auth::User;
@@ -30,6 +30,8 @@ pub(crate) struct LoadedState {
     pub agent_sessions: BTreeMap<AgentId, StoredAgent>,
     pub drained: BTreeSet<String>,
     pub users: Vec<User>,
+    /// With the first two numbers of their keys.
+    pub usage: Vec<([u64; 2], StoredUsage)>,
     pub jobs: BTreeMap<JobId, LoadedJob>,
     /// Jobs whose inputs were still coming.
     pub abandoned: Vec<JobId>,
@@ -67,6 +69,7 @@ pub(super) fn load(store: &mut dyn Store, epoch: u32) -> Result<LoadedState, Sto
             .map(|([agent], stay)| (AgentId(agent), stay))
             .collect(),
         users: users(store)?,
+        usage: all(store, RowKind::Usage)?,
         drained: all::<_, 1>(store, RowKind::Drained)?.into_iter().map(|(_, name)| name).collect(),
         segment_uses: all(store, RowKind::Segment)?
             .into_iter()

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use kaon_schema::message::{Denied, UserRequest};
+use kaon_schema::message::{Denied, UserList, UserRequest};
 
 use crate::allocator::AllocatorMail;
 use crate::auth::{User, UserId, UserTable};
@@ -31,6 +31,9 @@ impl UserRegistry {
         let name = match request {
             UserRequest::AskUsers(ask) => {
                 return Ok((Served::now(self.current.list(caller, &ask.after)), None));
+            }
+            UserRequest::AskCaller(_) => {
+                return Ok((Served::now(UserList { users: vec![caller.info.clone()], last: true }), None));
             }
             UserRequest::RevokeUser(revoke) => {
                 journal.check_writable()?;

@@ -100,12 +100,12 @@ macro_rules! rules {
 fn rules() -> Vec<(Vec<Role>, Message)> {
     let rules = rules! {
         [Viewer, User, Agent, Admin]: AskImages;
-        [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers;
+        [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers AskCaller AskWork AskUsage;
         [User, Admin]: Submit Inputs Credit Cancel Control ReadResults ReadOutput OpenClaim Demand Release CloseClaim
-            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend Checkpoint Copies;
+            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend Checkpoint Copies Progress CancelWork;
         [User, Agent, Admin]: ReadReturned;
         [Agent, Admin]: Join Attach ReadBlob;
-        [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
+        [Admin]: AddImage RemoveImage Drain RemoveAgent PutUser RevokeUser;
         []: Hello Welcome Refused Joined Resize Freed Leased Assign Tasks TakeBack Returned Kill Window Output Reports
             Accepted JobOutput Results Unfit Notice JobEnd Agents Installed ClaimOpened Supply Granted AgentLost Present
             LeaseEnd Fetch Piece PieceTaken Ready Vacant Stored Delivered SurvivingTasks Staged Denied JobInfo JobList ResultPage
@@ -113,7 +113,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
             ResizeBulk Tunnel Started EndRun Masters StreamCredit Rings Wake Pause Paused Resume WantExecutors
             ExecutorEnd Partial Credential OpenSession Received KillCall FreeValues ReadValues CreateValues SealValues
-            ValueFiles Nested;
+            ValueFiles Nested WorkList UsageList;
     };
     let mut all = Vec::from_iter(
         rules
@@ -155,6 +155,7 @@ fn verdict(mut link: Link, message: &Message) -> Verdict {
         "StreamData",
         "Lend",
         "Checkpoint",
+        "Progress",
     ];
     if has_no_answer.contains(&message.name()) {
         link.send(AskImages::default());
@@ -195,7 +196,7 @@ fn every_message_is_heard_from_its_roles_and_from_no_other() {
 fn a_tasks_token_is_heard_only_for_what_ends_with_its_connection() {
     let cluster = cluster(&[1]);
     let (_task, access) = super::nested::task_with_access(&cluster, "");
-    let open = "AskImages ListAgents Submit Inputs Credit Cancel StreamData OpenClaim Demand Release CloseClaim Heartbeat Lend Checkpoint Copies";
+    let open = "AskImages ListAgents Submit Inputs Credit Cancel StreamData OpenClaim Demand Release CloseClaim Heartbeat Lend Checkpoint Copies Progress";
     for (roles, message) in rules() {
         let is_detached = matches!(&message, Message::Submit(it) if it.detach.is_some());
         let expected = match roles[..] {

@@ -125,7 +125,7 @@ impl SimMaster {
                 let delay = net.delay(5);
                 net.wake(SimNode::Allocator(self.epoch), delay, 0);
             }
-            SimNode::Allocator(_) => _ = self.allocator.poll(),
+            SimNode::Allocator(_) => _ = self.allocator.poll(net.instant()),
             // One wake does an order, and the next sends its answer. The master may die between the two.
             _ => match self.replies.pop_front() {
                 Some(reply) => self.post.to(STORE_SHARD).send_blocking(reply),

@@ -4,6 +4,7 @@ use std::io::IsTerminal;
 
 use kaon_client::detached::{Jobs, TaskStatus};
 use kaon_client::json::{self, time};
+use kaon_client::work::WorkInfo;
 use kaon_client::{JobId, JobInfo, JobState, Range, Reason, Stream, TaskState, limits};
 
 use crate::failure::Failure;
@@ -99,15 +100,34 @@ pub fn explanation(
     if is_json {
         return sink.write(Stream::Stdout, format!("{}\n", json::explanation(info, reasons)).as_bytes());
     }
-    let mut text = format!("job {} {}: {}\n", info.job.0, info.state.word(), counts(info));
-    for Reason { obstacle, message, cure } in reasons {
-        text +=
-            &format!("{}: {}\n  hint: {}\n", obstacle.word(), escape_control(message), escape_control(cure));
-    }
+    let mut text = format!("job {} {}: {}\n{}", info.job.0, info.state.word(), counts(info), lines(reasons));
     if reasons.is_empty() && !super::failures::has_failed(info) {
         text += if info.ended_us.is_some() { "it has ended\n" } else { "nothing holds it up\n" };
     }
     sink.write(Stream::Stdout, text.as_bytes())
+}
+
+/// The same for a run, a pool, a service or a framework.
+pub fn work_explanation(
+    info: &WorkInfo,
+    reasons: &[Reason],
+    is_json: bool,
+    sink: &mut Sink,
+) -> Result<(), Failure> {
+    let WorkInfo { id: JobId(id), kind, running, waiting, .. } = info;
+    let why = if reasons.is_empty() { "nothing holds it up\n".into() } else { lines(reasons) };
+    let text = match is_json {
+        true => format!("{}\n", json::work_explanation(info, reasons)),
+        false => format!("{} {id}: {waiting} waiting, {running} running\n{why}", kind.word()),
+    };
+    sink.write(Stream::Stdout, text.as_bytes())
+}
+
+fn lines(reasons: &[Reason]) -> String {
+    let line = |Reason { obstacle, message, cure }: &Reason| {
+        format!("{}: {}\n  hint: {}\n", obstacle.word(), escape_control(message), escape_control(cure))
+    };
+    reasons.iter().map(line).collect()
 }
 
 /// Reports a job's state after a command changed it or waited for it. A script hears only of trouble.

@@ -1,6 +1,7 @@
 //! The commands for submitted jobs, from `kaon submit` to `kaon forget`.
 
 pub mod after;
+mod cancel;
 mod failures;
 mod fetch;
 mod list;
@@ -14,8 +15,9 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use bpaf::Bpaf;
-use kaon_client::detached::{Changes, Files, JobRef, Jobs, Results};
-use kaon_client::{Constraint, JobId, JobState, Range, Stream};
+use kaon_client::detached::{Changes, Files, JobFilter, JobRef, Jobs, Results};
+use kaon_client::work::{Work, WorkInfo};
+use kaon_client::{Constraint, Denial, Error, JobId, JobInfo, JobState, Range, RetryingConnection, Stream};
 
 use self::logs::LogsRequest;
 use self::results::ResultsFilter;
@@ -38,15 +40,23 @@ pub enum JobCommand {
         /// List the steps of this graph
         #[bpaf(long, argument("JOB"))]
         steps: Option<JobRef>,
+        #[bpaf(external(filter_flags))]
+        filter: FilterFlags,
         #[bpaf(external(cluster_flags))]
         common: ClusterFlags,
     },
     /// Show a job's status
     #[bpaf(command)]
     Status(#[bpaf(external(job_target))] JobTarget),
-    /// Explain why a job is waiting or has failed, and how to fix it
+    /// Explain why a job or other work is waiting, or why a job has failed, and how to fix it
     #[bpaf(command)]
-    Explain(#[bpaf(external(job_target))] JobTarget),
+    Explain {
+        #[bpaf(external(cluster_flags))]
+        common: ClusterFlags,
+        /// Any id of `kaon ps` or `kaon jobs`; or a job's name, `last` or JOB/STEP
+        #[bpaf(positional("ID"))]
+        id: JobRef,
+    },
     /// Wait for a job to end; exit with 0 if every task succeeded
     #[bpaf(command)]
     Wait(#[bpaf(external(job_target))] JobTarget),
@@ -86,7 +96,7 @@ pub enum JobCommand {
     /// Get the files that a job's tasks have returned, into this directory
     #[bpaf(command)]
     Fetch(#[bpaf(external(job_target))] JobTarget),
-    /// Show how long a job's finished tasks spent in each stage
+    /// Show how long a job's finished tasks spent in each stage, or how long a pool's calls took
     #[bpaf(command)]
     Trace {
         /// Also write a timeline for ui.perfetto.dev
@@ -107,9 +117,9 @@ pub enum JobCommand {
         #[bpaf(positional::<String>("LIST"), parse(values::ranges), optional)]
         indexes: Option<Vec<Range>>,
     },
-    /// Cancel a job: end its running tasks, and start no more
-    #[bpaf(command)]
-    Cancel(#[bpaf(external(job_target))] JobTarget),
+    /// Cancel jobs, runs, pools or frameworks: end their running tasks, and start no more
+    #[bpaf(command, usage("Usage: kaon cancel [FLAGS] (ID... | --user NAME | JOB --index LIST)"))]
+    Cancel(#[bpaf(external(cancel::cancel_args))] cancel::CancelArgs),
     /// Rerun the tasks of a job that did not succeed
     #[bpaf(command)]
     Retry {
@@ -148,6 +158,64 @@ pub struct JobTarget {
     job: JobRef,
 }
 
+#[derive(Bpaf)]
+pub struct FilterFlags {
+    /// List only this user's jobs
+    #[bpaf(long, argument::<String>("NAME"), parse(values::agent_name), optional)]
+    user: Option<String>,
+    /// List only the jobs in this state: waiting, running, succeeded, failed or canceled; repeatable
+    #[bpaf(long, argument::<String>("STATE"), parse(states), many)]
+    state: Vec<Vec<JobState>>,
+    /// List only the jobs that were submitted within this time, such as 2h or 7d
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    since: Option<Duration>,
+    /// List only the jobs that were submitted at least this long ago
+    #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
+    older_than: Option<Duration>,
+    /// List only the jobs that have this text in their name or command
+    #[bpaf(long, argument("TEXT"))]
+    search: Option<String>,
+}
+
+fn states(text: String) -> Result<Vec<JobState>, &'static str> {
+    text.split(',').map(str::parse).collect()
+}
+
+impl FilterFlags {
+    fn into_filter(self) -> JobFilter {
+        let mut filter = JobFilter::default();
+        filter.user = self.user;
+        filter.states = self.state.concat();
+        filter.since = self.since;
+        filter.older_than = self.older_than;
+        filter.search = self.search.unwrap_or_default();
+        filter
+    }
+}
+
+/// What an id or a name stands for.
+enum Target {
+    /// A submitted job, which may have ended.
+    Job(JobInfo),
+    /// A run, a pool, a service or a framework.
+    Other(WorkInfo),
+}
+
+impl Target {
+    /// Gives the connection back too.
+    fn find(connection: RetryingConnection, id: JobRef) -> Result<(RetryingConnection, Self), Error> {
+        let mut jobs = Jobs::from(connection);
+        match (jobs.status(id.clone()), id) {
+            (Err(Error::Denied { kind: Denial::NotFound, .. }), JobRef::Id(id)) => {
+                let mut work = Work::from(RetryingConnection::from(jobs));
+                let info = work.get(id)?;
+                Ok((work.into(), Self::Other(info)))
+            }
+            (found, _) => Ok((jobs.into(), Self::Job(found?))),
+        }
+    }
+}
+
 fn connect(common: &ClusterFlags) -> Result<Jobs, Failure> {
     common.connect("a submitted job").map(Jobs::from)
 }
@@ -164,13 +232,13 @@ impl JobTarget {
 pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) -> Result<u8, Failure> {
     match command {
         JobCommand::Submit(args) => return submit::run(*args, task_command, sink),
-        JobCommand::Jobs { steps: None, common } => {
-            list::jobs(&connect(&common)?.list()?, common.json, sink)?
+        JobCommand::Jobs { steps: None, filter, common } => {
+            list::jobs(&connect(&common)?.list_matching(&filter.into_filter())?, common.json, sink)?
         }
-        JobCommand::Jobs { steps: Some(graph), common } => {
+        JobCommand::Jobs { steps: Some(graph), filter, common } => {
             let mut jobs = connect(&common)?;
             let graph = jobs.status(graph)?.job;
-            list::steps(&jobs.steps(graph)?, common.json, sink)?
+            list::steps(&jobs.steps_matching(graph, &filter.into_filter())?, common.json, sink)?
         }
         JobCommand::Status(JobTarget { common, job }) => {
             let mut jobs = connect(&common)?;
@@ -181,14 +249,7 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
                 list::steps(&jobs.steps(info.job)?, false, sink)?;
             }
         }
-        JobCommand::Explain(JobTarget { common, job }) => {
-            let mut jobs = connect(&common)?;
-            let info = jobs.status(job)?;
-            list::explanation(&info, &jobs.explain(info.job)?, common.json, sink)?;
-            if failures::has_failed(&info) && !common.json {
-                sink.write(Stream::Stdout, failures::explain(&mut jobs, &info)?.as_bytes())?;
-            }
-        }
+        JobCommand::Explain { common, id } => explain(&common, id, sink)?,
         JobCommand::Wait(target) => {
             let (jobs, id, is_json) = target.open()?;
             return wait(jobs, id, is_json, sink);
@@ -219,24 +280,13 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
                 sink,
             );
         }
-        JobCommand::Trace { out, target } => {
-            let (mut jobs, id, is_json) = target.open()?;
-            let (mut results, mut tracer) =
-                (Results::of(id, None).with_most_unrun(0), crate::output::trace::Tracer::new(out)?);
-            while let Some(result) = results.next_without_output(&mut jobs)? {
-                tracer.add(&result)?;
-            }
-            sink.write(Stream::Stdout, tracer.finish(is_json)?.as_bytes())?;
-        }
+        JobCommand::Trace { out, target } => sink.write(Stream::Stdout, trace(target, out)?.as_bytes())?,
         JobCommand::Tasks { common, job, indexes } => {
             let mut jobs = connect(&common)?;
             let id = job.map(|job| jobs.status(job)).transpose()?.map(|info| info.job);
             list::tasks(&mut jobs, id, indexes, common.json, sink)?;
         }
-        JobCommand::Cancel(target) => {
-            let (mut jobs, id, is_json) = target.open()?;
-            list::changed(&jobs.cancel(id)?, is_json, sink)?;
-        }
+        JobCommand::Cancel(args) => return cancel::run(args, sink),
         JobCommand::Retry { mem, timeout, max_failures, on, send, as_sent, target } => {
             let (mut jobs, id, is_json) = target.open()?;
             let mut changes = Changes::default();
@@ -260,6 +310,52 @@ pub fn run(command: JobCommand, task_command: Vec<OsString>, sink: &mut Sink) ->
         }
     }
     Ok(status::SUCCESS)
+}
+
+fn explain(common: &ClusterFlags, id: JobRef, sink: &mut Sink) -> Result<(), Failure> {
+    let (mut jobs, info) = match Target::find(connect(common)?.into(), id)? {
+        (connection, Target::Job(info)) => (Jobs::from(connection), info),
+        (connection, Target::Other(info)) => {
+            return list::work_explanation(
+                &info,
+                &Work::from(connection).explain(info.id)?,
+                common.json,
+                sink,
+            );
+        }
+    };
+    list::explanation(&info, &jobs.explain(info.job)?, common.json, sink)?;
+    if failures::has_failed(&info) && !common.json {
+        sink.write(Stream::Stdout, failures::explain(&mut jobs, &info)?.as_bytes())?;
+    }
+    Ok(())
+}
+
+fn trace(JobTarget { common, job }: JobTarget, out: Option<std::path::PathBuf>) -> Result<String, Failure> {
+    let (mut jobs, id) = match Target::find(connect(&common)?.into(), job)? {
+        (connection, Target::Job(info)) => (Jobs::from(connection), info.job),
+        (_, Target::Other(WorkInfo { calls: Some(_), .. })) if out.is_some() => {
+            return Err(Failure::usage("a pool reports the spread of its calls' times, and no timeline")
+                .hint("drop --out"));
+        }
+        (_, Target::Other(WorkInfo { calls: Some(calls), .. })) => {
+            return Ok(crate::output::trace::of_calls(&calls, common.json));
+        }
+        (_, Target::Other(WorkInfo { id, kind, .. })) => {
+            let cause = format!(
+                "{} is a {}, and the master has traces only of submitted jobs and pools",
+                id.0,
+                kind.word()
+            );
+            return Err(Failure::usage(cause).hint("`kaon run --trace` traces a run"));
+        }
+    };
+    let (mut results, mut tracer) =
+        (Results::of(id, None).with_most_unrun(0), crate::output::trace::Tracer::new(out)?);
+    while let Some(result) = results.next_without_output(&mut jobs)? {
+        tracer.add(&result)?;
+    }
+    tracer.finish(common.json)
 }
 
 fn wait(mut jobs: Jobs, id: JobId, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {

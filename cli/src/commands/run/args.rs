@@ -34,7 +34,7 @@ pub struct RunArgs {
     pub output: OutputFlags,
     #[bpaf(external(crate::commands::jobs::after::after))]
     pub after: EarlierJobs,
-    /// A name to show beside the progress bar
+    /// A name to show in `kaon ps` and beside the progress bar
     #[bpaf(long, argument("NAME"))]
     pub name: Option<String>,
     /// Append a line of JSON to this file for each task that ends

@@ -61,7 +61,10 @@ impl RunFollower {
         while let Some(next) = parts.as_slice().first() {
             let failures_left =
                 next.job.max_failures.map(|most| most.saturating_sub(self.tally.unsuccessful()));
-            if failures_left == Some(0) || self.canceler.canceled().is_some() {
+            // With `--each-agent`, a cancel is for one agent's job.
+            let was_canceled = !self.shape.is_on_each_agent
+                && last_rest.as_ref().is_some_and(|rest: &Rest| rest.canceled_by_another().is_some());
+            if failures_left == Some(0) || self.canceler.canceled().is_some() || was_canceled {
                 let state = if failures_left == Some(0) { TaskState::Skipped } else { TaskState::Canceled };
                 self.tally.add_many(state, parts.map(|part| part.tasks()).sum());
                 break;
@@ -275,6 +278,10 @@ impl RunFollower {
         let status = match self.canceler.canceled() {
             Some(status::READER_LEFT) if self.tally.unsuccessful() > 0 => return Ok(status::READER_LEFT),
             Some(status::INTERRUPTED) => status::INTERRUPTED,
+            // Its input may have had more, even if no task has failed.
+            _ if rest.canceled_by_another().is_some() => {
+                self.tally.status(self.shape.is_bare).max(status::TASK_FAILED)
+            }
             _ => self.tally.status(self.shape.is_bare),
         };
         if rest.left_input_unread() && rest.outcome() != Outcome::Canceled {

@@ -95,6 +95,7 @@ pub fn run(args: RunArgs, command: Vec<OsString>) -> Result<u8, Failure> {
     for PlannedJob { job, .. } in &mut plan.parts {
         job.traced |= tracer.is_some();
         job.direct = is_direct;
+        job.name.clone_from(&name);
         job.live = style == PrintStyle::Live;
         job.merges_stderr = job.live && job.stdout.is_none() && job.stderr.is_none() && has_one_output();
         job.most_ahead = output.keep_order.then_some(MAX_AHEAD);

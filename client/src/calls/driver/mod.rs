@@ -273,6 +273,8 @@ impl PoolDriver {
             }
         }
         let borrowing_due = if self.core.client.is_nested() { self.borrow_cpus(now) } else { None };
+        // Each dispatcher knows of its group's backlog.
+        self.core.holder.progress.more_waiting = self.actors.waiting() + self.core.values.blocked();
         let due = self.core.holder.step(&mut self.core.client.link, now);
         let is_out_of_tasks = |group: &groups::ExecutorGroup| {
             group.waiting() > 0
@@ -478,7 +480,9 @@ impl PoolDriver {
             }
             Message::Partial(partial) => {
                 if let Some(group) = self.groups.of_claim(claim) {
+                    let before = self.core.events.len();
                     group.backlog.on_partial(partial.index, partial.value, OVERDUE, &mut self.core.events);
+                    self.count_items(before, OVERDUE);
                 }
             }
             Message::Notice(notice) => self.core.events.push(PoolEvent::Notice(notice.message)),
@@ -524,10 +528,13 @@ impl PoolDriver {
         if PoolBacklog::is_chunk(index) {
             let end = CallEnd { answer: answer.and_then(OpenedAnswer::into_bytes), run_time, blamed_item };
             if let Some(group) = self.groups.of_claim(claim) {
+                let before = self.core.events.len();
                 group.backlog.on_chunk_end(index, end, &mut self.core.events);
+                self.count_items(before, run_time);
             }
             return;
         }
+        self.core.holder.progress.calls.run.record(run_time.as_nanos() as u64, 1);
         let values = &mut self.core.values;
         // A plain call takes no value and has no options, so the table has no entry for it. Only the first claim gets those.
         let is_plain =
@@ -549,6 +556,14 @@ impl PoolDriver {
             self.core.events.push(PoolEvent::Answer(index, answer));
         }
         self.carry_out_effects(&[], now);
+    }
+
+    /// Counts the items that the events from `first` on have answered. Together they ran for `run_time`.
+    fn count_items(&mut self, first: usize, run_time: Duration) {
+        let items = |event: &PoolEvent| if let PoolEvent::Items(items) = event { items.count } else { 0 };
+        if let count @ 1.. = self.core.events[first..].iter().map(items).sum::<u64>() {
+            self.core.holder.progress.calls.run.record(run_time.as_nanos() as u64 / count, count);
+        }
     }
 
     fn on_call_output(

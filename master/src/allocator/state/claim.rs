@@ -36,6 +36,8 @@ pub(in crate::allocator) struct TierClaim {
     pub bulk: BulkHoldings,
     /// When it was last granted anything.
     pub turn: u64,
+    /// Whether any of its tasks has been evicted for running too long while another user waited.
+    pub was_preempted: bool,
     pub(super) closed: bool,
 }
 
@@ -65,6 +67,7 @@ impl TierClaim {
             reserved_agents: BTreeSet::new(),
             set_aside: None,
             bulk: BulkHoldings::default(),
+            was_preempted: false,
             closed: false,
         }
     }

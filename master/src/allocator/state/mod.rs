@@ -4,10 +4,12 @@
 mod agent;
 mod claim;
 mod family;
+mod meter;
 mod shared_items;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use kaon_schema::message::{AgentInfo, Class, Holding, Recall, Resize, ResizeBulk};
 use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Quota, Resources, SharedItemId};
@@ -16,6 +18,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub(super) use self::agent::{AgentReservation, TierAgent};
 pub(super) use self::claim::{StarvationRank, TierClaim};
 pub(super) use self::family::{Family, FamilyId, HeldSlots, Lender, WaitingSlots};
+use self::meter::CpuMeter;
 use super::fit_index::{FitIndex, NeedId};
 use super::shares::{ClaimShare, Shares};
 use super::{CANDIDATES, ClaimTerms, bulk};
@@ -32,6 +35,10 @@ pub(super) struct TierLease {
     pub settled: bool,
     /// The part of each slot's cpus that waiting tasks have lent.
     pub borrowed: MilliCpus,
+    /// Whether nobody has lent those cpus, so that they are beyond what the agent offers; see [`super::long_waits`].
+    pub is_extra: bool,
+    /// While it has recalled slots: since when none has come free.
+    pub recalled_since: Duration,
     /// The item that its slots have shares of, if they have any.
     pub shared_item: SharedItemId,
     /// What its next order says of the tasks in those slots.
@@ -50,6 +57,12 @@ pub(super) struct UserUsage {
 
 pub(super) struct TierState {
     pub epoch: u32,
+    /// The time of this pass, from the master's start.
+    pub now: Duration,
+    pub user_meter: CpuMeter<UserId>,
+    pub agent_meter: CpuMeter<AgentId>,
+    /// Since when each user has been seen to wait with nothing. Any change to what they hold ends that.
+    pub kept_out: BTreeMap<UserId, Duration>,
     pub agents: FxHashMap<AgentId, Box<TierAgent>>,
     /// The agents of each size. Clusters have few sizes.
     by_size: BTreeMap<Resources, BTreeSet<AgentId>>,
@@ -93,6 +106,10 @@ impl TierState {
     pub fn new(epoch: u32, first_lease: LeaseId) -> Self {
         Self {
             epoch,
+            now: Duration::ZERO,
+            user_meter: CpuMeter::new(),
+            agent_meter: CpuMeter::new(),
+            kept_out: BTreeMap::new(),
             agents: FxHashMap::default(),
             by_size: BTreeMap::new(),
             total: Resources::NONE,
@@ -296,13 +313,15 @@ impl TierState {
     pub fn set_inherited(&mut self, id: AgentId, Holding { user: name, class, resources: new }: Holding) {
         let Some(agent) = self.agents.get_mut(&id) else { return };
         let user = UserId::of(&name);
-        let key = (name, class);
+        let key = (name.clone(), class);
         // Subtraction saturates, so this caps it at the total.
         let new = agent.total - (agent.total - new);
         let old = agent.inherited.remove(&key).unwrap_or_default();
         if new != Resources::NONE {
             agent.inherited.insert(key, new);
         }
+        self.user_meter.change(user, &name, old.milli_cpus, new.milli_cpus, self.now);
+        self.agent_meter.change(id, &agent.info.name, old.milli_cpus, new.milli_cpus, self.now);
         let usage = self.usage.entry(user).or_default();
         usage.granted = usage.granted - old + new;
         usage.held = usage.held - old + new;
@@ -467,8 +486,9 @@ impl TierState {
             }
             None => (SharedItemId::default(), slots),
         };
-        let is_like =
-            |it: &TierLease| (it.recalled, it.borrowed, it.shared_item) == (0, borrowed, shared_item);
+        let is_like = |it: &TierLease| {
+            (it.recalled, it.borrowed, it.shared_item) == (0, borrowed, shared_item) && !it.is_extra
+        };
         let is_steady = |&(id, of): &(&LeaseId, &ClaimId)| *of == claim && is_like(&self.leases[id]);
         let steady = self.agents[&agent].leases.iter().find(is_steady).map(|(&id, _)| id);
         let id = steady.unwrap_or(self.next_lease);
@@ -482,6 +502,8 @@ impl TierState {
             recalled: 0,
             settled: false,
             borrowed,
+            is_extra: false,
+            recalled_since: Duration::ZERO,
             shared_item,
             recall: Recall::Finish,
         });
@@ -495,6 +517,7 @@ impl TierState {
 
         let (slot, turn) = (self.claims[&claim].terms.slot.without_cpus(borrowed), self.take_turn());
         let is_pinned = self.claims[&claim].is_pinned();
+        self.meter(claim, agent, MilliCpus(0), (slot * slots).milli_cpus);
         self.change_agent(agent, |agent| {
             assert!(agent.free.covers(slot * slots), "only what is free is granted");
             agent.held += slot * slots;
@@ -515,6 +538,24 @@ impl TierState {
         self.trim_reservations(claim);
     }
 
+    /// Grants a claim that has nothing one slot, of which these cpus are beyond what the agent offers.
+    pub fn grant_extra(&mut self, claim: ClaimId, agent: AgentId, extra: MilliCpus) -> LeaseId {
+        let id = self.next_lease;
+        self.grant_borrowing(claim, agent, 1, extra);
+        self.leases.get_mut(&id).expect("a claim that had nothing gets a new lease").is_extra = true;
+        self.meter(claim, agent, MilliCpus(0), extra);
+        id
+    }
+
+    /// Records a change in the cpus that a claim holds on an agent.
+    pub fn meter(&mut self, claim: ClaimId, agent: AgentId, less: MilliCpus, more: MilliCpus) {
+        let user = self.claims[&claim].terms.user;
+        // A user who was revoked can only give back, and so has an entry with their name.
+        let name = self.users.get(user).map_or("", |it| &it.info.name);
+        self.user_meter.change(user, name, less, more, self.now);
+        self.agent_meter.change(agent, &self.agents[&agent].info.name, less, more, self.now);
+    }
+
     /// Records that the holder has had the chance to fill a lease.
     pub fn settle(&mut self, id: LeaseId) {
         let Some(lease) = self.leases.get_mut(&id) else { return };
@@ -531,6 +572,9 @@ impl TierState {
         };
         let (slots, claim, borrowed) = (slots.min(lease.slots), lease.claim, lease.borrowed);
         self.resized.entry(id).or_insert(lease.slots);
+        if lease.recalled == 0 {
+            lease.recalled_since = self.now;
+        }
         lease.slots -= slots;
         lease.recalled += slots;
         if let Some(agent) = self.agents.get_mut(&lease.agent) {
@@ -556,8 +600,11 @@ impl TierState {
     pub fn free(&mut self, agent: AgentId, id: LeaseId, slots: u32) {
         let Some(lease) = self.leases.get_mut(&id).filter(|lease| lease.agent == agent) else { return };
         let (slots, claim, borrowed) = (slots.min(lease.recalled), lease.claim, lease.borrowed);
-        let shared_item = lease.shared_item;
+        let (shared_item, extra) = (lease.shared_item, if lease.is_extra { borrowed.0 } else { 0 });
         lease.recalled -= slots;
+        if slots > 0 {
+            lease.recalled_since = self.now;
+        }
         let is_empty = lease.slots + lease.recalled == 0;
         if is_empty {
             self.leases.remove(&id);
@@ -565,6 +612,7 @@ impl TierState {
         }
         let (slot, is_pinned) =
             (self.claims[&claim].terms.slot.without_cpus(borrowed), self.claims[&claim].is_pinned());
+        self.meter(claim, agent, MilliCpus((slot.milli_cpus.0 + extra) * u64::from(slots)), MilliCpus(0));
         self.change_agent(agent, |agent| {
             agent.held -= slot * slots;
             agent.shared_items.change(shared_item, &slot.named, slots, 0);
@@ -702,6 +750,7 @@ impl TierState {
         change(claim);
         claim.bulk.has_refused_all = claim.terms.is_bulk && claim.bulk.refused.len() >= self.agents.len();
         if (granted, held, in_bulk) != (claim.granted, claim.held, claim.bulk.sum) {
+            self.kept_out.remove(&user);
             let usage = self.usage.entry(user).or_default();
             let [old, new] = [
                 claim.charge(held, held_borrowed) + in_bulk,

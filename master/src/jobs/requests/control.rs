@@ -43,7 +43,9 @@ fn changed(job: &DetachedJob, control: &Control, users: &UserTable) -> Result<St
         .check()
         .and(kaon_schema::check_constraints(&control.on))
         .map_err(|error| Denied::new(Denial::Invalid, error))?;
-    users.check_runner(owner, format_args!("job {}", control.job.0))?.check_quota(new.policy().needs)?;
+    let owner = users.check_runner(owner, format_args!("job {}", control.job.0))?;
+    owner.check_quota(new.policy().needs)?;
+    owner.check_timeout(control.timeout_us)?;
     Ok(new)
 }
 

@@ -15,15 +15,7 @@ pub(super) enum WaitCause {
 pub(super) fn job(view: JobView<'_>, id: JobId) -> Result<WaitCause, Denied> {
     let is_waiting = view.info(id)?.count(TaskState::Waiting) > 0;
     let claim = view.loaders.all.get(&id).and_then(|loader| loader.claim).filter(|_| is_waiting);
-    let limit = || {
-        let most = view.dispatchers.dispatcher(claim?)?.reached_limit()?;
-        let message = format!("it runs {most} at once, which is its own limit");
-        Some(Reason::new(
-            Obstacle::Limit,
-            message,
-            "it goes on as they end; submit with a higher -j for more",
-        ))
-    };
+    let limit = || crate::work::own_limit(view.dispatchers.dispatcher(claim?)?);
     let mut reasons = Vec::from_iter(obstacle(view, id).or_else(limit));
     if reasons.first().is_some_and(|it| it.obstacle == Obstacle::Dependency) {
         reasons.extend(unfitness(view, id));

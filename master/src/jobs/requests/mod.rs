@@ -5,19 +5,21 @@ mod control;
 mod explain;
 mod reconcile;
 mod results;
+mod search;
 mod submissions;
 mod view;
 mod watches;
+mod work;
 
 use std::time::Instant;
 
 use kaon_runtime::ConnId;
 use kaon_schema::JobId;
-use kaon_schema::TaskState;
 use kaon_schema::message::{
     Accepted, Control, Denial, Denied, Inputs, JobInfo, JobRequest, OutputPage, ResultPage, Right, Role,
     Submit, Verb,
 };
+use kaon_schema::{TaskState, limits};
 
 use self::explain::WaitCause;
 use self::results::PageProgress;
@@ -78,7 +80,9 @@ impl DetachedJobs {
     ) -> Result<Served, Denied> {
         let view = self.view(cx.dispatchers, cx.journal, &cx.shard.agents);
         match request {
-            JobRequest::ListJobs(list) => return Ok(Served::now(view.list(&list))),
+            JobRequest::ListJobs(list) => {
+                return Ok(Served::now(search::list(view, &list, cx.shard.now_us())));
+            }
             JobRequest::Control(control) => return self.on_control(user, users, &control, cx),
             JobRequest::Reconcile(request) => {
                 let name = |agent| {
@@ -149,7 +153,16 @@ impl DetachedJobs {
     }
 
     pub fn cancel_all_of(&mut self, owner: &str, dispatchers: &mut Dispatchers) {
-        for id in Vec::from_iter(self.records.named(owner, "")) {
+        self.cancel(self.records.named(owner, "").collect(), dispatchers);
+    }
+
+    /// Whether clients know of this job.
+    pub fn has(&self, id: JobId) -> bool {
+        self.records.stored(id).is_some()
+    }
+
+    pub fn cancel(&mut self, jobs: Vec<JobId>, dispatchers: &mut Dispatchers) {
+        for id in jobs {
             control::cancel(id, &mut self.records, &mut self.loaders, dispatchers);
         }
     }
@@ -187,6 +200,16 @@ impl DetachedJobs {
         let view = self.view(cx.dispatchers, cx.journal, &cx.shard.agents);
         match control.verb {
             Verb::Cancel => control::cancel(id, &mut self.records, &mut self.loaders, cx.dispatchers),
+            Verb::CancelTasks if control.indexes.len() > limits::WORK_AT_ONCE => {
+                let message = format!("one request cancels at most {} tasks", limits::WORK_AT_ONCE);
+                return Err(Denied::new(Denial::Invalid, message));
+            }
+            Verb::CancelTasks => {
+                let with_position =
+                    |&index| Ok((index, job.positions.of(index).ok_or_else(|| job.no_task(id, index))?));
+                let tasks = control.indexes.iter().map(with_position).collect::<Result<_, Denied>>()?;
+                self.loaders.cancel_tasks(id, tasks, &mut self.records, cx)
+            }
             // This retry has been done already, and only its answer was lost.
             Verb::Retry if job_state.round != control.round => {}
             Verb::Forget if job.graph().is_some() => {

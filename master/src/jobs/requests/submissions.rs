@@ -145,7 +145,7 @@ impl OpenSubmission {
         records: &JobRecords,
         ids: &mut IdSource,
     ) -> Result<(), Denied> {
-        let Submit { mut template, policy, ranges, streamed, .. } = submit;
+        let Submit { mut template, policy, ranges, streamed, command, .. } = submit;
         let after: Vec<_> =
             detach.after.iter().map(|&it| self.resolve(it, records)).collect::<Result<_, _>>()?;
         let needs_success = |job| {
@@ -174,7 +174,7 @@ impl OpenSubmission {
         let description = JobDescription {
             name: if self.graph.is_some() { detach.step } else { detach.name },
             key: if self.graph.is_some() { String::new() } else { detach.key },
-            command: template.shown(),
+            command: if command.is_empty() { template.shown() } else { crate::work::shown(command) },
             ranges: ranges.iter().map(|it| [it.first, it.step, it.count]).collect(),
             has_inputs: streamed,
             submitted_us: 0,
@@ -331,6 +331,7 @@ fn check(submit: &Submit, detach: &Detach, user: &User, unfinished: usize) -> Re
         .and(kaon_schema::count_tasks(&submit.ranges))
         .map_err(invalid)?;
     user.check_quota(submit.policy.needs)?;
+    user.check_timeout(submit.template.timeout_us)?;
     if submit.template.executor || detach.key.len() > limits::NAME_BYTES {
         return Err(invalid("a detached job has no executors, and a key of at most 128 bytes"));
     }

@@ -1,6 +1,6 @@
 //! Describes jobs to clients.
 
-use kaon_schema::message::{Denied, JobInfo, JobList, ListJobs};
+use kaon_schema::message::{Denied, JobInfo};
 use kaon_schema::{JobId, TaskState};
 
 use super::explain;
@@ -12,9 +12,10 @@ use crate::jobs::no_job;
 use crate::jobs::records::JobRecords;
 use crate::journal::Journal;
 
-const JOBS_PER_LIST: u32 = 512;
+/// How many jobs one request looks at, whether or not it lists them.
+pub(super) const JOBS_PER_SEARCH: usize = 8192;
 /// Counting this many of a graph's steps takes about as long as listing one job.
-const STEPS_PER_JOB: u32 = 8;
+pub(super) const STEPS_PER_JOB: usize = 8;
 
 /// The state that a job's description is made from.
 #[derive(Clone, Copy)]
@@ -42,24 +43,8 @@ impl JobView<'_> {
         Ok(info)
     }
 
-    pub fn list(self, &ListJobs { after, graph }: &ListJobs) -> JobList {
-        let steps = self.records.jobs.get(&graph).map_or(&[][..], |graph| &graph.steps);
-        let others = self.records.jobs.range(JobId(after.0.saturating_add(1))..);
-        let others = others.take_while(|_| graph == JobId(0)).filter(|(_, job)| job.graph().is_none());
-        let ids = steps.iter().copied().filter(|&step| step > after).chain(others.map(|(&id, _)| id));
-        let (mut jobs, mut cost) = (Vec::new(), 0);
-        for info in ids.filter_map(|id| self.info(id).ok()) {
-            cost += 1 + info.steps / STEPS_PER_JOB;
-            jobs.push(info);
-            if cost >= JOBS_PER_LIST {
-                break;
-            }
-        }
-        JobList { last: cost < JOBS_PER_LIST, jobs }
-    }
-
     /// Counts a job's own tasks by state. A task that is queued on an agent counts as waiting.
-    fn counts(self, id: JobId) -> CountsByState {
+    pub(super) fn counts(self, id: JobId) -> CountsByState {
         let mut counts = self.records.stored(id).map(|(_, stored)| stored.counts()).unwrap_or_default();
         let dispatcher =
             self.loaders.all.get(&id).and_then(|loader| self.dispatchers.dispatcher(loader.claim?));

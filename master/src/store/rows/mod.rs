@@ -51,6 +51,8 @@ pub(crate) enum RowKind {
     Drained = b'D',
     /// Key: the hash of a user's name. Row: a [`StoredUser`].
     User = b'U',
+    /// Key: 0 for users or 1 for agents, a day since 1970, and a group of names. Row: a [`StoredUsage`].
+    Usage = b'T',
     /// Key: the four numbers of a bundle's digest. Row: its size, and whether all its pieces are stored.
     Bundle = b'B',
     /// Key: the same, and an offset. Row: the bundle's bytes that start there.
@@ -136,6 +138,9 @@ pub fn checksum(key: &[u8], body: &[u8]) -> [u8; 4] {
     hasher.update(body);
     hasher.finalize().to_le_bytes()
 }
+
+/// Some names, and the cpus times microseconds that each has leased in one day.
+pub(crate) type StoredUsage = Vec<(String, u64)>;
 
 /// An agent that tasks may have been sent to.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -28,11 +28,14 @@ pub(crate) struct StoredUser {
     quota: Vec<(String, u64)>,
     #[serde(deserialize_with = "may_be_absent")]
     default_mem_bytes: u64,
+    #[serde(deserialize_with = "may_be_absent")]
+    max_time_us: u64,
 }
 
 impl StoredUser {
     pub fn new(user: &User) -> Self {
-        let UserInfo { name, role, unix_user, weight, quota, default_mem_bytes } = user.info.clone();
+        let UserInfo { name, role, unix_user, weight, quota, default_mem_bytes, max_time_us } =
+            user.info.clone();
         let quota = quota.into_iter().map(|it| (it.name, it.count)).collect();
         Self {
             name,
@@ -42,12 +45,13 @@ impl StoredUser {
             weight,
             quota,
             default_mem_bytes,
+            max_time_us,
         }
     }
 
     /// `None` if the row is damaged.
     pub fn into_user(self) -> Option<User> {
-        let Self { name, fingerprint, role, unix_user, weight, quota, default_mem_bytes } = self;
+        let Self { name, fingerprint, role, unix_user, weight, quota, default_mem_bytes, max_time_us } = self;
         let quota = quota.into_iter().map(|(name, count)| Amount { name, count }).collect();
         User::new(
             UserInfo {
@@ -57,6 +61,7 @@ impl StoredUser {
                 weight,
                 quota,
                 default_mem_bytes,
+                max_time_us,
             },
             fingerprint,
         )

@@ -1,0 +1,179 @@
+//! All that holds resources or waits for them, whatever its kind, and what has been leased over time.
+
+use std::time::{Duration, Instant};
+
+use kaon_schema::message::{AskUsage, AskWork, CancelWork, Denial, Reason};
+pub use kaon_schema::message::{CallStats, UsageKey, UsageRow, WorkInfo, WorkKind};
+use kaon_schema::{JobId, limits};
+
+use crate::connection::{ask, wraps_connection};
+use crate::detached::explain;
+use crate::spec::values::micros;
+use crate::{Error, RetryingConnection};
+
+/// The longest pause between two looks at work that is ending.
+const POLL_TIME: Duration = Duration::from_millis(100);
+
+/// Which work to list. By default, all.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct WorkFilter {
+    /// Only this user's.
+    pub user: Option<String>,
+    /// Only of this kind.
+    pub kind: Option<WorkKind>,
+    /// Only what holds resources on this agent. Each row then has only what is there.
+    pub agent: Option<String>,
+}
+
+/// A cluster's jobs, runs, pools, services and frameworks. Every method blocks, and survives a restart of the master.
+///
+/// A job and a service keep their ids. Any other id is good only until the master restarts.
+pub struct Work {
+    connection: RetryingConnection,
+}
+
+wraps_connection!(Work);
+
+impl Work {
+    /// How long canceled work usually takes to end, at most.
+    pub const CANCEL_TIME: Duration = Duration::from_secs(7);
+
+    /// All that matches, by id.
+    pub fn list(&mut self, filter: &WorkFilter) -> Result<Vec<WorkInfo>, Error> {
+        self.page(filter, None, usize::MAX)
+    }
+
+    /// The first `count` that match and whose ids are above `after`.
+    pub fn page(
+        &mut self,
+        filter: &WorkFilter,
+        after: Option<JobId>,
+        count: usize,
+    ) -> Result<Vec<WorkInfo>, Error> {
+        let mut request = AskWork {
+            after: after.unwrap_or_default(),
+            user: filter.user.clone().unwrap_or_default(),
+            kinds: filter.kind.map_or(0, |kind| 1 << kind as u32),
+            agent: filter.agent.clone().unwrap_or_default(),
+            ..AskWork::default()
+        };
+        let mut found = Vec::new();
+        while found.len() < count {
+            request.limit = (count - found.len()).min(limits::WORK_AT_ONCE) as u32;
+            let list = ask!(self, request.clone(), WorkList)?;
+            found.extend(list.work);
+            if list.next == JobId(0) {
+                break;
+            }
+            request.after = list.next;
+        }
+        Ok(found)
+    }
+
+    /// The work of one id, while it runs or waits. For a pool, this also has the times of its calls.
+    pub fn get(&mut self, id: JobId) -> Result<WorkInfo, Error> {
+        let found = if id == JobId(0) {
+            None
+        } else {
+            ask!(self, AskWork { id, ..AskWork::default() }, WorkList)?.work.pop()
+        };
+        found.ok_or_else(|| Error::Denied {
+            kind: Denial::NotFound,
+            message: format!("nothing has the id {}", id.0),
+        })
+    }
+
+    /// What the work of an id waits for, and what would change that. With no reason, nothing of it waits.
+    pub fn explain(&mut self, id: JobId) -> Result<Vec<Reason>, Error> {
+        explain(&mut self.connection, id)
+    }
+
+    /// Cancels the work of these ids, and returns it without waiting for its end. It cancels nothing unless each is
+    /// there, is the caller's to cancel, and is not a service.
+    pub fn cancel(&mut self, ids: &[JobId]) -> Result<Vec<WorkInfo>, Error> {
+        let work = ids.iter().map(|&id| self.get(id)).collect::<Result<Vec<_>, _>>()?;
+        self.cancel_listed(&work)
+    }
+
+    /// The same for all of a user's work but their services.
+    pub fn cancel_user(&mut self, user: &str) -> Result<Vec<WorkInfo>, Error> {
+        if user.is_empty() {
+            return Err(Error::Denied {
+                kind: Denial::Invalid,
+                message: "a user's name can't be empty".into(),
+            });
+        }
+        let mut work = self.list(&WorkFilter { user: Some(user.into()), ..WorkFilter::default() })?;
+        work.retain(|info| info.kind != WorkKind::Service);
+        self.cancel_listed(&work)
+    }
+
+    /// Waits until this work has ended, or the time is up. Returns whether it has.
+    pub fn wait_for_end(&mut self, work: &[WorkInfo], time: Duration) -> Result<bool, Error> {
+        let started = Instant::now();
+        for info in work {
+            loop {
+                match self.get(info.id) {
+                    Err(Error::Denied { kind: Denial::NotFound, .. }) => break,
+                    Ok(now) if now.since_us != info.since_us => break,
+                    Err(error) => return Err(error),
+                    Ok(_) if started.elapsed() >= time => return Ok(false),
+                    Ok(_) => {
+                        self.connection.pause((started.elapsed() / 4).clamp(POLL_TIME / 100, POLL_TIME))?
+                    }
+                }
+            }
+        }
+        Ok(true)
+    }
+
+    /// The cpu time that was leased, by key. It counts whole days of UTC, from the one that was `since` ago. `user` keeps
+    /// only one user's, and doesn't go with [`UsageKey::Agent`].
+    pub fn usage(
+        &mut self,
+        by: UsageKey,
+        since: Option<Duration>,
+        user: Option<&str>,
+    ) -> Result<Vec<UsageRow>, Error> {
+        let mut request = AskUsage {
+            by,
+            since_us: since.map(micros),
+            user: user.unwrap_or_default().into(),
+            after: String::new(),
+        };
+        let mut rows = Vec::<UsageRow>::new();
+        loop {
+            let list = ask!(self, request.clone(), UsageList)?;
+            rows.extend(list.rows);
+            match rows.last().filter(|_| !list.last) {
+                Some(row) => request.after.clone_from(&row.key),
+                None => return Ok(rows),
+            }
+        }
+    }
+
+    /// The same for work that has been listed. What has ended since is left out.
+    pub fn cancel_listed(&mut self, work: &[WorkInfo]) -> Result<Vec<WorkInfo>, Error> {
+        for info @ WorkInfo { id: JobId(id), kind, user, .. } in work {
+            if !info.is_open_to_caller {
+                // The master refuses it, and logs that. It says nothing if the work has ended meanwhile.
+                ask!(self, CancelWork { ids: vec![*id], latest_us: 0 }, WorkList)?;
+                let message =
+                    format!("{} {id} is {user}'s; only they or an admin may read or change it", kind.word());
+                return Err(Error::Denied { kind: Denial::Forbidden, message });
+            }
+            if *kind == WorkKind::Service {
+                return Err(Error::Denied { kind: Denial::Invalid, message: info.service_refusal() });
+            }
+        }
+        let mut canceled = Vec::new();
+        for part in work.chunks(limits::WORK_AT_ONCE) {
+            let latest_us = part.iter().map(|info| info.since_us).max().unwrap_or(0);
+            let ids = part.iter().map(|info| info.id.0).collect();
+            let list = ask!(self, CancelWork { ids, latest_us }, WorkList)?;
+            canceled.extend(list.work.into_iter().filter(|info| info.is_canceled));
+        }
+        Ok(canceled)
+    }
+}

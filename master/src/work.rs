@@ -1,0 +1,301 @@
+//! Lists, explains and cancels work of any kind. No I/O.
+//!
+//! Runs and pools live on their clients' shards, and nothing keeps a list of them, since every run would pay for that. So a
+//! [`WorkQuery`] travels. The control plane adds its jobs and services, and then each shard adds what it has. Between two
+//! shards it passes the allocator, which knows what direct clients and frameworks hold. No step handles more than a page.
+
+use kaon_dispatch::Dispatcher;
+use kaon_runtime::ConnId;
+use kaon_schema::message::{
+    AskWork, CancelWork, Denial, Denied, Explanation, MasterToClient, Obstacle, Reason, WorkInfo, WorkKind,
+    WorkList,
+};
+use kaon_schema::{AgentId, ClaimId, JobId, limits};
+
+use crate::allocator::Allocator;
+use crate::auth::User;
+use crate::cluster::agent_table::AgentTable;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    List,
+    Explain,
+    Cancel { latest_us: u64 },
+}
+
+pub(crate) struct WorkRow {
+    pub info: WorkInfo,
+    /// The claims whose leases the allocator has yet to add to `info`.
+    pub held_claims: Vec<ClaimId>,
+    /// The claims that the allocator has yet to find a reason for. One that it finds replaces `reason`.
+    pub waiting_claims: Vec<ClaimId>,
+    pub reason: Option<Reason>,
+}
+
+impl From<WorkInfo> for WorkRow {
+    fn from(info: WorkInfo) -> Self {
+        Self { info, held_claims: Vec::new(), waiting_claims: Vec::new(), reason: None }
+    }
+}
+
+/// A client's request about work, with what has been found for it so far.
+pub struct WorkQuery {
+    pub(crate) conn: ConnId,
+    caller: User,
+    purpose: Purpose,
+    /// Sorted. If there are any, only these are wanted.
+    ids: Vec<JobId>,
+    after: JobId,
+    user: String,
+    kinds: u32,
+    agent: Option<AgentId>,
+    limit: usize,
+    rows: Vec<WorkRow>,
+    /// Set once a search was cut short. All that is wanted up to this id has been found, and nothing above it counts.
+    complete_to: Option<JobId>,
+    shards_visited: u32,
+}
+
+/// Making one.
+impl WorkQuery {
+    pub(crate) fn list(conn: ConnId, caller: &User, ask: AskWork, agents: &AgentTable) -> Self {
+        let AskWork { id, after, limit, user, kinds, agent } = ask;
+        // No agent has the id 0, so one that isn't up holds nothing.
+        let agent = (!agent.is_empty()).then(|| agents.named(&agent).unwrap_or(AgentId(0)));
+        let limit = if limit == 0 { limits::WORK_AT_ONCE } else { limits::WORK_AT_ONCE.min(limit as usize) };
+        let ids = Vec::from_iter((id != JobId(0)).then_some(id));
+        Self { after, user, kinds, agent, limit, ..Self::new(conn, caller, Purpose::List, ids) }
+    }
+
+    pub(crate) fn explain(conn: ConnId, caller: &User, id: JobId) -> Self {
+        Self::new(conn, caller, Purpose::Explain, vec![id])
+    }
+
+    pub(crate) fn cancel(conn: ConnId, caller: &User, cancel: CancelWork) -> Result<Self, Denied> {
+        if !(1..=limits::WORK_AT_ONCE).contains(&cancel.ids.len()) {
+            let message = format!("one request cancels from 1 to {} ids", limits::WORK_AT_ONCE);
+            return Err(Denied::new(Denial::Invalid, message));
+        }
+        let purpose = Purpose::Cancel { latest_us: cancel.latest_us };
+        Ok(Self::new(conn, caller, purpose, cancel.ids.into_iter().map(JobId).collect()))
+    }
+
+    fn new(conn: ConnId, caller: &User, purpose: Purpose, mut ids: Vec<JobId>) -> Self {
+        ids.sort_unstable();
+        ids.dedup();
+        Self {
+            conn,
+            caller: caller.clone(),
+            purpose,
+            ids,
+            after: JobId(0),
+            user: String::new(),
+            kinds: 0,
+            agent: None,
+            limit: limits::WORK_AT_ONCE,
+            rows: Vec::new(),
+            complete_to: None,
+            shards_visited: 0,
+        }
+    }
+}
+
+/// For those who have work to add.
+impl WorkQuery {
+    /// Whether it asks for this.
+    pub fn wants(&self, id: JobId, kind: WorkKind, user: &str) -> bool {
+        id > self.after
+            && self.complete_to.is_none_or(|last| id <= last)
+            && (self.ids.is_empty() || self.ids.binary_search(&id).is_ok())
+            && self.wants_kind(kind)
+            && (self.user.is_empty() || self.user == user)
+    }
+
+    /// If it is set, a row has only what its work holds on this agent.
+    pub fn agent(&self) -> Option<AgentId> {
+        self.agent
+    }
+
+    /// If this work is to be canceled now: the words for its client.
+    pub fn cancels(&self, info: &WorkInfo) -> Option<String> {
+        let Purpose::Cancel { latest_us } = self.purpose else { return None };
+        let is_due = !info.is_canceled && info.since_us <= latest_us && self.caller.may_use(&info.user);
+        is_due
+            .then(|| format!("{} {} was canceled by {}", info.kind.word(), info.id.0, self.caller.info.name))
+    }
+
+    /// Adds work whose resources are in these bulk claims.
+    pub fn add_bulk(&mut self, info: WorkInfo, claims: &[ClaimId]) {
+        // Such a claim always wants more, which is no wait while it has tasks.
+        let waiting_claims = if info.running == 0 { claims.to_vec() } else { Vec::new() };
+        self.add(WorkRow { held_claims: claims.to_vec(), waiting_claims, ..info.into() });
+    }
+
+    pub(crate) fn add(&mut self, mut row: WorkRow) {
+        row.info.is_open_to_caller = self.caller.may_use(&row.info.user);
+        self.rows.push(row);
+    }
+
+    pub(crate) fn wants_kind(&self, kind: WorkKind) -> bool {
+        self.kinds == 0 || self.kinds & (1 << kind as u32) != 0
+    }
+
+    /// Whether it is about one id, so that a row has all that is known.
+    pub(crate) fn wants_details(&self) -> bool {
+        self.ids.len() == 1
+    }
+
+    pub(crate) fn caller(&self) -> &User {
+        &self.caller
+    }
+
+    pub(crate) fn ids(&self) -> &[JobId] {
+        &self.ids
+    }
+
+    pub(crate) fn after(&self) -> JobId {
+        self.after
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Says that a search has looked no further than this id.
+    pub(crate) fn stop_at(&mut self, id: JobId) {
+        self.complete_to = Some(self.complete_to.map_or(id, |last| last.min(id)));
+    }
+
+    /// Those of some wanted work that can be on this page.
+    pub(crate) fn first_of<T>(&mut self, mut found: Vec<(JobId, T)>) -> Vec<(JobId, T)> {
+        if found.len() > self.limit {
+            let (_, &mut (last, _), _) = found.select_nth_unstable_by_key(self.limit - 1, |&(id, _)| id);
+            found.truncate(self.limit);
+            self.stop_at(last);
+        }
+        found
+    }
+}
+
+/// Its way, and its end.
+impl WorkQuery {
+    /// Adds what the allocator knows of the new rows, and drops those beyond the page.
+    pub(crate) fn fill_in(&mut self, allocator: &mut Allocator) {
+        self.rows.retain_mut(|row| {
+            let waiting_claims = std::mem::take(&mut row.waiting_claims);
+            if self.purpose == Purpose::Explain {
+                row.reason =
+                    waiting_claims.into_iter().find_map(|it| allocator.explain(it)).or(row.reason.take());
+            }
+            let claims = std::mem::take(&mut row.held_claims);
+            let (info, mut slots) = (&mut row.info, 0);
+            for &claim in &claims {
+                let (held, count) = allocator.held_by(claim, self.agent);
+                info.milli_cpus.0 = info.milli_cpus.0.saturating_add(held.milli_cpus.0);
+                info.mem_bytes = info.mem_bytes.saturating_add(held.mem_bytes);
+                slots += u64::from(count);
+            }
+            // A direct client says only how much it runs on all agents together.
+            if self.agent.is_some() && !claims.is_empty() && info.kind != WorkKind::Framework {
+                info.running = info.running.min(slots);
+            }
+            self.agent.is_none() || info.milli_cpus.0 > 0 || info.running > 0
+        });
+        self.rows.sort_by_key(|row| row.info.id);
+        if self.rows.len() > self.limit {
+            self.stop_at(self.rows[self.limit - 1].info.id);
+        }
+        self.rows.retain(|row| self.complete_to.is_none_or(|last| row.info.id <= last));
+    }
+
+    /// The shard that it has yet to visit next, of so many.
+    pub(crate) fn next_shard(&mut self, shards: u32) -> Option<u32> {
+        self.shards_visited += 1;
+        (self.shards_visited <= shards).then(|| self.shards_visited - 1)
+    }
+
+    /// The detached jobs that it cancels, unless it is refused.
+    pub(crate) fn jobs_to_cancel(&mut self) -> Result<Vec<JobId>, Denied> {
+        let mut jobs = Vec::new();
+        if !matches!(self.purpose, Purpose::Cancel { .. }) {
+            return Ok(jobs);
+        }
+        for WorkRow { info, .. } in &mut self.rows {
+            self.caller.check_use(&info.user, format_args!("{} {}", info.kind.word(), info.id.0))?;
+            match info.kind {
+                WorkKind::Service => return Err(Denied::new(Denial::Invalid, info.service_refusal())),
+                WorkKind::Job => {
+                    info.is_canceled = true;
+                    jobs.push(info.id);
+                }
+                WorkKind::Run | WorkKind::Pool | WorkKind::Framework => {}
+            }
+        }
+        Ok(jobs)
+    }
+
+    pub(crate) fn into_answer(mut self) -> Result<MasterToClient, Denied> {
+        match (self.purpose, &self.ids[..]) {
+            (Purpose::List | Purpose::Explain, [id]) if self.rows.is_empty() => {
+                let message = format!(
+                    "there is no job {0}, and nothing that runs or waits has the id {0}; `kaon ps` and `kaon jobs` list them",
+                    id.0
+                );
+                Err(Denied::new(Denial::NotFound, message))
+            }
+            (Purpose::Explain, _) => {
+                Ok(Explanation { reasons: Vec::from_iter(self.rows[0].reason.take()) }.into())
+            }
+            _ => {
+                let work = self.rows.into_iter().map(|row| row.info).collect();
+                Ok(WorkList { work, next: self.complete_to.unwrap_or_default() }.into())
+            }
+        }
+    }
+}
+
+/// The row of a run or a pool that has just begun. Its client's text is cut to what a listing shows.
+pub(crate) fn describe(
+    id: JobId,
+    kind: WorkKind,
+    user: &User,
+    texts: [String; 2],
+    since_us: u64,
+) -> WorkInfo {
+    let [mut name, command] = texts;
+    name.truncate(name.floor_char_boundary(limits::NAME_BYTES));
+    name.shrink_to_fit();
+    WorkInfo {
+        id,
+        kind,
+        user: user.info.name.clone(),
+        name,
+        command: shown(command),
+        since_us,
+        ..WorkInfo::default()
+    }
+}
+
+/// As much of a command as a listing shows.
+pub(crate) fn shown(command: String) -> String {
+    if command.len() <= limits::SHOWN_CHARS {
+        command
+    } else {
+        command.chars().take(limits::SHOWN_CHARS).collect()
+    }
+}
+
+/// Adds what a job's dispatcher holds, on one agent or on all, to its row.
+pub(crate) fn add_slots(info: &mut WorkInfo, dispatcher: &Dispatcher, agent: Option<AgentId>) {
+    let (slot, used) = (dispatcher.slot(), dispatcher.slot_use(agent));
+    info.milli_cpus.0 = info.milli_cpus.0.saturating_add(slot.milli_cpus.0.saturating_mul(used.slots));
+    info.mem_bytes = info.mem_bytes.saturating_add(slot.mem_bytes.saturating_mul(used.slots));
+    info.running += used.running;
+    info.waiting += used.waiting;
+}
+
+/// The reason for a job whose other tasks wait because it runs as many as it may.
+pub(crate) fn own_limit(dispatcher: &Dispatcher) -> Option<Reason> {
+    let message = format!("it runs {} at once, which is its own limit", dispatcher.reached_limit()?);
+    Some(Reason::new(Obstacle::Limit, message, "it goes on as they end; submit with a higher -j for more"))
+}
