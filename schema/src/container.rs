@@ -26,6 +26,10 @@ table! {
         keeps_program: bool,
         /// Whether the task starts in its sandbox if the image sets no working directory.
         prefers_sandbox: bool,
+        /// Whether its registry is asked what the tag means at each start of an instance.
+        always_pulls: bool,
+        /// Whether root keeps every capability in it. That has no effect on a task that runs as a user's account.
+        privileged: bool,
     }
 }
 

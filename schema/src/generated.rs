@@ -1464,18 +1464,120 @@ impl<'a> ::flatbuffers::Verifiable for Role {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Role {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_SERVICE_VERB: u8 = 0;
+pub const ENUM_MIN_RULE_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_SERVICE_VERB: u8 = 5;
+pub const ENUM_MAX_RULE_KIND: u8 = 5;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SERVICE_VERB: [ServiceVerb; 6] = [
+pub const ENUM_VALUES_RULE_KIND: [RuleKind; 6] = [
+  RuleKind::Like,
+  RuleKind::Unlike,
+  RuleKind::LikeOrAbsent,
+  RuleKind::MaxPer,
+  RuleKind::GroupBy,
+  RuleKind::Same,
+];
+
+/// How a PlacementRule judges the value that an agent has for its key.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct RuleKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl RuleKind {
+  pub const Like: Self = Self(0);
+  pub const Unlike: Self = Self(1);
+  pub const LikeOrAbsent: Self = Self(2);
+  pub const MaxPer: Self = Self(3);
+  pub const GroupBy: Self = Self(4);
+  pub const Same: Self = Self(5);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 5;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Like,
+    Self::Unlike,
+    Self::LikeOrAbsent,
+    Self::MaxPer,
+    Self::GroupBy,
+    Self::Same,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Like => Some("Like"),
+      Self::Unlike => Some("Unlike"),
+      Self::LikeOrAbsent => Some("LikeOrAbsent"),
+      Self::MaxPer => Some("MaxPer"),
+      Self::GroupBy => Some("GroupBy"),
+      Self::Same => Some("Same"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for RuleKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for RuleKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for RuleKind {
+    type Output = RuleKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for RuleKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for RuleKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for RuleKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_SERVICE_VERB: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_SERVICE_VERB: u8 = 6;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_SERVICE_VERB: [ServiceVerb; 7] = [
   ServiceVerb::Scale,
   ServiceVerb::Restart,
   ServiceVerb::Stop,
   ServiceVerb::Resume,
   ServiceVerb::Remove,
   ServiceVerb::EndRuns,
+  ServiceVerb::Rollback,
 ];
 
 /// What to do with a service.
@@ -1490,9 +1592,10 @@ impl ServiceVerb {
   pub const Resume: Self = Self(3);
   pub const Remove: Self = Self(4);
   pub const EndRuns: Self = Self(5);
+  pub const Rollback: Self = Self(6);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 5;
+  pub const ENUM_MAX: u8 = 6;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Scale,
     Self::Restart,
@@ -1500,6 +1603,7 @@ impl ServiceVerb {
     Self::Resume,
     Self::Remove,
     Self::EndRuns,
+    Self::Rollback,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1510,6 +1614,7 @@ impl ServiceVerb {
       Self::Resume => Some("Resume"),
       Self::Remove => Some("Remove"),
       Self::EndRuns => Some("EndRuns"),
+      Self::Rollback => Some("Rollback"),
       _ => None,
     }
   }
@@ -1850,10 +1955,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_BODY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 125;
+pub const ENUM_MAX_BODY: u8 = 127;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 126] = [
+pub const ENUM_VALUES_BODY: [Body; 128] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1980,6 +2085,8 @@ pub const ENUM_VALUES_BODY: [Body; 126] = [
   Body::Checkpoint,
   Body::Delivered,
   Body::Copies,
+  Body::PlanService,
+  Body::ServicePlan,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2113,9 +2220,11 @@ impl Body {
   pub const Checkpoint: Self = Self(123);
   pub const Delivered: Self = Self(124);
   pub const Copies: Self = Self(125);
+  pub const PlanService: Self = Self(126);
+  pub const ServicePlan: Self = Self(127);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 125;
+  pub const ENUM_MAX: u8 = 127;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2243,6 +2352,8 @@ impl Body {
     Self::Checkpoint,
     Self::Delivered,
     Self::Copies,
+    Self::PlanService,
+    Self::ServicePlan,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2373,6 +2484,8 @@ impl Body {
       Self::Checkpoint => Some("Checkpoint"),
       Self::Delivered => Some("Delivered"),
       Self::Copies => Some("Copies"),
+      Self::PlanService => Some("PlanService"),
+      Self::ServicePlan => Some("ServicePlan"),
       _ => None,
     }
   }
@@ -4109,6 +4222,8 @@ impl<'a> Container<'a> {
   pub const VT_SKIPS_ENTRYPOINT: ::flatbuffers::VOffsetT = 10;
   pub const VT_KEEPS_PROGRAM: ::flatbuffers::VOffsetT = 12;
   pub const VT_PREFERS_SANDBOX: ::flatbuffers::VOffsetT = 14;
+  pub const VT_ALWAYS_PULLS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_PRIVILEGED: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4123,6 +4238,8 @@ impl<'a> Container<'a> {
     if let Some(x) = args.volumes { builder.add_volumes(x); }
     if let Some(x) = args.pinned { builder.add_pinned(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_privileged(args.privileged);
+    builder.add_always_pulls(args.always_pulls);
     builder.add_prefers_sandbox(args.prefers_sandbox);
     builder.add_keeps_program(args.keeps_program);
     builder.add_skips_entrypoint(args.skips_entrypoint);
@@ -4177,6 +4294,22 @@ impl<'a> Container<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Container::VT_PREFERS_SANDBOX, Some(false)).unwrap()}
   }
+  /// Whether its registry is asked what the tag means at each start of an instance.
+  #[inline]
+  pub fn always_pulls(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Container::VT_ALWAYS_PULLS, Some(false)).unwrap()}
+  }
+  /// Whether root keeps every capability in it. That has no effect on a task that runs as a user's account.
+  #[inline]
+  pub fn privileged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Container::VT_PRIVILEGED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Container<'_> {
@@ -4191,6 +4324,8 @@ impl ::flatbuffers::Verifiable for Container<'_> {
      .visit_field::<bool>("skips_entrypoint", Self::VT_SKIPS_ENTRYPOINT, false)?
      .visit_field::<bool>("keeps_program", Self::VT_KEEPS_PROGRAM, false)?
      .visit_field::<bool>("prefers_sandbox", Self::VT_PREFERS_SANDBOX, false)?
+     .visit_field::<bool>("always_pulls", Self::VT_ALWAYS_PULLS, false)?
+     .visit_field::<bool>("privileged", Self::VT_PRIVILEGED, false)?
      .finish();
     Ok(())
   }
@@ -4202,6 +4337,8 @@ pub struct ContainerArgs<'a> {
     pub skips_entrypoint: bool,
     pub keeps_program: bool,
     pub prefers_sandbox: bool,
+    pub always_pulls: bool,
+    pub privileged: bool,
 }
 impl<'a> Default for ContainerArgs<'a> {
   #[inline]
@@ -4213,6 +4350,8 @@ impl<'a> Default for ContainerArgs<'a> {
       skips_entrypoint: false,
       keeps_program: false,
       prefers_sandbox: false,
+      always_pulls: false,
+      privileged: false,
     }
   }
 }
@@ -4247,6 +4386,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ContainerBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Container::VT_PREFERS_SANDBOX, prefers_sandbox, false);
   }
   #[inline]
+  pub fn add_always_pulls(&mut self, always_pulls: bool) {
+    self.fbb_.push_slot::<bool>(Container::VT_ALWAYS_PULLS, always_pulls, false);
+  }
+  #[inline]
+  pub fn add_privileged(&mut self, privileged: bool) {
+    self.fbb_.push_slot::<bool>(Container::VT_PRIVILEGED, privileged, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ContainerBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ContainerBuilder {
@@ -4270,6 +4417,8 @@ impl ::core::fmt::Debug for Container<'_> {
       ds.field("skips_entrypoint", &self.skips_entrypoint());
       ds.field("keeps_program", &self.keeps_program());
       ds.field("prefers_sandbox", &self.prefers_sandbox());
+      ds.field("always_pulls", &self.always_pulls());
+      ds.field("privileged", &self.privileged());
       ds.finish()
   }
 }
@@ -4547,6 +4696,8 @@ impl<'a> HealthCheck<'a> {
   pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 14;
   pub const VT_GRACE_US: ::flatbuffers::VOffsetT = 16;
   pub const VT_FAILURES: ::flatbuffers::VOffsetT = 18;
+  pub const VT_IS_READINESS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_STATUSES: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4561,10 +4712,12 @@ impl<'a> HealthCheck<'a> {
     builder.add_grace_us(args.grace_us);
     builder.add_timeout_us(args.timeout_us);
     builder.add_interval_us(args.interval_us);
+    if let Some(x) = args.statuses { builder.add_statuses(x); }
     builder.add_failures(args.failures);
     builder.add_port_index(args.port_index);
     if let Some(x) = args.port { builder.add_port(x); }
     if let Some(x) = args.target { builder.add_target(x); }
+    builder.add_is_readiness(args.is_readiness);
     builder.add_kind(args.kind);
     builder.finish()
   }
@@ -4630,6 +4783,22 @@ impl<'a> HealthCheck<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(HealthCheck::VT_FAILURES, Some(0)).unwrap()}
   }
+  /// Whether it is tried only until it passes. Its failures never restart the instance.
+  #[inline]
+  pub fn is_readiness(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(HealthCheck::VT_IS_READINESS, Some(false)).unwrap()}
+  }
+  /// The HTTP statuses that pass. By default, those from 200 to 399.
+  #[inline]
+  pub fn statuses(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(HealthCheck::VT_STATUSES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for HealthCheck<'_> {
@@ -4646,6 +4815,8 @@ impl ::flatbuffers::Verifiable for HealthCheck<'_> {
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<u64>("grace_us", Self::VT_GRACE_US, false)?
      .visit_field::<u32>("failures", Self::VT_FAILURES, false)?
+     .visit_field::<bool>("is_readiness", Self::VT_IS_READINESS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("statuses", Self::VT_STATUSES, false)?
      .finish();
     Ok(())
   }
@@ -4659,6 +4830,8 @@ pub struct HealthCheckArgs<'a> {
     pub timeout_us: u64,
     pub grace_us: u64,
     pub failures: u32,
+    pub is_readiness: bool,
+    pub statuses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
 }
 impl<'a> Default for HealthCheckArgs<'a> {
   #[inline]
@@ -4672,6 +4845,8 @@ impl<'a> Default for HealthCheckArgs<'a> {
       timeout_us: 0,
       grace_us: 0,
       failures: 0,
+      is_readiness: false,
+      statuses: None,
     }
   }
 }
@@ -4714,6 +4889,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HealthCheckBuilder<'a, 'b, A>
     self.fbb_.push_slot::<u32>(HealthCheck::VT_FAILURES, failures, 0);
   }
   #[inline]
+  pub fn add_is_readiness(&mut self, is_readiness: bool) {
+    self.fbb_.push_slot::<bool>(HealthCheck::VT_IS_READINESS, is_readiness, false);
+  }
+  #[inline]
+  pub fn add_statuses(&mut self, statuses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(HealthCheck::VT_STATUSES, statuses);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HealthCheckBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HealthCheckBuilder {
@@ -4739,6 +4922,123 @@ impl ::core::fmt::Debug for HealthCheck<'_> {
       ds.field("timeout_us", &self.timeout_us());
       ds.field("grace_us", &self.grace_us());
       ds.field("failures", &self.failures());
+      ds.field("is_readiness", &self.is_readiness());
+      ds.field("statuses", &self.statuses());
+      ds.finish()
+  }
+}
+pub enum SandboxSetupOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A command that fills an instance's sandbox before each run. It runs there, on the host, as the instance's account.
+pub struct SandboxSetup<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SandboxSetup<'a> {
+  type Inner = SandboxSetup<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SandboxSetup<'a> {
+  pub const VT_ARGV: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENV: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SandboxSetup { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SandboxSetupArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SandboxSetup<'bldr>> {
+    let mut builder = SandboxSetupBuilder::new(_fbb);
+    if let Some(x) = args.env { builder.add_env(x); }
+    if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn argv(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SandboxSetup::VT_ARGV, None)}
+  }
+  /// As NAME=VALUE.
+  #[inline]
+  pub fn env(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SandboxSetup::VT_ENV, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SandboxSetup<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("argv", Self::VT_ARGV, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("env", Self::VT_ENV, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SandboxSetupArgs<'a> {
+    pub argv: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for SandboxSetupArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SandboxSetupArgs {
+      argv: None,
+      env: None,
+    }
+  }
+}
+
+pub struct SandboxSetupBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxSetupBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_argv(&mut self, argv: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxSetup::VT_ARGV, argv);
+  }
+  #[inline]
+  pub fn add_env(&mut self, env: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxSetup::VT_ENV, env);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxSetupBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SandboxSetupBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SandboxSetup<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SandboxSetup<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SandboxSetup");
+      ds.field("argv", &self.argv());
+      ds.field("env", &self.env());
       ds.finish()
   }
 }
@@ -4770,6 +5070,8 @@ impl<'a> Supervision<'a> {
   pub const VT_PORT_VARIABLES: ::flatbuffers::VOffsetT = 20;
   pub const VT_DECLARED_PORTS: ::flatbuffers::VOffsetT = 22;
   pub const VT_REQUIRES_PORTS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_SERVICE_PORTS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_SETUP: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4784,6 +5086,8 @@ impl<'a> Supervision<'a> {
     builder.add_made_us(args.made_us);
     builder.add_longest_backoff_us(args.longest_backoff_us);
     builder.add_backoff_us(args.backoff_us);
+    if let Some(x) = args.setup { builder.add_setup(x); }
+    if let Some(x) = args.service_ports { builder.add_service_ports(x); }
     if let Some(x) = args.declared_ports { builder.add_declared_ports(x); }
     if let Some(x) = args.port_variables { builder.add_port_variables(x); }
     if let Some(x) = args.backoff_permille { builder.add_backoff_permille(x); }
@@ -4882,6 +5186,23 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Supervision::VT_REQUIRES_PORTS, Some(false)).unwrap()}
   }
+  /// The ports at which a load balancer offers it. The master replaces each 0 with a port that no other service
+  /// has.
+  #[inline]
+  pub fn service_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Supervision::VT_SERVICE_PORTS, None)}
+  }
+  /// If set, each instance has a sandbox: a folder of its own.
+  #[inline]
+  pub fn setup(&self) -> Option<SandboxSetup<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SandboxSetup>>(Supervision::VT_SETUP, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Supervision<'_> {
@@ -4901,6 +5222,8 @@ impl ::flatbuffers::Verifiable for Supervision<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("port_variables", Self::VT_PORT_VARIABLES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("declared_ports", Self::VT_DECLARED_PORTS, false)?
      .visit_field::<bool>("requires_ports", Self::VT_REQUIRES_PORTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("service_ports", Self::VT_SERVICE_PORTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SandboxSetup>>("setup", Self::VT_SETUP, false)?
      .finish();
     Ok(())
   }
@@ -4917,6 +5240,8 @@ pub struct SupervisionArgs<'a> {
     pub port_variables: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub declared_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub requires_ports: bool,
+    pub service_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub setup: Option<::flatbuffers::WIPOffset<SandboxSetup<'a>>>,
 }
 impl<'a> Default for SupervisionArgs<'a> {
   #[inline]
@@ -4933,6 +5258,8 @@ impl<'a> Default for SupervisionArgs<'a> {
       port_variables: None,
       declared_ports: None,
       requires_ports: false,
+      service_ports: None,
+      setup: None,
     }
   }
 }
@@ -4987,6 +5314,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SupervisionBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(Supervision::VT_REQUIRES_PORTS, requires_ports, false);
   }
   #[inline]
+  pub fn add_service_ports(&mut self, service_ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Supervision::VT_SERVICE_PORTS, service_ports);
+  }
+  #[inline]
+  pub fn add_setup(&mut self, setup: ::flatbuffers::WIPOffset<SandboxSetup<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SandboxSetup>>(Supervision::VT_SETUP, setup);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SupervisionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SupervisionBuilder {
@@ -5015,6 +5350,8 @@ impl ::core::fmt::Debug for Supervision<'_> {
       ds.field("port_variables", &self.port_variables());
       ds.field("declared_ports", &self.declared_ports());
       ds.field("requires_ports", &self.requires_ports());
+      ds.field("service_ports", &self.service_ports());
+      ds.field("setup", &self.setup());
       ds.finish()
   }
 }
@@ -8987,6 +9324,7 @@ impl<'a> Credential<'a> {
   pub const VT_CONTAINER: ::flatbuffers::VOffsetT = 14;
   pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 16;
   pub const VT_ON: ::flatbuffers::VOffsetT = 18;
+  pub const VT_ONLY_FINDS_SERVICES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9005,6 +9343,7 @@ impl<'a> Credential<'a> {
     if let Some(x) = args.pids { builder.add_pids(x); }
     if let Some(x) = args.agent { builder.add_agent(x); }
     if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_only_finds_services(args.only_finds_services);
     builder.add_revocable(args.revocable);
     builder.finish()
   }
@@ -9068,6 +9407,14 @@ impl<'a> Credential<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(Credential::VT_ON, None)}
   }
+  /// Whether it is a service instance's, which may ask for the addresses of services and nothing else.
+  #[inline]
+  pub fn only_finds_services(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Credential::VT_ONLY_FINDS_SERVICES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Credential<'_> {
@@ -9084,6 +9431,7 @@ impl ::flatbuffers::Verifiable for Credential<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Container>>("container", Self::VT_CONTAINER, false)?
      .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
+     .visit_field::<bool>("only_finds_services", Self::VT_ONLY_FINDS_SERVICES, false)?
      .finish();
     Ok(())
   }
@@ -9097,6 +9445,7 @@ pub struct CredentialArgs<'a> {
     pub container: Option<::flatbuffers::WIPOffset<Container<'a>>>,
     pub revocable: bool,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
+    pub only_finds_services: bool,
 }
 impl<'a> Default for CredentialArgs<'a> {
   #[inline]
@@ -9110,6 +9459,7 @@ impl<'a> Default for CredentialArgs<'a> {
       container: None,
       revocable: false,
       on: None,
+      only_finds_services: false,
     }
   }
 }
@@ -9152,6 +9502,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CredentialBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_ON, on);
   }
   #[inline]
+  pub fn add_only_finds_services(&mut self, only_finds_services: bool) {
+    self.fbb_.push_slot::<bool>(Credential::VT_ONLY_FINDS_SERVICES, only_finds_services, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CredentialBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CredentialBuilder {
@@ -9177,6 +9531,7 @@ impl ::core::fmt::Debug for Credential<'_> {
       ds.field("container", &self.container());
       ds.field("revocable", &self.revocable());
       ds.field("on", &self.on());
+      ds.field("only_finds_services", &self.only_finds_services());
       ds.finish()
   }
 }
@@ -22162,6 +22517,156 @@ impl ::core::fmt::Debug for PieceTaken<'_> {
       ds.finish()
   }
 }
+pub enum PlacementRuleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A condition on the agents of one version's instances. An agent's name counts as its value for the key `name`.
+pub struct PlacementRule<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PlacementRule<'a> {
+  type Inner = PlacementRule<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PlacementRule<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PATTERN: ::flatbuffers::VOffsetT = 8;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PlacementRule { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PlacementRuleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PlacementRule<'bldr>> {
+    let mut builder = PlacementRuleBuilder::new(_fbb);
+    builder.add_count(args.count);
+    if let Some(x) = args.pattern { builder.add_pattern(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PlacementRule::VT_KEY, None)}
+  }
+  #[inline]
+  pub fn kind(&self) -> RuleKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<RuleKind>(PlacementRule::VT_KIND, Some(RuleKind::Like)).unwrap()}
+  }
+  /// For Like, Unlike and LikeOrAbsent: a regular expression for the whole value.
+  #[inline]
+  pub fn pattern(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PlacementRule::VT_PATTERN, None)}
+  }
+  /// For MaxPer: the most instances with one value. For GroupBy: the fewest values to spread over.
+  #[inline]
+  pub fn count(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(PlacementRule::VT_COUNT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PlacementRule<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<RuleKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pattern", Self::VT_PATTERN, false)?
+     .visit_field::<u32>("count", Self::VT_COUNT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PlacementRuleArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kind: RuleKind,
+    pub pattern: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub count: u32,
+}
+impl<'a> Default for PlacementRuleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PlacementRuleArgs {
+      key: None,
+      kind: RuleKind::Like,
+      pattern: None,
+      count: 0,
+    }
+  }
+}
+
+pub struct PlacementRuleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlacementRuleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PlacementRule::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: RuleKind) {
+    self.fbb_.push_slot::<RuleKind>(PlacementRule::VT_KIND, kind, RuleKind::Like);
+  }
+  #[inline]
+  pub fn add_pattern(&mut self, pattern: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PlacementRule::VT_PATTERN, pattern);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u32) {
+    self.fbb_.push_slot::<u32>(PlacementRule::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlacementRuleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PlacementRuleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PlacementRule<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PlacementRule<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PlacementRule");
+      ds.field("key", &self.key());
+      ds.field("kind", &self.kind());
+      ds.field("pattern", &self.pattern());
+      ds.field("count", &self.count());
+      ds.finish()
+  }
+}
 pub enum ApplyServiceOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -22188,6 +22693,7 @@ impl<'a> ApplyService<'a> {
   pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 14;
   pub const VT_DEFINITION: ::flatbuffers::VOffsetT = 16;
   pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 18;
+  pub const VT_RULES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22199,6 +22705,7 @@ impl<'a> ApplyService<'a> {
     args: &'args ApplyServiceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ApplyService<'bldr>> {
     let mut builder = ApplyServiceBuilder::new(_fbb);
+    if let Some(x) = args.rules { builder.add_rules(x); }
     builder.add_priority(args.priority);
     if let Some(x) = args.definition { builder.add_definition(x); }
     if let Some(x) = args.unix_user { builder.add_unix_user(x); }
@@ -22274,6 +22781,14 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(ApplyService::VT_PRIORITY, Some(0)).unwrap()}
   }
+  /// What each instance's agent must meet, beside the template's constraints.
+  #[inline]
+  pub fn rules(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PlacementRule<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PlacementRule>>>>(ApplyService::VT_RULES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ApplyService<'_> {
@@ -22290,6 +22805,7 @@ impl ::flatbuffers::Verifiable for ApplyService<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("definition", Self::VT_DEFINITION, false)?
      .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PlacementRule>>>>("rules", Self::VT_RULES, false)?
      .finish();
     Ok(())
   }
@@ -22303,6 +22819,7 @@ pub struct ApplyServiceArgs<'a> {
     pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub definition: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub priority: i32,
+    pub rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PlacementRule<'a>>>>>,
 }
 impl<'a> Default for ApplyServiceArgs<'a> {
   #[inline]
@@ -22316,6 +22833,7 @@ impl<'a> Default for ApplyServiceArgs<'a> {
       unix_user: None,
       definition: None,
       priority: 0,
+      rules: None,
     }
   }
 }
@@ -22358,6 +22876,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ApplyServiceBuilder<'a, 'b, A
     self.fbb_.push_slot::<i32>(ApplyService::VT_PRIORITY, priority, 0);
   }
   #[inline]
+  pub fn add_rules(&mut self, rules: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PlacementRule<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplyService::VT_RULES, rules);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ApplyServiceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ApplyServiceBuilder {
@@ -22383,13 +22905,333 @@ impl ::core::fmt::Debug for ApplyService<'_> {
       ds.field("unix_user", &self.unix_user());
       ds.field("definition", &self.definition());
       ds.field("priority", &self.priority());
+      ds.field("rules", &self.rules());
+      ds.finish()
+  }
+}
+pub enum PlanServiceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Checks an ApplyService, and changes nothing. Answered by ServicePlan.
+pub struct PlanService<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PlanService<'a> {
+  type Inner = PlanService<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PlanService<'a> {
+  pub const VT_APPLY: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PlanService { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PlanServiceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PlanService<'bldr>> {
+    let mut builder = PlanServiceBuilder::new(_fbb);
+    if let Some(x) = args.apply { builder.add_apply(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn apply(&self) -> Option<ApplyService<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ApplyService>>(PlanService::VT_APPLY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PlanService<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ApplyService>>("apply", Self::VT_APPLY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PlanServiceArgs<'a> {
+    pub apply: Option<::flatbuffers::WIPOffset<ApplyService<'a>>>,
+}
+impl<'a> Default for PlanServiceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PlanServiceArgs {
+      apply: None,
+    }
+  }
+}
+
+pub struct PlanServiceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanServiceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_apply(&mut self, apply: ::flatbuffers::WIPOffset<ApplyService<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ApplyService>>(PlanService::VT_APPLY, apply);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlanServiceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PlanServiceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PlanService<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PlanService<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PlanService");
+      ds.field("apply", &self.apply());
+      ds.finish()
+  }
+}
+pub enum ServicePlanOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What an ApplyService would do.
+pub struct ServicePlan<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ServicePlan<'a> {
+  type Inner = ServicePlan<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ServicePlan<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEW_VERSION: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_NEW_INSTANCES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CHANGES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RETRIES_UPDATE: ::flatbuffers::VOffsetT = 16;
+  pub const VT_NOTE: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ServicePlan { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServicePlanArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ServicePlan<'bldr>> {
+    let mut builder = ServicePlanBuilder::new(_fbb);
+    if let Some(x) = args.note { builder.add_note(x); }
+    if let Some(x) = args.changes { builder.add_changes(x); }
+    builder.add_new_instances(args.new_instances);
+    builder.add_instances(args.instances);
+    builder.add_new_version(args.new_version);
+    builder.add_version(args.version);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_retries_update(args.retries_update);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServicePlan::VT_NAME, None)}
+  }
+  /// The service's version now, or 0 if there is no such service.
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_VERSION, Some(0)).unwrap()}
+  }
+  /// It is the same if the definition is.
+  #[inline]
+  pub fn new_version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_NEW_VERSION, Some(0)).unwrap()}
+  }
+  /// How many instances it is meant to have now. None, while it is stopped.
+  #[inline]
+  pub fn instances(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_INSTANCES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn new_instances(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_NEW_INSTANCES, Some(0)).unwrap()}
+  }
+  /// The settings that differ, such as `image` or `env.PATH`.
+  #[inline]
+  pub fn changes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ServicePlan::VT_CHANGES, None)}
+  }
+  /// Whether an update that has halted would be tried again.
+  #[inline]
+  pub fn retries_update(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ServicePlan::VT_RETRIES_UPDATE, Some(false)).unwrap()}
+  }
+  /// Why no agent could run it now, if none could.
+  #[inline]
+  pub fn note(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServicePlan::VT_NOTE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ServicePlan<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<u32>("new_version", Self::VT_NEW_VERSION, false)?
+     .visit_field::<u32>("instances", Self::VT_INSTANCES, false)?
+     .visit_field::<u32>("new_instances", Self::VT_NEW_INSTANCES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("changes", Self::VT_CHANGES, false)?
+     .visit_field::<bool>("retries_update", Self::VT_RETRIES_UPDATE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServicePlanArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub version: u32,
+    pub new_version: u32,
+    pub instances: u32,
+    pub new_instances: u32,
+    pub changes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub retries_update: bool,
+    pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ServicePlanArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServicePlanArgs {
+      name: None,
+      version: 0,
+      new_version: 0,
+      instances: 0,
+      new_instances: 0,
+      changes: None,
+      retries_update: false,
+      note: None,
+    }
+  }
+}
+
+pub struct ServicePlanBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServicePlanBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServicePlan::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_new_version(&mut self, new_version: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_NEW_VERSION, new_version, 0);
+  }
+  #[inline]
+  pub fn add_instances(&mut self, instances: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_INSTANCES, instances, 0);
+  }
+  #[inline]
+  pub fn add_new_instances(&mut self, new_instances: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_NEW_INSTANCES, new_instances, 0);
+  }
+  #[inline]
+  pub fn add_changes(&mut self, changes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServicePlan::VT_CHANGES, changes);
+  }
+  #[inline]
+  pub fn add_retries_update(&mut self, retries_update: bool) {
+    self.fbb_.push_slot::<bool>(ServicePlan::VT_RETRIES_UPDATE, retries_update, false);
+  }
+  #[inline]
+  pub fn add_note(&mut self, note: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServicePlan::VT_NOTE, note);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServicePlanBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServicePlanBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ServicePlan<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ServicePlan<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ServicePlan");
+      ds.field("name", &self.name());
+      ds.field("version", &self.version());
+      ds.field("new_version", &self.new_version());
+      ds.field("instances", &self.instances());
+      ds.field("new_instances", &self.new_instances());
+      ds.field("changes", &self.changes());
+      ds.field("retries_update", &self.retries_update());
+      ds.field("note", &self.note());
       ds.finish()
   }
 }
 pub enum ControlServiceOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A restart does nothing unless the service still has `version`, so it can be sent again.
+/// A restart or a rollback does nothing unless the service still has `version`, so it can be sent again.
 pub struct ControlService<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -22571,6 +23413,7 @@ impl<'a> EndRun<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SKIPS_BACKOFF: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22585,6 +23428,7 @@ impl<'a> EndRun<'a> {
     builder.add_index(args.index);
     builder.add_lease(args.lease);
     builder.add_attempt(args.attempt);
+    builder.add_skips_backoff(args.skips_backoff);
     builder.finish()
   }
 
@@ -22610,6 +23454,14 @@ impl<'a> EndRun<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(EndRun::VT_ATTEMPT, Some(0)).unwrap()}
   }
+  /// Whether it only ends the pause after that attempt, and leaves a process alone.
+  #[inline]
+  pub fn skips_backoff(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(EndRun::VT_SKIPS_BACKOFF, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for EndRun<'_> {
@@ -22621,6 +23473,7 @@ impl ::flatbuffers::Verifiable for EndRun<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u64>("index", Self::VT_INDEX, false)?
      .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<bool>("skips_backoff", Self::VT_SKIPS_BACKOFF, false)?
      .finish();
     Ok(())
   }
@@ -22629,6 +23482,7 @@ pub struct EndRunArgs {
     pub lease: u64,
     pub index: u64,
     pub attempt: u32,
+    pub skips_backoff: bool,
 }
 impl<'a> Default for EndRunArgs {
   #[inline]
@@ -22637,6 +23491,7 @@ impl<'a> Default for EndRunArgs {
       lease: 0,
       index: 0,
       attempt: 0,
+      skips_backoff: false,
     }
   }
 }
@@ -22659,6 +23514,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndRunBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(EndRun::VT_ATTEMPT, attempt, 0);
   }
   #[inline]
+  pub fn add_skips_backoff(&mut self, skips_backoff: bool) {
+    self.fbb_.push_slot::<bool>(EndRun::VT_SKIPS_BACKOFF, skips_backoff, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndRunBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     EndRunBuilder {
@@ -22679,6 +23538,7 @@ impl ::core::fmt::Debug for EndRun<'_> {
       ds.field("lease", &self.lease());
       ds.field("index", &self.index());
       ds.field("attempt", &self.attempt());
+      ds.field("skips_backoff", &self.skips_backoff());
       ds.finish()
   }
 }
@@ -22701,6 +23561,8 @@ impl<'a> ::flatbuffers::Follow<'a> for AskServices<'a> {
 impl<'a> AskServices<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ONLY_ADDRESSES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CHANGED_AFTER: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22712,8 +23574,10 @@ impl<'a> AskServices<'a> {
     args: &'args AskServicesArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AskServices<'bldr>> {
     let mut builder = AskServicesBuilder::new(_fbb);
+    builder.add_changed_after(args.changed_after);
     if let Some(x) = args.after { builder.add_after(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_only_addresses(args.only_addresses);
     builder.finish()
   }
 
@@ -22732,6 +23596,23 @@ impl<'a> AskServices<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskServices::VT_AFTER, None)}
   }
+  /// With a name: asks only for the running members, and for nothing that the service was defined with. A task
+  /// may ask that.
+  #[inline]
+  pub fn only_addresses(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AskServices::VT_ONLY_ADDRESSES, Some(false)).unwrap()}
+  }
+  /// With no name: leaves out the services that have not changed since a ServiceList with this `revision`.
+  #[inline]
+  pub fn changed_after(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskServices::VT_CHANGED_AFTER, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AskServices<'_> {
@@ -22742,6 +23623,8 @@ impl ::flatbuffers::Verifiable for AskServices<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("after", Self::VT_AFTER, false)?
+     .visit_field::<bool>("only_addresses", Self::VT_ONLY_ADDRESSES, false)?
+     .visit_field::<u64>("changed_after", Self::VT_CHANGED_AFTER, false)?
      .finish();
     Ok(())
   }
@@ -22749,6 +23632,8 @@ impl ::flatbuffers::Verifiable for AskServices<'_> {
 pub struct AskServicesArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub after: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub only_addresses: bool,
+    pub changed_after: u64,
 }
 impl<'a> Default for AskServicesArgs<'a> {
   #[inline]
@@ -22756,6 +23641,8 @@ impl<'a> Default for AskServicesArgs<'a> {
     AskServicesArgs {
       name: None,
       after: None,
+      only_addresses: false,
+      changed_after: 0,
     }
   }
 }
@@ -22772,6 +23659,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskServicesBuilder<'a, 'b, A>
   #[inline]
   pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskServices::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn add_only_addresses(&mut self, only_addresses: bool) {
+    self.fbb_.push_slot::<bool>(AskServices::VT_ONLY_ADDRESSES, only_addresses, false);
+  }
+  #[inline]
+  pub fn add_changed_after(&mut self, changed_after: u64) {
+    self.fbb_.push_slot::<u64>(AskServices::VT_CHANGED_AFTER, changed_after, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskServicesBuilder<'a, 'b, A> {
@@ -22793,6 +23688,8 @@ impl ::core::fmt::Debug for AskServices<'_> {
     let mut ds = f.debug_struct("AskServices");
       ds.field("name", &self.name());
       ds.field("after", &self.after());
+      ds.field("only_addresses", &self.only_addresses());
+      ds.field("changed_after", &self.changed_after());
       ds.finish()
   }
 }
@@ -22827,6 +23724,9 @@ impl<'a> Instance<'a> {
   pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 26;
   pub const VT_FIXED_PORTS: ::flatbuffers::VOffsetT = 28;
   pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 30;
+  pub const VT_HOST: ::flatbuffers::VOffsetT = 32;
+  pub const VT_BACKOFF_US: ::flatbuffers::VOffsetT = 34;
+  pub const VT_RESTARTS_AT_US: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22838,10 +23738,13 @@ impl<'a> Instance<'a> {
     args: &'args InstanceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Instance<'bldr>> {
     let mut builder = InstanceBuilder::new(_fbb);
+    builder.add_restarts_at_us(args.restarts_at_us);
+    builder.add_backoff_us(args.backoff_us);
     builder.add_since_us(args.since_us);
     builder.add_index(args.index);
     builder.add_lease(args.lease);
     builder.add_service(args.service);
+    if let Some(x) = args.host { builder.add_host(x); }
     if let Some(x) = args.address { builder.add_address(x); }
     if let Some(x) = args.fixed_ports { builder.add_fixed_ports(x); }
     if let Some(x) = args.agent { builder.add_agent(x); }
@@ -22960,6 +23863,30 @@ impl<'a> Instance<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_ADDRESS, None)}
   }
+  /// The address or the name at which its agent's host is reached. The master sets it.
+  #[inline]
+  pub fn host(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_HOST, None)}
+  }
+  /// In the state Backoff: how long the pause is.
+  #[inline]
+  pub fn backoff_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_BACKOFF_US, Some(0)).unwrap()}
+  }
+  /// When that pause ends, in Unix time. The master sets it.
+  #[inline]
+  pub fn restarts_at_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_RESTARTS_AT_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Instance<'_> {
@@ -22982,6 +23909,9 @@ impl ::flatbuffers::Verifiable for Instance<'_> {
      .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("fixed_ports", Self::VT_FIXED_PORTS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("host", Self::VT_HOST, false)?
+     .visit_field::<u64>("backoff_us", Self::VT_BACKOFF_US, false)?
+     .visit_field::<u64>("restarts_at_us", Self::VT_RESTARTS_AT_US, false)?
      .finish();
     Ok(())
   }
@@ -23001,6 +23931,9 @@ pub struct InstanceArgs<'a> {
     pub since_us: u64,
     pub fixed_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub host: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub backoff_us: u64,
+    pub restarts_at_us: u64,
 }
 impl<'a> Default for InstanceArgs<'a> {
   #[inline]
@@ -23020,6 +23953,9 @@ impl<'a> Default for InstanceArgs<'a> {
       since_us: 0,
       fixed_ports: None,
       address: None,
+      host: None,
+      backoff_us: 0,
+      restarts_at_us: 0,
     }
   }
 }
@@ -23086,6 +24022,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstanceBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_ADDRESS, address);
   }
   #[inline]
+  pub fn add_host(&mut self, host: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_HOST, host);
+  }
+  #[inline]
+  pub fn add_backoff_us(&mut self, backoff_us: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_BACKOFF_US, backoff_us, 0);
+  }
+  #[inline]
+  pub fn add_restarts_at_us(&mut self, restarts_at_us: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_RESTARTS_AT_US, restarts_at_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstanceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InstanceBuilder {
@@ -23117,6 +24065,9 @@ impl ::core::fmt::Debug for Instance<'_> {
       ds.field("since_us", &self.since_us());
       ds.field("fixed_ports", &self.fixed_ports());
       ds.field("address", &self.address());
+      ds.field("host", &self.host());
+      ds.field("backoff_us", &self.backoff_us());
+      ds.field("restarts_at_us", &self.restarts_at_us());
       ds.finish()
   }
 }
@@ -23248,6 +24199,9 @@ impl<'a> ServiceInfo<'a> {
   pub const VT_USER: ::flatbuffers::VOffsetT = 26;
   pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 28;
   pub const VT_IS_OPEN_TO_CALLER: ::flatbuffers::VOffsetT = 30;
+  pub const VT_AWAITS_AGENTS: ::flatbuffers::VOffsetT = 32;
+  pub const VT_ROLLBACK_VERSION: ::flatbuffers::VOffsetT = 34;
+  pub const VT_SETTLED_INSTANCES: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23260,6 +24214,8 @@ impl<'a> ServiceInfo<'a> {
   ) -> ::flatbuffers::WIPOffset<ServiceInfo<'bldr>> {
     let mut builder = ServiceInfoBuilder::new(_fbb);
     builder.add_service(args.service);
+    if let Some(x) = args.settled_instances { builder.add_settled_instances(x); }
+    if let Some(x) = args.rollback_version { builder.add_rollback_version(x); }
     if let Some(x) = args.versions { builder.add_versions(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.members { builder.add_members(x); }
@@ -23271,6 +24227,7 @@ impl<'a> ServiceInfo<'a> {
     builder.add_instances(args.instances);
     builder.add_version(args.version);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_awaits_agents(args.awaits_agents);
     builder.add_is_open_to_caller(args.is_open_to_caller);
     builder.add_state(args.state);
     builder.finish()
@@ -23298,7 +24255,7 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<ServiceState>(ServiceInfo::VT_STATE, Some(ServiceState::Deploying)).unwrap()}
   }
-  /// The newest version.
+  /// The version that it is meant to run.
   #[inline]
   pub fn version(&self) -> u32 {
     // Safety:
@@ -23367,7 +24324,7 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_USER, None)}
   }
-  /// The last good version, followed by the newest version if that is different.
+  /// The version before the last good one, the last good one, and the one that it is updating to, as far as they exist.
   #[inline]
   pub fn versions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion<'a>>>> {
     // Safety:
@@ -23381,6 +24338,30 @@ impl<'a> ServiceInfo<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ServiceInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
+  }
+  /// Whether the master has restarted, and agents may have members that they have yet to report.
+  #[inline]
+  pub fn awaits_agents(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ServiceInfo::VT_AWAITS_AGENTS, Some(false)).unwrap()}
+  }
+  /// The version that a rollback would return to.
+  #[inline]
+  pub fn rollback_version(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceInfo::VT_ROLLBACK_VERSION, None)}
+  }
+  /// How many instances it had when it was last Running.
+  #[inline]
+  pub fn settled_instances(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceInfo::VT_SETTLED_INSTANCES, None)}
   }
 }
 
@@ -23404,6 +24385,9 @@ impl ::flatbuffers::Verifiable for ServiceInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ServiceVersion>>>>("versions", Self::VT_VERSIONS, false)?
      .visit_field::<bool>("is_open_to_caller", Self::VT_IS_OPEN_TO_CALLER, false)?
+     .visit_field::<bool>("awaits_agents", Self::VT_AWAITS_AGENTS, false)?
+     .visit_field::<u32>("rollback_version", Self::VT_ROLLBACK_VERSION, false)?
+     .visit_field::<u32>("settled_instances", Self::VT_SETTLED_INSTANCES, false)?
      .finish();
     Ok(())
   }
@@ -23423,6 +24407,9 @@ pub struct ServiceInfoArgs<'a> {
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion<'a>>>>>,
     pub is_open_to_caller: bool,
+    pub awaits_agents: bool,
+    pub rollback_version: Option<u32>,
+    pub settled_instances: Option<u32>,
 }
 impl<'a> Default for ServiceInfoArgs<'a> {
   #[inline]
@@ -23442,6 +24429,9 @@ impl<'a> Default for ServiceInfoArgs<'a> {
       user: None,
       versions: None,
       is_open_to_caller: false,
+      awaits_agents: false,
+      rollback_version: None,
+      settled_instances: None,
     }
   }
 }
@@ -23508,6 +24498,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(ServiceInfo::VT_IS_OPEN_TO_CALLER, is_open_to_caller, false);
   }
   #[inline]
+  pub fn add_awaits_agents(&mut self, awaits_agents: bool) {
+    self.fbb_.push_slot::<bool>(ServiceInfo::VT_AWAITS_AGENTS, awaits_agents, false);
+  }
+  #[inline]
+  pub fn add_rollback_version(&mut self, rollback_version: u32) {
+    self.fbb_.push_slot_always::<u32>(ServiceInfo::VT_ROLLBACK_VERSION, rollback_version);
+  }
+  #[inline]
+  pub fn add_settled_instances(&mut self, settled_instances: u32) {
+    self.fbb_.push_slot_always::<u32>(ServiceInfo::VT_SETTLED_INSTANCES, settled_instances);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ServiceInfoBuilder {
@@ -23539,6 +24541,9 @@ impl ::core::fmt::Debug for ServiceInfo<'_> {
       ds.field("user", &self.user());
       ds.field("versions", &self.versions());
       ds.field("is_open_to_caller", &self.is_open_to_caller());
+      ds.field("awaits_agents", &self.awaits_agents());
+      ds.field("rollback_version", &self.rollback_version());
+      ds.field("settled_instances", &self.settled_instances());
       ds.finish()
   }
 }
@@ -23562,6 +24567,7 @@ impl<'a> ServiceVersion<'a> {
   pub const VT_MADE_US: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_GOOD: ::flatbuffers::VOffsetT = 8;
   pub const VT_DEFINITION: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SERVICE_PORTS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23574,6 +24580,7 @@ impl<'a> ServiceVersion<'a> {
   ) -> ::flatbuffers::WIPOffset<ServiceVersion<'bldr>> {
     let mut builder = ServiceVersionBuilder::new(_fbb);
     builder.add_made_us(args.made_us);
+    if let Some(x) = args.service_ports { builder.add_service_ports(x); }
     if let Some(x) = args.definition { builder.add_definition(x); }
     builder.add_number(args.number);
     builder.add_is_good(args.is_good);
@@ -23611,6 +24618,14 @@ impl<'a> ServiceVersion<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceVersion::VT_DEFINITION, None)}
   }
+  /// As in its Supervision.
+  #[inline]
+  pub fn service_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(ServiceVersion::VT_SERVICE_PORTS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ServiceVersion<'_> {
@@ -23623,6 +24638,7 @@ impl ::flatbuffers::Verifiable for ServiceVersion<'_> {
      .visit_field::<u64>("made_us", Self::VT_MADE_US, false)?
      .visit_field::<bool>("is_good", Self::VT_IS_GOOD, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("definition", Self::VT_DEFINITION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("service_ports", Self::VT_SERVICE_PORTS, false)?
      .finish();
     Ok(())
   }
@@ -23632,6 +24648,7 @@ pub struct ServiceVersionArgs<'a> {
     pub made_us: u64,
     pub is_good: bool,
     pub definition: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub service_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
 }
 impl<'a> Default for ServiceVersionArgs<'a> {
   #[inline]
@@ -23641,6 +24658,7 @@ impl<'a> Default for ServiceVersionArgs<'a> {
       made_us: 0,
       is_good: false,
       definition: None,
+      service_ports: None,
     }
   }
 }
@@ -23667,6 +24685,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceVersionBuilder<'a, 'b,
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceVersion::VT_DEFINITION, definition);
   }
   #[inline]
+  pub fn add_service_ports(&mut self, service_ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceVersion::VT_SERVICE_PORTS, service_ports);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceVersionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ServiceVersionBuilder {
@@ -23688,6 +24710,7 @@ impl ::core::fmt::Debug for ServiceVersion<'_> {
       ds.field("made_us", &self.made_us());
       ds.field("is_good", &self.is_good());
       ds.field("definition", &self.definition());
+      ds.field("service_ports", &self.service_ports());
       ds.finish()
   }
 }
@@ -23710,6 +24733,8 @@ impl<'a> ::flatbuffers::Follow<'a> for ServiceList<'a> {
 impl<'a> ServiceList<'a> {
   pub const VT_SERVICES: ::flatbuffers::VOffsetT = 4;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TOTAL: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23721,6 +24746,8 @@ impl<'a> ServiceList<'a> {
     args: &'args ServiceListArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ServiceList<'bldr>> {
     let mut builder = ServiceListBuilder::new(_fbb);
+    builder.add_revision(args.revision);
+    builder.add_total(args.total);
     if let Some(x) = args.services { builder.add_services(x); }
     builder.add_last(args.last);
     builder.finish()
@@ -23741,6 +24768,22 @@ impl<'a> ServiceList<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ServiceList::VT_LAST, Some(false)).unwrap()}
   }
+  /// It rises with every change of a service or of an instance, for as long as this master runs.
+  #[inline]
+  pub fn revision(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ServiceList::VT_REVISION, Some(0)).unwrap()}
+  }
+  /// How many services the cluster has.
+  #[inline]
+  pub fn total(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceList::VT_TOTAL, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ServiceList<'_> {
@@ -23751,6 +24794,8 @@ impl ::flatbuffers::Verifiable for ServiceList<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ServiceInfo>>>>("services", Self::VT_SERVICES, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<u64>("revision", Self::VT_REVISION, false)?
+     .visit_field::<u32>("total", Self::VT_TOTAL, false)?
      .finish();
     Ok(())
   }
@@ -23758,6 +24803,8 @@ impl ::flatbuffers::Verifiable for ServiceList<'_> {
 pub struct ServiceListArgs<'a> {
     pub services: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceInfo<'a>>>>>,
     pub last: bool,
+    pub revision: u64,
+    pub total: u32,
 }
 impl<'a> Default for ServiceListArgs<'a> {
   #[inline]
@@ -23765,6 +24812,8 @@ impl<'a> Default for ServiceListArgs<'a> {
     ServiceListArgs {
       services: None,
       last: false,
+      revision: 0,
+      total: 0,
     }
   }
 }
@@ -23781,6 +24830,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceListBuilder<'a, 'b, A>
   #[inline]
   pub fn add_last(&mut self, last: bool) {
     self.fbb_.push_slot::<bool>(ServiceList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u64) {
+    self.fbb_.push_slot::<u64>(ServiceList::VT_REVISION, revision, 0);
+  }
+  #[inline]
+  pub fn add_total(&mut self, total: u32) {
+    self.fbb_.push_slot::<u32>(ServiceList::VT_TOTAL, total, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceListBuilder<'a, 'b, A> {
@@ -23802,6 +24859,8 @@ impl ::core::fmt::Debug for ServiceList<'_> {
     let mut ds = f.debug_struct("ServiceList");
       ds.field("services", &self.services());
       ds.field("last", &self.last());
+      ds.field("revision", &self.revision());
+      ds.field("total", &self.total());
       ds.finish()
   }
 }
@@ -23828,6 +24887,8 @@ impl<'a> ReadLog<'a> {
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 10;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
   pub const VT_TICKET: ::flatbuffers::VOffsetT = 14;
+  pub const VT_TAIL_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_TAIL_LINES: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23839,6 +24900,8 @@ impl<'a> ReadLog<'a> {
     args: &'args ReadLogArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ReadLog<'bldr>> {
     let mut builder = ReadLogBuilder::new(_fbb);
+    if let Some(x) = args.tail_lines { builder.add_tail_lines(x); }
+    if let Some(x) = args.tail_bytes { builder.add_tail_bytes(x); }
     builder.add_ticket(args.ticket);
     builder.add_offset(args.offset);
     builder.add_index(args.index);
@@ -23892,6 +24955,22 @@ impl<'a> ReadLog<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ReadLog::VT_TICKET, Some(0)).unwrap()}
   }
+  /// Starts no earlier than this many bytes before the log's end.
+  #[inline]
+  pub fn tail_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_TAIL_BYTES, None)}
+  }
+  /// Starts no earlier than this many lines before it. An unended line counts.
+  #[inline]
+  pub fn tail_lines(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_TAIL_LINES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadLog<'_> {
@@ -23906,6 +24985,8 @@ impl ::flatbuffers::Verifiable for ReadLog<'_> {
      .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<u64>("tail_bytes", Self::VT_TAIL_BYTES, false)?
+     .visit_field::<u64>("tail_lines", Self::VT_TAIL_LINES, false)?
      .finish();
     Ok(())
   }
@@ -23917,6 +24998,8 @@ pub struct ReadLogArgs<'a> {
     pub stream: Stream,
     pub offset: u64,
     pub ticket: u64,
+    pub tail_bytes: Option<u64>,
+    pub tail_lines: Option<u64>,
 }
 impl<'a> Default for ReadLogArgs<'a> {
   #[inline]
@@ -23928,6 +25011,8 @@ impl<'a> Default for ReadLogArgs<'a> {
       stream: Stream::Stdout,
       offset: 0,
       ticket: 0,
+      tail_bytes: None,
+      tail_lines: None,
     }
   }
 }
@@ -23962,6 +25047,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadLogBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(ReadLog::VT_TICKET, ticket, 0);
   }
   #[inline]
+  pub fn add_tail_bytes(&mut self, tail_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadLog::VT_TAIL_BYTES, tail_bytes);
+  }
+  #[inline]
+  pub fn add_tail_lines(&mut self, tail_lines: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadLog::VT_TAIL_LINES, tail_lines);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadLogBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReadLogBuilder {
@@ -23985,6 +25078,8 @@ impl ::core::fmt::Debug for ReadLog<'_> {
       ds.field("stream", &self.stream());
       ds.field("offset", &self.offset());
       ds.field("ticket", &self.ticket());
+      ds.field("tail_bytes", &self.tail_bytes());
+      ds.field("tail_lines", &self.tail_lines());
       ds.finish()
   }
 }
@@ -25476,6 +26571,7 @@ impl<'a> ::flatbuffers::Follow<'a> for WantImage<'a> {
 impl<'a> WantImage<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_PINNED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RENEWS_TAG: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -25489,6 +26585,7 @@ impl<'a> WantImage<'a> {
     let mut builder = WantImageBuilder::new(_fbb);
     if let Some(x) = args.pinned { builder.add_pinned(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_renews_tag(args.renews_tag);
     builder.finish()
   }
 
@@ -25507,6 +26604,14 @@ impl<'a> WantImage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WantImage::VT_PINNED, None)}
   }
+  /// Whether the registry is asked even if it has answered for this tag lately.
+  #[inline]
+  pub fn renews_tag(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WantImage::VT_RENEWS_TAG, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for WantImage<'_> {
@@ -25517,6 +26622,7 @@ impl ::flatbuffers::Verifiable for WantImage<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pinned", Self::VT_PINNED, false)?
+     .visit_field::<bool>("renews_tag", Self::VT_RENEWS_TAG, false)?
      .finish();
     Ok(())
   }
@@ -25524,6 +26630,7 @@ impl ::flatbuffers::Verifiable for WantImage<'_> {
 pub struct WantImageArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub pinned: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub renews_tag: bool,
 }
 impl<'a> Default for WantImageArgs<'a> {
   #[inline]
@@ -25531,6 +26638,7 @@ impl<'a> Default for WantImageArgs<'a> {
     WantImageArgs {
       name: None,
       pinned: None,
+      renews_tag: false,
     }
   }
 }
@@ -25547,6 +26655,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantImageBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_pinned(&mut self, pinned: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WantImage::VT_PINNED, pinned);
+  }
+  #[inline]
+  pub fn add_renews_tag(&mut self, renews_tag: bool) {
+    self.fbb_.push_slot::<bool>(WantImage::VT_RENEWS_TAG, renews_tag, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantImageBuilder<'a, 'b, A> {
@@ -25568,6 +26680,7 @@ impl ::core::fmt::Debug for WantImage<'_> {
     let mut ds = f.debug_struct("WantImage");
       ds.field("name", &self.name());
       ds.field("pinned", &self.pinned());
+      ds.field("renews_tag", &self.renews_tag());
       ds.finish()
   }
 }
@@ -30598,6 +31711,36 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_plan_service(&self) -> Option<PlanService<'a>> {
+    if self.body_type() == Body::PlanService {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PlanService::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_service_plan(&self) -> Option<ServicePlan<'a>> {
+    if self.body_type() == Body::ServicePlan {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ServicePlan::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -30733,6 +31876,8 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Checkpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checkpoint>>("Body::Checkpoint", pos),
           Body::Delivered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Delivered>>("Body::Delivered", pos),
           Body::Copies => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copies>>("Body::Copies", pos),
+          Body::PlanService => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PlanService>>("Body::PlanService", pos),
+          Body::ServicePlan => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ServicePlan>>("Body::ServicePlan", pos),
           _ => Ok(()),
         }
      })?
@@ -31657,6 +32802,20 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Copies => {
           if let Some(x) = self.body_as_copies() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PlanService => {
+          if let Some(x) = self.body_as_plan_service() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ServicePlan => {
+          if let Some(x) = self.body_as_service_plan() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

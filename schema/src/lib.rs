@@ -19,6 +19,7 @@ pub mod limits;
 pub mod message;
 mod named;
 mod pack;
+mod placement_rule;
 mod quota;
 mod replay;
 mod report;
@@ -47,4 +48,5 @@ pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signa
 pub use resources::{MilliCpus, Resources};
 pub use row::Row;
 pub use stream::{BadStreamData, StreamWindow};
-pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};
+pub use placement_rule::{LabelPattern, PlacementRule, RuleKind};
+pub use supervision::{CheckKind, HealthCheck, SandboxSetup, Supervision, check_service_name};

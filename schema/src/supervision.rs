@@ -24,6 +24,19 @@ table! {
         grace_us: u64,
         /// After this many failures in a row, the instance is started again.
         failures: u32,
+        /// Whether it is tried only until it passes. Its failures never restart the instance.
+        is_readiness: bool,
+        /// The HTTP statuses that pass. By default, those from 200 to 399.
+        statuses: Vec<u32>,
+    }
+}
+
+table! {
+    /// A command that fills an instance's sandbox before each run. It runs there, on the host, as the instance's account.
+    SandboxSetup, SandboxSetupArgs {
+        argv: Vec<String>,
+        /// As `NAME=VALUE`.
+        env: Vec<String>,
     }
 }
 
@@ -50,6 +63,11 @@ table! {
         declared_ports: Vec<u32>,
         /// Whether instances use those numbers as their host ports, instead of any free ports.
         requires_ports: bool,
+        /// The ports at which a load balancer offers it. The master replaces each 0 with a port that no other service
+        /// has.
+        service_ports: Vec<u32>,
+        /// If set, each instance has a sandbox: a folder of its own.
+        setup: Option<SandboxSetup>,
     }
 }
 
@@ -80,6 +98,11 @@ impl Supervision {
         if !are_variables || !are_ports || self.backoff_permille.is_some_and(|it| it < 1000) {
             return Err(InvalidJob::Malformed);
         }
+        let are_service_ports = self.service_ports.len() <= limits::PORTS as usize
+            && self.service_ports.iter().all(|&port| port <= u16::MAX.into());
+        if !are_service_ports || !self.setup.iter().all(SandboxSetup::is_well_formed) {
+            return Err(InvalidJob::Malformed);
+        }
         if self.checks.len() > limits::HEALTH_CHECKS {
             return Err(InvalidJob::Check("a service may have at most 8"));
         }
@@ -93,12 +116,24 @@ impl Supervision {
     }
 }
 
+impl SandboxSetup {
+    fn is_well_formed(&self) -> bool {
+        let texts = || self.argv.iter().chain(&self.env);
+        self.argv.first().is_some_and(|program| !program.is_empty())
+            && texts().all(|text| !text.contains('\0'))
+            && texts().map(|text| text.len() + 9).sum::<usize>() <= limits::INPUT_BYTES
+    }
+}
+
 impl HealthCheck {
     fn fault(&self, ports: u32) -> Option<&'static str> {
         let has_port = self.port.map_or(self.port_index < ports, |port| (1..=65_535).contains(&port));
         let is_path = self.target.starts_with('/') && self.target.bytes().all(|byte| byte.is_ascii_graphic());
         Some(match self.kind {
             _ if self.failures == 0 => "it must allow at least 1 failure",
+            _ if self.statuses.len() > 900 || self.statuses.iter().any(|it| !(100..1000).contains(it)) => {
+                "an HTTP status is from 100 to 999"
+            }
             _ if self.target.len() >= limits::PATH_BYTES => "its path or script must be under 4 KiB",
             CheckKind::Command if self.target.trim().is_empty() || self.target.contains('\0') => {
                 "give it a script"

@@ -267,7 +267,7 @@ impl<'a> LauncherLoop<'a> {
         if answer.error.is_empty() && !self.tasks.has_descriptors(DescriptorUse::Lock) {
             return self
                 .postponed_requests
-                .push_back(WantImage { name: answer.name, pinned: answer.pinned }.into());
+                .push_back(WantImage { name: answer.name, pinned: answer.pinned, renews_tag: false }.into());
         }
         let wanted = (answer.name.clone(), answer.pinned.clone());
         let is_wanted =

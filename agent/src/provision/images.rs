@@ -145,7 +145,7 @@ impl ImageFetcher {
 
     fn answer(
         &self,
-        WantImage { name, pinned }: WantImage,
+        WantImage { name, pinned, .. }: WantImage,
         root: Result<UnpackedImage, ProvisionError>,
     ) -> AgentEvent {
         let answer = match root {

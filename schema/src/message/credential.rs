@@ -18,6 +18,8 @@ table! {
         container: Option<Container>,
         revocable: bool,
         on: Vec<Constraint>,
+        /// Whether it is a service instance's, which may ask for the addresses of services and nothing else.
+        only_finds_services: bool,
     }
 }
 
@@ -54,12 +56,14 @@ pub enum LessConfined {
     Revocable,
     #[error("a task's work has to meet the task's own conditions on agents")]
     Constraint,
+    #[error("only a task in a privileged container can start work in one")]
+    Privileged,
 }
 
 impl Credential {
     /// For the tasks of a template, in a lease on the agent of this name.
     pub fn new(order: &Resize, agent: &str, template: &Template) -> Self {
-        Self {
+        let confined = Self {
             user: order.account.as_ref().map(|account| account.user.clone()).unwrap_or_default(),
             agent: agent.into(),
             lease: order.lease,
@@ -68,7 +72,13 @@ impl Credential {
             container: template.container.clone(),
             revocable: template.revocable,
             on: template.on.clone(),
+            only_finds_services: false,
+        };
+        if template.service.is_none() {
+            return confined;
         }
+        let Self { user, agent, lease, .. } = confined;
+        Self { user, agent, lease, only_finds_services: true, ..Self::default() }
     }
 
     /// Gives a job the task's own confinement, wherever the job has none of its own.
@@ -114,6 +124,9 @@ impl Credential {
         let is_own_image =
             |it: &&Container| it.image == own.image && (it.pinned.is_empty() || it.pinned == own.pinned);
         let container = template.container.as_ref().filter(is_own_image).ok_or(LessConfined::Image)?;
+        if container.privileged && !own.privileged {
+            return Err(LessConfined::Privileged);
+        }
         let is_own_volume = |it: &Volume| {
             own.volumes.iter().any(|own| own.source == it.source && (it.read_only || !own.read_only))
         };
@@ -178,7 +191,8 @@ mod tests {
 
     #[test]
     fn each_way_to_be_less_confined_is_refused() {
-        let changes: [(Change, _); 10] = [
+        let changes: [(Change, _); 11] = [
+            (|it| container(it).privileged = true, LessConfined::Privileged),
             (|it| it.pids = None, LessConfined::Pids),
             (|it| it.pids = Some(11), LessConfined::Pids),
             (|it| it.container = None, LessConfined::Image),

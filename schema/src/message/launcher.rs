@@ -9,6 +9,8 @@ table! {
     WantImage, WantImageArgs {
         name: String,
         pinned: String,
+        /// Whether the registry is asked even if it has answered for this tag lately.
+        renews_tag: bool,
     }
 }
 

@@ -49,7 +49,7 @@ links! {
         Accepted, JobOutput, Results, StreamCredit, Unfit, Notice, JobEnd, Agents, Checkpoint,
         ClaimOpened, Supply, Granted, AgentLost,
         Staged, Denied, Done, JobInfo, JobList, ResultPage, OutputPage, TaskStates, Explanation,
-        ServiceList, LogPiece, ImageList, BlobPiece, Copies, UserList,
+        ServiceList, ServicePlan, LogPiece, ImageList, BlobPiece, Copies, UserList,
     }
 
     /// From a lease's holder to its agent. The holder is a master's shard or a direct client.

@@ -203,4 +203,6 @@ messages! {
     Checkpoint: body_as_checkpoint,
     Delivered: body_as_delivered,
     Copies: body_as_copies,
+    PlanService: body_as_plan_service,
+    ServicePlan: body_as_service_plan,
 }

@@ -93,8 +93,13 @@ impl ClientToMaster {
             | Self::Direct(_)
             | Self::Cluster(ClusterRequest::ListAgents(_))
             | Self::Blob(BlobRequest::AskImages(_) | BlobRequest::Copies(_)) => true,
-            _ => false,
+            _ => self.is_open_to_instances(),
         }
+    }
+
+    /// The same, for a service's instance.
+    pub fn is_open_to_instances(&self) -> bool {
+        matches!(self, Self::Service(ServiceRequest::AskServices(ask)) if ask.only_addresses && !ask.name.is_empty())
     }
 }
 
@@ -143,6 +148,7 @@ requests! {
     Service(ServiceRequest) {
         AskServices: View,
         ApplyService: Run,
+        PlanService: Run,
         ControlService: Run,
         ReadLog: Run,
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::pack::{choice, table};
-use crate::{JobId, LeaseId, Resources, Stream, Template};
+use crate::{JobId, LeaseId, PlacementRule, Resources, Stream, Template};
 
 table! {
     /// Creates a service, or updates the one that its template names. Answered by ServiceList, as are
@@ -24,17 +24,46 @@ table! {
         definition: String,
         /// Among one user's services that wait for resources, the one with the highest priority goes first.
         priority: i32,
+        /// What each instance's agent must meet, beside the template's constraints.
+        rules: Vec<PlacementRule>,
+    }
+}
+
+table! {
+    /// Checks an ApplyService, and changes nothing. Answered by ServicePlan.
+    PlanService, PlanServiceArgs {
+        apply: ApplyService,
+    }
+}
+
+table! {
+    /// What an ApplyService would do.
+    ServicePlan, ServicePlanArgs {
+        name: String,
+        /// The service's version now, or 0 if there is no such service.
+        version: u32,
+        /// It is the same if the definition is.
+        new_version: u32,
+        /// How many instances it is meant to have now. None, while it is stopped.
+        instances: u32,
+        new_instances: u32,
+        /// The settings that differ, such as `image` or `env.PATH`.
+        changes: Vec<String>,
+        /// Whether an update that has halted would be tried again.
+        retries_update: bool,
+        /// Why no agent could run it now, if none could.
+        note: String,
     }
 }
 
 choice! {
     /// What to do with a service.
     #[allow(missing_docs)]
-    ServiceVerb { Scale, Restart, Stop, Resume, Remove, EndRuns, }
+    ServiceVerb { Scale, Restart, Stop, Resume, Remove, EndRuns, Rollback, }
 }
 
 table! {
-    /// A restart does nothing unless the service still has `version`, so it can be sent again.
+    /// A restart or a rollback does nothing unless the service still has `version`, so it can be sent again.
     ControlService, ControlServiceArgs {
         name: String,
         verb: ServiceVerb,
@@ -50,6 +79,8 @@ table! {
         lease: LeaseId,
         index: u64,
         attempt: u32,
+        /// Whether it only ends the pause after that attempt, and leaves a process alone.
+        skips_backoff: bool,
     }
 }
 
@@ -58,6 +89,11 @@ table! {
     AskServices, AskServicesArgs {
         name: String,
         after: String,
+        /// With a name: asks only for the running members, and for nothing that the service was defined with. A task
+        /// may ask that.
+        only_addresses: bool,
+        /// With no name: leaves out the services that have not changed since a ServiceList with this `revision`.
+        changed_after: u64,
     }
 }
 
@@ -96,6 +132,12 @@ table! {
         fixed_ports: Vec<u32>,
         /// Its IPv4 address, if it has a network of its own.
         address: String,
+        /// The address or the name at which its agent's host is reached. The master sets it.
+        host: String,
+        /// In the state Backoff: how long the pause is.
+        backoff_us: u64,
+        /// When that pause ends, in Unix time. The master sets it.
+        restarts_at_us: u64,
     }
 }
 
@@ -118,7 +160,7 @@ table! {
         service: JobId,
         name: String,
         state: ServiceState,
-        /// The newest version.
+        /// The version that it is meant to run.
         version: u32,
         /// How many instances it is meant to have. None, while it is stopped.
         instances: u32,
@@ -133,10 +175,16 @@ table! {
         /// Sorted by index. Includes the last stopped instance of each index, unless a later instance has its logs.
         members: Vec<Instance>,
         user: String,
-        /// The last good version, followed by the newest version if that is different.
+        /// The version before the last good one, the last good one, and the one that it is updating to, as far as they exist.
         versions: Vec<ServiceVersion>,
         /// Whether the caller is its owner or an admin.
         is_open_to_caller: bool,
+        /// Whether the master has restarted, and agents may have members that they have yet to report.
+        awaits_agents: bool,
+        /// The version that a rollback would return to.
+        rollback_version: Option<u32>,
+        /// How many instances it had when it was last Running.
+        settled_instances: Option<u32>,
     }
 }
 
@@ -150,6 +198,8 @@ table! {
         is_good: bool,
         /// Empty for a caller who may not change the service.
         definition: String,
+        /// As in its Supervision.
+        service_ports: Vec<u32>,
     }
 }
 
@@ -158,6 +208,10 @@ table! {
     ServiceList, ServiceListArgs {
         services: Vec<ServiceInfo>,
         last: bool,
+        /// It rises with every change of a service or of an instance, for as long as this master runs.
+        revision: u64,
+        /// How many services the cluster has.
+        total: u32,
     }
 }
 
@@ -171,6 +225,10 @@ table! {
         offset: u64,
         /// The master sets it, and the agent repeats it.
         ticket: u64,
+        /// Starts no earlier than this many bytes before the log's end.
+        tail_bytes: Option<u64>,
+        /// Starts no earlier than this many lines before it. An unended line counts.
+        tail_lines: Option<u64>,
     }
 }
 

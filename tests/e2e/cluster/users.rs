@@ -102,7 +102,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
         [Viewer, User, Agent, Admin]: AskImages;
         [Viewer, User, Admin]: ListAgents AskJob ListJobs Reconcile Explain AskServices AskUsers;
         [User, Admin]: Submit Inputs Credit Cancel Control ReadResults ReadOutput OpenClaim Demand Release CloseClaim
-            Heartbeat ApplyService ControlService ReadLog PutBlob StreamData Lend Checkpoint Copies;
+            Heartbeat ApplyService PlanService ControlService ReadLog PutBlob StreamData Lend Checkpoint Copies;
         [User, Agent, Admin]: ReadReturned;
         [Agent, Admin]: Join Attach ReadBlob;
         [Admin]: AddImage RemoveImage Drain PutUser RevokeUser;
@@ -113,7 +113,7 @@ fn rules() -> Vec<(Vec<Role>, Message)> {
             Unwatch Evict RunCheck Checked Retire Done Readers Explanation UserList WantTaskEnvironment TaskEnvironment
             ResizeBulk Tunnel Started EndRun Masters StreamCredit Rings Wake Pause Paused Resume WantExecutors
             ExecutorEnd Partial Credential OpenSession Received KillCall FreeValues ReadValues CreateValues SealValues
-            ValueFiles Nested;
+            ValueFiles Nested ServicePlan;
     };
     let mut all = Vec::from_iter(
         rules

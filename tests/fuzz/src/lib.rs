@@ -257,7 +257,7 @@ pub fn samples() -> Vec<Message> {
         ..Supervision::default()
     };
     let service = Arc::new(Template { service: Some(supervision), ..(*template(false)).clone() });
-    let run = EndRun { lease, index: 1, attempt: 2 };
+    let run = EndRun { lease, index: 1, attempt: 2, skips_backoff: false };
     let instance = |&state| Instance {
         service: job,
         version: 1,
@@ -296,6 +296,8 @@ pub fn samples() -> Vec<Message> {
             ..ApplyService::default()
         }
         .into(),
+        PlanService { apply: ApplyService { template: service.clone(), needs: CPU, ..ApplyService::default() } }
+            .into(),
         run.into(),
         Assign {
             lease,
@@ -319,7 +321,8 @@ pub fn samples() -> Vec<Message> {
             ..Resize::default()
         }
         .into(),
-        AskServices { name: "a".into(), after: "a".into() }.into(),
+        AskServices { name: "a".into(), after: "a".into(), ..AskServices::default() }.into(),
+        AskServices { name: "a".into(), only_addresses: true, ..AskServices::default() }.into(),
         ReadLog { service: job, agent: "a".into(), index: 1, offset: 1, ticket: 1, ..ReadLog::default() }
             .into(),
         LogPiece { offset: 1, ticket: 1, ..LogPiece::default() }.into(),

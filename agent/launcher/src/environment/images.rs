@@ -105,7 +105,8 @@ impl ImageCache {
         let (name, pinned) = (container.image.clone(), container.pinned.clone());
         let waiting = self.wanted.entry((name.clone(), pinned.clone())).or_default();
         waiting.push(lease);
-        (TaskRoot::Awaited, (waiting.len() == 1).then_some(WantImage { name, pinned }))
+        let want = WantImage { name, pinned, renews_tag: container.always_pulls };
+        (TaskRoot::Awaited, (waiting.len() == 1).then_some(want))
     }
 
     /// Returns the root, and the leases that waited for it.
