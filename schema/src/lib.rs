@@ -42,11 +42,11 @@ pub use job::{
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
 pub use named::{Amount, Kind, MilliItems, Named};
+pub use placement_rule::{LabelPattern, PlacementRule, RuleKind};
 pub use quota::Quota;
 pub use replay::{BadCount, RESUME_TIME, ReplayBuffer};
 pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};
 pub use row::Row;
 pub use stream::{BadStreamData, StreamWindow};
-pub use placement_rule::{LabelPattern, PlacementRule, RuleKind};
 pub use supervision::{CheckKind, HealthCheck, SandboxSetup, Supervision, check_service_name};

@@ -89,7 +89,10 @@ mod tests {
     #[test]
     fn a_pattern_is_for_the_whole_value() {
         let pattern = like("a|b-[1-3]").unwrap();
-        assert_eq!(["a", "b-2", "ab", "b-21", "xb-2"].map(|it| pattern.matches(it)), [true, true, false, false, false]);
+        assert_eq!(
+            ["a", "b-2", "ab", "b-21", "xb-2"].map(|it| pattern.matches(it)),
+            [true, true, false, false, false]
+        );
         assert!(["a)(b", "(?!a)", "(a{1000}){1000}"].iter().all(|it| like(it).is_err()));
     }
 }
