@@ -30,10 +30,10 @@ pub(crate) struct LeaseVariables {
 }
 
 impl LeaseVariables {
-    /// A service's instances get none, and neither do the tasks of a job that sets the token's variable itself.
+    /// The tasks of a job that sets the token's variable itself get none.
     pub fn add_to(&mut self, template: &mut Arc<Template>, order: &Resize, agent: &str) {
         let is_set = template.env.iter().any(|entry| sets(&entry.text, TOKEN_VARIABLE));
-        if order.credential_key.is_empty() || template.service.is_some() || is_set {
+        if order.credential_key.is_empty() || is_set {
             return;
         }
         let credential = Credential::new(order, agent, template);

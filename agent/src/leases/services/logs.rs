@@ -100,8 +100,9 @@ impl LogWriter {
                 }
                 Some(AgentEvent::ForLauncher(Window { lease, bytes: credit }.into()))
             }
-            LogRequest::Read(ReadLog { service, index, stream, offset, ticket, .. }) => {
-                let piece = match read(&self.path(LogName { service, index, stream }), offset) {
+            LogRequest::Read(request @ ReadLog { service, index, stream, ticket, .. }) => {
+                let dir = self.path(LogName { service, index, stream });
+                let piece = match first_offset(&dir, &request).and_then(|offset| read(&dir, offset)) {
                     Ok((offset, bytes)) => LogPiece { offset, bytes, ticket, error: String::new() },
                     Err(error) => LogPiece {
                         error: format!("can't read its log: {error}"),
@@ -190,6 +191,41 @@ fn file_offsets(dir: &Path) -> io::Result<Vec<u64>> {
     Ok(starts)
 }
 
+/// Where a request begins: at its offset, or at the tail that it asks for if that is later.
+fn first_offset(dir: &Path, &ReadLog { offset, tail_bytes, tail_lines, .. }: &ReadLog) -> io::Result<u64> {
+    if tail_bytes.is_none() && tail_lines.is_none() {
+        return Ok(offset);
+    }
+    let starts = file_offsets(dir)?;
+    let Some(&newest) = starts.last() else { return Ok(offset) };
+    let end = newest.saturating_add(fs::metadata(dir.join(newest.to_string()))?.len());
+    let earliest = offset.max(tail_bytes.map_or(0, |bytes| end.saturating_sub(bytes)));
+    let mut lines_left = match tail_lines {
+        None => return Ok(earliest),
+        Some(0) => return Ok(earliest.max(end)),
+        Some(lines) => lines,
+    };
+    let mut block = vec![0; 64 << 10];
+    for &start in starts.iter().rev() {
+        let file = File::open(dir.join(start.to_string()))?;
+        // The last byte belongs to the last line, whether or not it ends that.
+        let mut unread = start.saturating_add(file.metadata()?.len()).min(end.saturating_sub(1));
+        while unread > start.max(earliest) {
+            let from = unread.saturating_sub(block.len() as u64).max(start).max(earliest);
+            let bytes = &mut block[..(unread - from) as usize];
+            file.read_exact_at(bytes, from - start)?;
+            for (at, _) in bytes.iter().enumerate().rev().filter(|&(_, &byte)| byte == b'\n') {
+                lines_left -= 1;
+                if lines_left == 0 {
+                    return Ok(from + at as u64 + 1);
+                }
+            }
+            unread = from;
+        }
+    }
+    Ok(earliest)
+}
+
 /// Reads from `offset`, or from the oldest byte if that one has been deleted. Also returns where the bytes begin.
 fn read(dir: &Path, offset: u64) -> io::Result<(u64, Vec<u8>)> {
     let starts = file_offsets(dir)?;
@@ -234,6 +270,25 @@ mod tests {
         assert_eq!(first(0), (2 * FILE_BYTES, Some(2)));
         assert_eq!(first(5 * FILE_BYTES + 1), (5 * FILE_BYTES + 1, Some(5)));
         assert_eq!(first(u64::MAX), (u64::MAX, None));
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn a_tail_is_the_last_lines_however_the_log_is_cut_into_files(
+            files in proptest::collection::vec("[a\n]{0,6}", 0..4),
+            lines in 0..8usize,
+            tail_bytes in proptest::option::of(0..20u64),
+        ) {
+            let (dir, mut text) = (tempfile::tempdir().unwrap(), String::new());
+            for file in files {
+                fs::write(dir.path().join(text.len().to_string()), &file).unwrap();
+                text += &file;
+            }
+            let tail: usize = text.split_inclusive('\n').rev().take(lines).map(str::len).sum();
+            let wanted = text.len() as u64 - tail_bytes.unwrap_or(u64::MAX).min(tail as u64);
+            let request = ReadLog { tail_lines: Some(lines as u64), tail_bytes, ..ReadLog::default() };
+            proptest::prop_assert_eq!(first_offset(dir.path(), &request).unwrap(), wanted);
+        }
     }
 
     #[test]

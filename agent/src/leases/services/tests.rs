@@ -119,7 +119,10 @@ fn an_instance_beyond_the_leases_slots_is_returned() {
 fn a_run_is_ended_on_request_only_by_its_own_attempt() {
     let mut harness = ServiceHarness::new(0);
     let end = |harness: &mut ServiceHarness| {
-        harness.lease.on_holder_message(EndRun { lease: LEASE, attempt: 1, ..EndRun::default() }.into(), 1).unwrap();
+        harness
+            .lease
+            .on_holder_message(EndRun { lease: LEASE, attempt: 1, ..EndRun::default() }.into(), 1)
+            .unwrap();
         harness.pass(Duration::ZERO);
     };
     end(&mut harness);
