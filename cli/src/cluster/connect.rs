@@ -36,7 +36,12 @@ impl ClusterFlags {
 
 /// Connects to a configured cluster, never an embedded one. `what` names the thing that needs it, such as "a service".
 pub fn connect(options: &Options, what: &str) -> Result<RetryingConnection, Failure> {
-    let connection = RetryingConnection::connect(options).map_err(|error| match error {
+    RetryingConnection::connect(options).map(warn_when_disconnected).map_err(|error| explain(error, what))
+}
+
+/// Adds a hint to an error of connecting for `what`.
+pub fn explain(error: Error, what: &str) -> Failure {
+    match error {
         Error::NoCluster => Failure::cluster(format!(
             "no cluster is configured, and {what} needs a master to keep it"
         ))
@@ -48,8 +53,7 @@ pub fn connect(options: &Options, what: &str) -> Result<RetryingConnection, Fail
             Failure::cluster(error).hint("start its master, or use `kaon run --local`")
         }
         other => other.into(),
-    })?;
-    Ok(warn_when_disconnected(connection))
+    }
 }
 
 /// The client's options for `--access` and `--local`.

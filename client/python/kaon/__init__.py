@@ -25,7 +25,7 @@ from kaon._future import Future
 from kaon._job import Job, Output, Reason, Result, Status, Task
 from kaon._keywords import CommonFlags, JobFlags, ServiceFlags, SourceFlags
 from kaon._native import VERSION
-from kaon._service import Instance, Service, ServiceStatus
+from kaon._service import Address, Instance, Service, ServicePlan, ServiceStatus, service_addresses
 from kaon._submitter import Submitter
 from kaon._tasks import Step, TaskFlags
 
@@ -33,6 +33,7 @@ __version__ = VERSION
 __all__ = [
     "Actor",
     "ActorLostError",
+    "Address",
     "Agent",
     "CallError",
     "CallTimeoutError",
@@ -53,6 +54,7 @@ __all__ = [
     "Result",
     "Service",
     "ServiceFlags",
+    "ServicePlan",
     "ServiceStatus",
     "SourceFlags",
     "Status",
@@ -61,4 +63,5 @@ __all__ = [
     "Task",
     "TaskFlags",
     "ValueLostError",
+    "service_addresses",
 ]

@@ -12,7 +12,7 @@ from kaon import _exit, _flags
 from kaon._job import Job, Status, Task
 from kaon._keywords import ServiceFlags
 from kaon._native import Connection
-from kaon._service import Service, ServiceStatus, status_of
+from kaon._service import Service, ServicePlan, ServiceStatus, status_of
 from kaon._tasks import Step, TaskFlags, describe
 from kaon._values import Text, Word
 
@@ -125,6 +125,10 @@ class Client:
     def apply_service(self, file: Text) -> Service:
         """Starts or updates the service that a TOML file describes."""
         return Service(self._connection, self._connection.apply_service(os.fsdecode(file)))
+
+    def plan_service(self, file: Text) -> ServicePlan:
+        """Says what `apply_service` would change, and changes nothing."""
+        return ServicePlan(**self._connection.plan_service(os.fsdecode(file)))
 
     def service(self, name: str) -> Service:
         """A service that was started earlier."""

@@ -295,6 +295,28 @@ impl Connection {
         Ok(self.with(py, |services: &mut Services| services.start(&service))?.name)
     }
 
+    fn plan_service<'py>(&self, py: Python<'py>, file: PathBuf) -> PyResult<Bound<'py, PyAny>> {
+        let service = py.detach(|| kaon_marathon::read_service_file(&file)).map_err(invalid)?;
+        let plan = self.with(py, |services: &mut Services| services.plan(&service))?;
+        to_python(py, &kaon_client::json::service_plan(&plan))
+    }
+
+    fn service_addresses<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        port_index: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        services::address_fields(
+            py,
+            &self.with(py, |services: &mut Services| services.addresses(name, port_index))?,
+        )
+    }
+
+    fn rollback_service(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |services: &mut Services| services.rollback(name).map(drop))
+    }
+
     fn services<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.with(py, Services::list)?.iter().map(|info| services::fields(py, info)).collect()
     }
@@ -335,8 +357,12 @@ impl Connection {
         name: &str,
         index: Option<u64>,
         follows: bool,
+        tail: Option<u64>,
     ) -> PyResult<LogReader> {
-        let logs = this.get().with(py, |services| ServiceLogs::open(services, name, index, follows))?;
+        let mut logs = this.get().with(py, |services| ServiceLogs::open(services, name, index, follows))?;
+        if let Some(lines) = tail {
+            logs.tail(lines);
+        }
         Ok(LogReader { connection: this, logs: AnyLogs::Service(logs) })
     }
 

@@ -55,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<watch::ReferenceWatch>()?;
     module.add_function(wrap_pyfunction!(digest::digest, module)?)?;
     module.add_function(wrap_pyfunction!(memory_file, module)?)?;
+    module.add_function(wrap_pyfunction!(services::find_addresses, module)?)?;
     module.add_function(wrap_pyfunction!(plain::dump_plain, module)?)?;
     module.add_function(wrap_pyfunction!(plain::load_plain, module)?)?;
     module.add_function(wrap_pyfunction!(plain::load_plain_arguments, module)?)?;

@@ -21,7 +21,13 @@ impl Bundle {
         Self::send_from(Path::new(""), paths, BlobUse::Lasting, connection)
     }
 
-    /// The same, for paths that are relative to `dir`.
+    /// The bundle that [`Self::send`] would give, without the upload.
+    pub fn unsent(paths: &[PathBuf], connection: &RetryingConnection) -> Result<Self, Error> {
+        let packed = kaon_image::bundle::pack(Path::new(""), paths, &connection.connector().token);
+        Ok(Self(to_wire(&packed.map_err(BadJob::image)?.1)))
+    }
+
+    /// As [`Self::send`], for paths that are relative to `dir`.
     pub fn send_from(
         dir: &Path,
         paths: &[PathBuf],

@@ -44,6 +44,13 @@ impl Options {
 
     /// Whether a [`Client`](crate::Client) with these options connects as the task that this process is part of.
     pub fn is_nested(&self) -> bool {
+        let is_of_instance =
+            |token: String| LeaseToken::parse(&token).is_some_and(|it| it.credential.only_finds_services);
+        self.has_own_token() && !std::env::var(lease_token::TOKEN_VARIABLE).is_ok_and(is_of_instance)
+    }
+
+    /// Whether this process is part of a task or an instance that has a token, and no other cluster is named.
+    pub(crate) fn has_own_token(&self) -> bool {
         let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
         !self.local && self.access.is_none() && !is_set("KAON_ACCESS") && is_set(lease_token::TOKEN_VARIABLE)
     }

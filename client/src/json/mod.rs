@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 pub use self::result::{InputJson, from_base64, input, line, preview, text};
 use crate::detached::TaskStatus;
-use crate::services::{Instance, ServiceInfo};
+use crate::services::{Address, Instance, ServiceInfo, ServicePlan};
 use crate::users::{Amount, UserInfo};
 use crate::{AgentInfo, AgentState, Isolation, JobInfo, MilliCpus, Named, Reason, TaskState};
 
@@ -79,6 +79,20 @@ pub fn service_status(info: &ServiceInfo) -> Value {
     let mut status = service(info);
     status["members"] = info.members.iter().map(member).collect();
     status
+}
+
+/// Where one instance of a service is reached.
+pub fn service_address(it: &Address) -> Value {
+    json!({"index": it.index, "agent": it.agent, "host": it.host, "port": it.port, "ports": it.ports})
+}
+
+/// What applying a service would do.
+pub fn service_plan(plan: &ServicePlan) -> Value {
+    json!({
+        "name": plan.name, "action": crate::services::action(plan).word(), "changes": plan.changes,
+        "version": (plan.version > 0).then_some(plan.version), "new_version": plan.new_version,
+        "instances": plan.instances, "new_instances": plan.new_instances, "note": present(&plan.note),
+    })
 }
 
 /// A token, without its secret.

@@ -11,8 +11,8 @@ use super::denials::denied;
 
 const IMAGES_PER_LIST: usize = 128;
 
-/// The id of each image that a service uses, and the name of one such service.
-pub(crate) type ImagesInUse = BTreeMap<String, String>;
+/// The id of each image that a service uses, and the name of one such service. It has none if only a rollback needs it.
+pub(crate) type ImagesInUse = BTreeMap<String, Option<String>>;
 
 /// Checks that a template's image has a name that a library or a registry could know.
 pub(crate) fn check_image(template: &Template) -> Result<(), InvalidJob> {
@@ -53,7 +53,7 @@ pub(super) fn add(library: &Library, image: &ImageInfo, in_use: &ImagesInUse) ->
 
 pub(super) fn remove(library: &Library, name: &str, in_use: &ImagesInUse) -> Result<ImageList, Denied> {
     if let Ok(image) = library.get(name)
-        && let Some(service) = in_use.get(&image.manifest.id().to_string())
+        && let Some(Some(service)) = in_use.get(&image.manifest.id().to_string())
     {
         let message = format!("service {service} has the image {name}; update or remove that first");
         return Err(Denied::new(Denial::Conflict, message));

@@ -15,6 +15,7 @@ use crate::holders::Caller;
 
 const AGENTS_PER_FRAME: usize = 1000;
 const NOT_FOR_TASKS: &str = "a task's own token only runs attached jobs and calls; give the task an access file, and name it in KAON_ACCESS";
+const NOT_FOR_INSTANCES: &str = "an instance's own token only finds the addresses of services; give the service an access file, and name it in KAON_ACCESS";
 
 /// A request, by who serves it.
 #[allow(clippy::large_enum_variant)]
@@ -37,6 +38,9 @@ impl MasterShard {
             ClientToMaster::try_from(message).map_err(|unexpected| LinkError::Unexpected(unexpected.0))?;
         let (right, role) = (request.right(), caller.user.info.role);
         let refusal = match caller.parent {
+            Some(parent) if parent.only_finds_services && !request.is_open_to_instances() => {
+                Some(NOT_FOR_INSTANCES)
+            }
             Some(_) if !request.is_open_to_tasks() => Some(NOT_FOR_TASKS),
             _ => (!right.is_given_to(role)).then(|| right.refusal(role)),
         };

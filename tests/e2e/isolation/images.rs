@@ -204,6 +204,10 @@ fn a_service_keeps_its_image_over_an_import_and_a_removal() {
     about(&cluster, "service restart web --wait").exits(0);
     assert_eq!((about(&cluster, "service logs web").stdout, images(&cluster)), ("first\nsecond\n".into(), 2));
     import(&cluster, &second, APP);
+    about(&cluster, "service rollback web --wait").exits(0);
+    assert_eq!(about(&cluster, "service logs web").stdout, "first\nsecond\nfirst\n");
+    about(&cluster, "service remove web").exits(0);
+    import(&cluster, &second, APP);
     assert_eq!(images(&cluster), 1);
 }
 

@@ -18,11 +18,36 @@ pub(crate) enum ServiceRow {
 pub(crate) struct DesiredService {
     pub instances: u32,
     pub is_stopped: bool,
-    /// The newest version, and the last that ran well. Only these two are stored.
+    /// The version to run, and the last that ran well. Only these two and `previous` are stored.
     pub target: u32,
     pub stable: Option<u32>,
     /// Why the update from the one to the other was given up.
     pub halt: Option<String>,
     #[serde(deserialize_with = "may_be_absent")]
     pub owner: OwnerName,
+    /// The last version before `stable` that ran well and differs from it. Until one has run, the one before `target`.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub previous: Option<u32>,
+    /// The last version whose update was rolled back, or 0. Its number is not used again.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub abandoned: u32,
+    /// How many instances there were when all last ran.
+    #[serde(deserialize_with = "may_be_absent")]
+    pub settled_instances: Option<u32>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_of_format_2_has_no_previous_version() {
+        let row = [0, 3, 0, 2, 1, 1, 0, 3, b'a', b'n', b'n'];
+        let Ok(ServiceRow::Desired(read)) = postcard::from_bytes(&row) else { panic!("it can't be read") };
+        let (stable, owner) = (Some(1), OwnerName("ann".into()));
+        assert_eq!(
+            read,
+            DesiredService { instances: 3, target: 2, stable, owner, ..DesiredService::default() }
+        );
+    }
 }
