@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from kaon import _flags
 from kaon._job import NOTE_SECONDS, Output, deadline_of, outputs
-from kaon._native import Connection
+from kaon._native import Connection, find_addresses
+from kaon._values import Text
 
 
 class Instance(NamedTuple):
@@ -41,6 +42,32 @@ class ServiceStatus(NamedTuple):
     members: list[Instance]
 
 
+class Address(NamedTuple):
+    """Where a healthy instance is reached. `str` gives `HOST:PORT`."""
+
+    index: int  # type: ignore[assignment]
+    agent: str
+    host: str
+    port: int
+    ports: list[int]
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class ServicePlan(NamedTuple):
+    """The fields are those of `kaon service apply --dry-run --json`."""
+
+    name: str
+    action: str
+    changes: list[str]
+    version: int | None
+    new_version: int
+    instances: int
+    new_instances: int
+    note: str | None
+
+
 class Service:
     """A method that changes it returns once that is stored. All ride through a restart of the master."""
 
@@ -68,9 +95,17 @@ class Service:
                 print(f"kaon: service {self.name} waits: {obstacle}", file=sys.stderr)
                 told = obstacle
 
-    def logs(self, index: int | None = None, *, follow: bool = False) -> Iterator[Output]:
+    def logs(
+        self, index: int | None = None, *, follow: bool = False, tail: int | None = None
+    ) -> Iterator[Output]:
         """Yields output as `kaon service logs` prints it. Raises JobError at the end if any was missing."""
-        yield from outputs(self._connection.service_logs(self.name, index, follow), "instance")
+        lines = _flags.whole("tail", tail, least=0)
+        yield from outputs(self._connection.service_logs(self.name, index, follow, lines), "instance")
+
+    def addresses(self, port_index: int = 0) -> list[Address]:
+        """Where each healthy instance is reached, at its `PORT0` or at the port with this index."""
+        found = self._connection.service_addresses(self.name, _checked_port_index(port_index))
+        return [Address(**fields) for fields in found]
 
     def scale(self, instances: int) -> None:
         """Sets the number of instances, and resumes it if it was stopped."""
@@ -80,6 +115,10 @@ class Service:
         """Replaces every instance, as an update does."""
         self._connection.restart_service(self.name)
 
+    def rollback(self) -> None:
+        """Gives up an unfinished update, or else returns to the previous definition."""
+        self._connection.rollback_service(self.name)
+
     def stop(self) -> None:
         """Ends every instance. `Client.start_service` with the name alone resumes it."""
         self._connection.stop_service(self.name)
@@ -87,6 +126,16 @@ class Service:
     def remove(self) -> None:
         """Stops it, and forgets it."""
         self._connection.remove_service(self.name)
+
+
+def service_addresses(name: str, port_index: int = 0, *, access: Text | None = None) -> list[Address]:
+    """As `Service.addresses`, with no client. Inside a task, a call or an instance it needs no access file."""
+    found = find_addresses(_flags.path(access), name, _checked_port_index(port_index))
+    return [Address(**fields) for fields in found]
+
+
+def _checked_port_index(port_index: int) -> int:
+    return _flags.whole("port_index", port_index, least=0) or 0
 
 
 def status_of(fields: dict[str, Any]) -> ServiceStatus:

@@ -59,6 +59,28 @@ def test_a_service_can_be_scaled_updated_stopped_and_removed(tmp_path):
             web.status()
 
 
+def test_a_service_is_found_planned_rolled_back_and_tailed(cluster, tmp_path):
+    file = tmp_path / "found.toml"
+    file.write_text("name = 'found'\ncommand = ['sleep', '600']\nports = 2\n[[health]]\ncommand = 'true'\n")
+    with kaon.Client(cluster.access) as client:
+        web = client.start_service("found", "seq 3; exec sleep 600", shell=True, ports=2, **FAST_CHECKS)
+        assert web.wait()
+        wait_until(lambda: list(web.logs(tail=2)) == [(0, "stdout", b"2\n3\n")])
+        [address], [member] = web.addresses(1), web.status().members
+        assert (str(address), address.ports) == (f"{address.host}:{member.ports[1]}", member.ports)
+        with kaon.Executor(access=cluster.access) as pool:
+            assert pool.submit(kaon.service_addresses, "found", 1).result() == [address]
+
+        plan = client.plan_service(file)
+        assert (plan.action, plan.changes, web.status().version) == ("update", ["command", "health"], 1)
+        with pytest.raises(kaon.JobError, match="no earlier definition"):
+            web.rollback()
+        assert client.apply_service(file).wait()
+        web.rollback()
+        assert web.wait() and "seq 3" in web.status().command
+        web.remove()
+
+
 def test_a_wait_that_times_out_says_why():
     with kaon.Client() as client:
         web = client.start_service("web", "exit 3", shell=True, backoff="1h")

@@ -64,6 +64,7 @@ impl Check {
             timeout_us: micros(self.timeout),
             grace_us: micros(self.grace),
             failures: self.failures,
+            ..HealthCheck::default()
         }
     }
 }

@@ -31,6 +31,8 @@ struct LogKey {
 struct LogCursor {
     /// Absent until the agent has said where the log begins.
     offset: Option<u64>,
+    /// Until then, how many lines before its end to begin.
+    tail_lines: Option<u64>,
     unended_line: Vec<u8>,
     has_failed: bool,
 }
@@ -89,6 +91,14 @@ impl Logs {
         Ok(logs)
     }
 
+    /// Leaves out all but the last lines of each stream of each instance. The logs of instances that start later are
+    /// given whole. Call it before [`next`](Self::next).
+    pub fn tail(&mut self, lines: u64) {
+        for place in self.places.values_mut() {
+            place.tail_lines = Some(lines);
+        }
+    }
+
     /// Whether [`next`](Self::next) has something without asking the master.
     pub fn is_ready(&self) -> bool {
         !self.ready.is_empty()
@@ -142,7 +152,17 @@ impl Logs {
         let (index, stream) = (key.index, STREAMS[key.stream]);
         let offset = self.places.get(&key).and_then(|place| place.offset);
         let (service, agent) = (self.service, key.agent.clone());
-        let request = ReadLog { service, agent, index, stream, offset: offset.unwrap_or(0), ticket: 0 };
+        let tail_lines =
+            self.places.get(&key).and_then(|place| place.tail_lines).filter(|_| offset.is_none());
+        let request = ReadLog {
+            service,
+            agent,
+            index,
+            stream,
+            offset: offset.unwrap_or(0),
+            tail_lines,
+            ..ReadLog::default()
+        };
         let answer = match ask!(services, request, LogPiece) {
             Ok(piece) if piece.error.is_empty() => Ok(piece),
             Ok(piece) => Err(format!("{}: {}", key.agent, piece.error)),
@@ -197,6 +217,54 @@ impl Logs {
     fn end_line(&mut self, index: u64, stream: Stream, place: &mut LogCursor) {
         if !place.unended_line.is_empty() {
             self.ready.push_back(Log::Bytes(index, stream, place.add(b"\n".into(), false)));
+        }
+    }
+}
+
+/// The end of one log.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LogTail {
+    /// How many bytes were written before these.
+    pub offset: u64,
+    /// They may begin and end within a line.
+    pub bytes: Vec<u8>,
+}
+
+impl Services {
+    /// At most the last `max_bytes` that the instances of one index wrote to one stream on one agent.
+    pub fn log_tail(
+        &mut self,
+        service: JobId,
+        agent: &str,
+        index: u64,
+        stream: Stream,
+        max_bytes: usize,
+    ) -> Result<LogTail, Error> {
+        let log = ReadLog { service, agent: agent.into(), index, stream, ..ReadLog::default() };
+        let (mut request, mut tail) =
+            (ReadLog { tail_bytes: Some(max_bytes as u64), ..log.clone() }, LogTail::default());
+        loop {
+            let piece = ask!(self, request.clone(), LogPiece)?;
+            if !piece.error.is_empty() {
+                return Err(Error::Denied {
+                    kind: Denial::NotFound,
+                    message: format!("{agent}: {}", piece.error),
+                });
+            }
+            // The first piece says where the tail begins, and so does one after a gap.
+            if request.tail_bytes.is_some() || piece.offset != request.offset {
+                tail = LogTail { offset: piece.offset, bytes: Vec::new() };
+            }
+            tail.bytes.extend(&piece.bytes);
+            if piece.bytes.is_empty() || tail.bytes.len() >= max_bytes {
+                let excess = tail.bytes.len().saturating_sub(max_bytes);
+                return Ok(LogTail {
+                    offset: tail.offset + excess as u64,
+                    bytes: tail.bytes.split_off(excess),
+                });
+            }
+            request = ReadLog { offset: tail.offset + tail.bytes.len() as u64, ..log.clone() };
         }
     }
 }

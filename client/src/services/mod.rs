@@ -1,19 +1,25 @@
 //! Services: commands that the cluster keeps running.
 
+mod addresses;
 mod check;
 mod file;
 mod logs;
+mod plan;
 mod service;
 
 use std::time::{Duration, Instant};
 
 use kaon_runtime::LinkError;
 use kaon_schema::message::{AskServices, ControlService, Denial, EndRun, ServiceList, ServiceVerb};
-pub use kaon_schema::message::{Health, Instance, InstanceState, ServiceInfo, ServiceState, ServiceVersion};
+pub use kaon_schema::message::{
+    Health, Instance, InstanceState, ServiceInfo, ServicePlan, ServiceState, ServiceVersion,
+};
 use kaon_schema::{InvalidJob, limits};
 
+pub use self::addresses::Address;
 pub use self::check::{Check, CheckFlags, HEALTH_KEYS, Probe};
-pub use self::logs::Logs;
+pub use self::logs::{LogTail, Logs};
+pub use self::plan::{PlannedAction, action};
 pub use self::service::{ImportedSettings, SERVICE_KEYS, Service};
 use crate::connection::Bundle;
 use crate::connection::{ask, wraps_connection};
@@ -98,9 +104,29 @@ impl Services {
         self.control(ControlService { version, ..request(name, ServiceVerb::Restart)? })
     }
 
+    /// Gives up an update that is unfinished or has halted. Otherwise, updates to the definition that the service had
+    /// before its present one. The number of instances stays.
+    pub fn rollback(&mut self, name: &str) -> Result<ServiceInfo, Error> {
+        let info = self.status(name)?;
+        self.rollback_from(&info)
+    }
+
+    /// The same, unless the service has got another version since this status.
+    pub fn rollback_from(&mut self, status: &ServiceInfo) -> Result<ServiceInfo, Error> {
+        self.control(ControlService {
+            version: status.version,
+            ..request(&status.name, ServiceVerb::Rollback)?
+        })
+    }
+
     /// Ends the present processes of these members. Their agents start them again.
     pub fn end_runs(&mut self, name: &str, members: &[&Instance]) -> Result<ServiceInfo, Error> {
-        let run = |it: &&Instance| EndRun { lease: it.lease, index: it.index, attempt: it.attempt() };
+        let run = |it: &&Instance| EndRun {
+            lease: it.lease,
+            index: it.index,
+            attempt: it.attempt(),
+            skips_backoff: false,
+        };
         self.control(ControlService {
             runs: members.iter().map(run).collect(),
             ..request(name, ServiceVerb::EndRuns)?

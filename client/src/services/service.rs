@@ -230,6 +230,7 @@ impl Service {
             unix_user: imported.unix_user,
             definition: imported.definition,
             priority: self.priority,
+            rules: Vec::new(),
         })
     }
 

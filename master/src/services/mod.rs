@@ -7,6 +7,7 @@
 //! none until they have. [`rollout`] turns the two into starts and stops: an update, a halt, a lost agent and a duplicate
 //! are all the same step. [`leases`] finds the slots, on agents where [`ports`] shows the service's fixed ports free.
 
+mod changes;
 mod leases;
 mod logs;
 mod ports;
@@ -58,6 +59,8 @@ pub(crate) struct ServiceTable {
     supply_changed: bool,
     /// The services from before a restart, while agents that may have their instances are awaited.
     awaiting_reports: BTreeSet<JobId>,
+    /// How many steps services have taken. Every change of one ends in a step.
+    revision: u64,
     log_reads: LogReads,
     decisions: Vec<ServiceDecision>,
 }
@@ -81,9 +84,19 @@ impl ServiceTable {
         }
     }
 
-    /// The ids of the imported images in use, each with the name of one service that uses it.
-    pub fn images(&self) -> BTreeMap<String, String> {
-        self.all.values().flat_map(|it| it.images().map(|id| (id.to_owned(), it.name.clone()))).collect()
+    /// The ids of the imported images to keep, each with the name of one service that runs it. An image that only a
+    /// rollback would need has no name.
+    pub fn images(&self) -> BTreeMap<String, Option<String>> {
+        let mut images = BTreeMap::new();
+        for service in self.all.values() {
+            for (id, is_run) in service.images() {
+                let user: &mut Option<String> = images.entry(id.to_owned()).or_default();
+                if is_run {
+                    *user = Some(service.name.clone());
+                }
+            }
+        }
+        images
     }
 
     /// Whether a message about this lease is for a service, or for an instance of one that was removed.
@@ -214,6 +227,8 @@ impl LeaseHolder for ServiceTable {
             let due = service.step(cx, &mut || shard.ids.new_claim_id(), &mut self.decisions);
             self.ports.set(id, &service.name, service.held_ports());
             service.set_start_times(shard.now_us());
+            self.revision += 1;
+            service.revision = self.revision;
             self.by_claim.extend(service.leases.claims().map(|claim| (claim, id)));
             if let Some(old) = std::mem::replace(&mut service.due, due) {
                 self.deadlines.remove(&(old, id));

@@ -4,8 +4,8 @@ use std::ops::Bound;
 
 use kaon_runtime::ConnId;
 use kaon_schema::message::{
-    ApplyService, AskServices, ControlService, Denial, Denied, ServiceList, ServiceRequest, ServiceVerb,
-    UserInfo,
+    ApplyService, AskServices, ControlService, Denial, Denied, PlanService, ServiceInfo, ServiceList,
+    ServicePlan, ServiceRequest, ServiceVerb, UserInfo,
 };
 use kaon_schema::{InvalidJob, JobId, limits};
 
@@ -40,8 +40,11 @@ impl ServiceTable {
             ServiceRequest::ApplyService(apply) => {
                 let name = self.apply(user, users, apply, journal, shard)?;
                 let list =
-                    self.list(user, users, &AskServices { name, after: String::new() }, &shard.agents)?;
+                    self.list(user, users, &AskServices { name, ..AskServices::default() }, &shard.agents)?;
                 Ok(Served::when_stored(list))
+            }
+            ServiceRequest::PlanService(PlanService { apply }) => {
+                self.plan(user, users, apply, shard).map(Served::now)
             }
             ServiceRequest::ControlService(control) => {
                 self.control(user, users, &control, journal, shard).map(Served::when_stored)
@@ -66,23 +69,9 @@ impl ServiceTable {
         journal: &mut Journal,
         shard: &mut ShardState,
     ) -> Result<String, Denied> {
-        let existing = apply.template.service.as_ref().and_then(|supervision| self.named(&supervision.name));
-        let owner = match existing {
-            Some(service) => check_may_start(user, users, service)?,
-            None => user,
-        };
-        check_account(owner, &apply.unix_user)?;
+        let name = self.admit(user, users, &mut apply, shard)?;
         journal.check_writable()?;
-        let invalid = |error: InvalidJob| Denied::new(Denial::Invalid, error);
-        apply.template.check_as_sent(apply.needs).and(check_image(&apply.template)).map_err(invalid)?;
-        let name = service::check(&apply).map_err(invalid)?.to_owned();
-        user.check_quota(apply.needs)?;
-        shard.pin_image(&mut apply.template);
         if !self.by_name.contains_key(&name) {
-            if self.all.len() >= limits::SERVICES {
-                let message = format!("a cluster has at most {} services; remove one", limits::SERVICES);
-                return Err(Denied::new(Denial::Conflict, message));
-            }
             let id = shard.ids.new_job_id();
             journal.retire_id(id);
             self.insert(ManagedService::new(id, name.clone(), user.info.name.clone()));
@@ -90,6 +79,48 @@ impl ServiceTable {
         let id = self.by_name[&name];
         self.all.entry(id).and_modify(|service| service.apply(apply, shard.now_us(), &mut self.decisions));
         self.changed.insert(id);
+        Ok(name)
+    }
+
+    fn plan(
+        &self,
+        user: &User,
+        users: &UserTable,
+        mut apply: ApplyService,
+        shard: &ShardState,
+    ) -> Result<ServicePlan, Denied> {
+        let name = self.admit(user, users, &mut apply, shard)?;
+        let unfit = shard.agents.why_unfit("instance", apply.needs, &apply.template.on);
+        let plan = match self.named(&name) {
+            Some(service) => service.plan(apply),
+            None => ManagedService::new(JobId(0), name, user.info.name.clone()).plan(apply),
+        };
+        Ok(ServicePlan { note: unfit.map(|it| it.message).unwrap_or_default(), ..plan })
+    }
+
+    /// Checks a definition, fills in what the master chooses, and returns the service's name.
+    fn admit(
+        &self,
+        user: &User,
+        users: &UserTable,
+        apply: &mut ApplyService,
+        shard: &ShardState,
+    ) -> Result<String, Denied> {
+        let existing = apply.template.service.as_ref().and_then(|supervision| self.named(&supervision.name));
+        let owner = match existing {
+            Some(service) => check_may_start(user, users, service)?,
+            None => user,
+        };
+        check_account(owner, &apply.unix_user)?;
+        let invalid = |error: InvalidJob| Denied::new(Denial::Invalid, error);
+        apply.template.check_as_sent(apply.needs).and(check_image(&apply.template)).map_err(invalid)?;
+        let name = service::check(apply).map_err(invalid)?.to_owned();
+        user.check_quota(apply.needs)?;
+        if existing.is_none() && self.all.len() >= limits::SERVICES {
+            let message = format!("a cluster has at most {} services; remove one", limits::SERVICES);
+            return Err(Denied::new(Denial::Conflict, message));
+        }
+        shard.pin_image(&mut apply.template);
         Ok(name)
     }
 
@@ -111,12 +142,18 @@ impl ServiceTable {
         if control.instances > limits::INSTANCES {
             return Err(Denied::new(Denial::Invalid, InvalidJob::Instances));
         }
+        if control.verb == ServiceVerb::Rollback && service.lacks_rollback(control.version) {
+            let name = &service.name;
+            let message =
+                format!("service {name} has no earlier definition to return to; apply the one that you want");
+            return Err(Denied::new(Denial::Conflict, message));
+        }
         let id = service.id;
         self.all.entry(id).and_modify(|service| {
             service.control(control, &shard.catalog, shard.now_us(), &mut self.decisions)
         });
         self.changed.insert(id);
-        let ask = AskServices { name: control.name.clone(), after: String::new() };
+        let ask = AskServices { name: control.name.clone(), ..AskServices::default() };
         let list = self.list(user, users, &ask, &shard.agents)?;
         if control.verb == ServiceVerb::Remove {
             self.remove(id);
@@ -145,22 +182,32 @@ impl ServiceTable {
         agents: &AgentTable,
     ) -> Result<ServiceList, Denied> {
         let info = |id: &JobId| self.all[id].info(user, users, agents, self.awaiting_reports.contains(id));
+        let page = |services, last| ServiceList {
+            services,
+            last,
+            revision: self.revision,
+            total: self.all.len() as u32,
+        };
         if !ask.name.is_empty() {
-            let id = self.by_name.get(&ask.name).ok_or_else(|| no_service(&ask.name))?;
-            let mut info = info(id);
-            info.members = self.all[id].members(agents);
-            return Ok(ServiceList { services: vec![info], last: true });
+            let service = self.named(&ask.name).ok_or_else(|| no_service(&ask.name))?;
+            let info = if ask.only_addresses {
+                service.addresses(agents, self.awaiting_reports.contains(&service.id))
+            } else {
+                ServiceInfo { members: service.members(agents), ..info(&service.id) }
+            };
+            return Ok(page(vec![info], true));
         }
         let later = self.by_name.range::<str, _>((Bound::Excluded(&*ask.after), Bound::Unbounded));
+        let is_wanted = |id: &&JobId| ask.changed_after == 0 || self.all[*id].revision > ask.changed_after;
         let (mut services, mut bytes) = (Vec::new(), 0);
-        for info in later.map(|(_, id)| info(id)) {
+        for info in later.map(|(_, id)| id).filter(is_wanted).map(info) {
             if services.len() == SERVICES_PER_LIST || bytes > limits::BATCH_BYTES {
-                return Ok(ServiceList { services, last: false });
+                return Ok(page(services, false));
             }
             bytes += info.versions.iter().map(|version| version.definition.len()).sum::<usize>();
             services.push(info);
         }
-        Ok(ServiceList { services, last: true })
+        Ok(page(services, true))
     }
 
     fn named(&self, name: &str) -> Option<&ManagedService> {

@@ -36,6 +36,20 @@ impl DesiredService {
         self.stable.filter(|_| self.halt.is_some()).unwrap_or(self.target)
     }
 
+    /// The versions that are kept. One may come twice.
+    pub(super) fn versions(&self) -> impl Iterator<Item = u32> {
+        [self.previous, self.stable, Some(self.target)].into_iter().flatten()
+    }
+
+    pub(super) fn next_version(&self) -> u32 {
+        self.target.max(self.abandoned).saturating_add(1)
+    }
+
+    /// The last good version while an update is unfinished, and otherwise the one before that.
+    pub(super) fn rollback_version(&self) -> Option<u32> {
+        self.stable.filter(|&stable| stable != self.target).or(self.previous)
+    }
+
     pub(super) fn is_updating(&self) -> bool {
         self.halt.is_none() && self.stable.is_some_and(|stable| stable != self.target)
     }

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use kaon_schema::message::{
     AgentInfo, ApplyService, ControlService, EndRun, Health, Instance, InstanceState, Kill, Returned,
-    ServiceInfo, ServiceState, ServiceVerb, ServiceVersion,
+    ServiceInfo, ServicePlan, ServiceState, ServiceVerb, ServiceVersion,
 };
 use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits};
 
 use super::leases::{PlacementRequest, ServiceLeases};
 use super::ports::{FixedPorts, HeldPorts};
 use super::rollout::{self, InstanceKey, PlacedInstance};
-use super::{ServiceDecision, tell};
+use super::{ServiceDecision, changes, tell};
 use crate::auth::{User, UserId, UserTable};
 use crate::cluster::agent_table::AgentTable;
 use crate::mailbox::catalog::ImageCatalog;
@@ -63,7 +63,7 @@ pub(super) struct ManagedService {
     pub id: JobId,
     pub name: String,
     desired: DesiredService,
-    /// The target version, and the last one that ran well.
+    /// Those that `desired` names.
     versions: BTreeMap<u32, ApplyService>,
     members: BTreeMap<InstanceKey, PlacedInstance>,
     /// The last of each index to stop, which says where its logs are.
@@ -83,6 +83,8 @@ pub(super) struct ManagedService {
     pub would_move: bool,
     /// When it next has to step.
     pub due: Option<Instant>,
+    /// The table's revision at its last step.
+    pub revision: u64,
 }
 
 impl ManagedService {
@@ -103,6 +105,7 @@ impl ManagedService {
             port_wait: None,
             would_move: false,
             due: None,
+            revision: 0,
         }
     }
 
@@ -112,8 +115,7 @@ impl ManagedService {
             Ok(Message::ApplyService(apply)) if check(&apply).is_ok() => Some((number, apply)),
             _ => None,
         };
-        let versions: BTreeMap<_, _> =
-            desired.stable.into_iter().chain([desired.target]).map(read).collect::<Option<_>>()?;
+        let versions: BTreeMap<_, _> = desired.versions().map(read).collect::<Option<_>>()?;
         let name = check(&versions[&desired.target]).ok()?.to_owned();
         (desired.instances <= limits::INSTANCES).then(|| Self {
             desired,
@@ -128,14 +130,38 @@ impl ManagedService {
 
     pub fn apply(&mut self, mut apply: ApplyService, now_us: u64, decisions: &mut Vec<ServiceDecision>) {
         let instances = apply.instances.take().unwrap_or(self.desired.instances);
-        let newest = self.versions.get(&self.desired.target);
-        let is_same =
-            newest.is_some_and(|it| *it == numbered(apply.clone(), self.desired.target, made_us(it)));
-        let target = if is_same { self.desired.target } else { self.add_version(apply, now_us, decisions) };
-        self.set_desired(
-            DesiredService { instances, is_stopped: false, target, halt: None, ..self.desired.clone() },
-            decisions,
-        );
+        let desired = if self.is_target(&apply) {
+            self.desired.clone()
+        } else {
+            self.add_version(apply, now_us, decisions)
+        };
+        self.set_desired(DesiredService { instances, is_stopped: false, halt: None, ..desired }, decisions);
+    }
+
+    /// What [`Self::apply`] would do.
+    pub fn plan(&self, mut apply: ApplyService) -> ServicePlan {
+        let DesiredService { instances, target, .. } = self.desired;
+        let new_instances = apply.instances.take().unwrap_or(instances);
+        let (is_same, old) = (self.is_target(&apply), self.versions.get(&target));
+        ServicePlan {
+            name: self.name.clone(),
+            version: target,
+            new_version: if is_same { target } else { self.desired.next_version() },
+            instances: old.map_or(0, |_| self.desired.wanted() as u32),
+            new_instances,
+            changes: old.map(|old| changes::between(old, &numbered_like(apply, old))).unwrap_or_default(),
+            retries_update: is_same && self.desired.halt.is_some(),
+            note: String::new(),
+        }
+    }
+
+    fn is_target(&self, apply: &ApplyService) -> bool {
+        self.versions.get(&self.desired.target).is_some_and(|target| is_same_definition(apply, target))
+    }
+
+    /// Whether a rollback from that version has nothing to return to.
+    pub fn lacks_rollback(&self, from: u32) -> bool {
+        from == self.desired.target && self.desired.rollback_version().is_none()
     }
 
     pub fn control(
@@ -151,10 +177,20 @@ impl ManagedService {
             ServiceVerb::Restart if control.version == desired.target => {
                 let mut again = self.versions[&desired.target].clone();
                 catalog.pin(&mut again.template);
-                desired.target = self.add_version(again, now_us, decisions);
-                desired.halt = None;
+                desired = self.add_version(again, now_us, decisions);
             }
-            ServiceVerb::Restart => return,
+            ServiceVerb::Rollback if control.version == desired.target => match desired.rollback_version() {
+                // The instances that the update has not replaced yet stay.
+                Some(stable) if Some(stable) == desired.stable => {
+                    desired =
+                        DesiredService { target: stable, abandoned: desired.target, halt: None, ..desired };
+                }
+                Some(previous) => {
+                    desired = self.add_version(self.versions[&previous].clone(), now_us, decisions)
+                }
+                None => return,
+            },
+            ServiceVerb::Restart | ServiceVerb::Rollback => return,
             ServiceVerb::Stop | ServiceVerb::Remove => desired.is_stopped = true,
             ServiceVerb::Resume => {}
             ServiceVerb::EndRuns => {
@@ -408,6 +444,12 @@ impl ManagedService {
             made_us: made_us(it),
             is_good: desired.stable == Some(number),
             definition: if is_open_to_caller { it.definition.clone() } else { String::new() },
+            service_ports: it
+                .template
+                .service
+                .as_ref()
+                .map(|it| it.service_ports.clone())
+                .unwrap_or_default(),
         };
         ServiceInfo {
             service: self.id,
@@ -424,6 +466,27 @@ impl ManagedService {
             user: self.owner().into(),
             versions: self.versions.iter().map(version).collect(),
             is_open_to_caller,
+            awaits_agents: awaits_reports,
+            rollback_version: desired.rollback_version(),
+            settled_instances: desired.settled_instances,
+        }
+    }
+
+    /// Where its running instances are, and nothing of its definition.
+    pub fn addresses(&self, agents: &AgentTable, awaits_agents: bool) -> ServiceInfo {
+        let running = self.members.values().filter(|it| it.is_running());
+        let without_message = |it| Instance { message: String::new(), ..it };
+        let members = Vec::from_iter(described(running, agents).map(without_message));
+        let (name, instances) = (self.name.clone(), self.desired.wanted() as u32);
+        let running = members.len() as u32;
+        ServiceInfo {
+            service: self.id,
+            name,
+            instances,
+            running,
+            members,
+            awaits_agents,
+            ..ServiceInfo::default()
         }
     }
 
@@ -436,12 +499,7 @@ impl ManagedService {
             self.stopped.values().filter(|it| !has_successor(it)).chain(self.members.values()),
         );
         members.sort_by_key(|member| member.info.index);
-        let mut bytes = 0;
-        let fits = |it: &Instance| {
-            bytes += 160 + it.message.len() + it.agent.len() + 4 * (it.ports.len() + it.fixed_ports.len());
-            bytes < MEMBERS_BYTES
-        };
-        members.into_iter().map(|member| member.info.clone()).take_while(fits).collect()
+        described(members.into_iter(), agents).collect()
     }
 
     /// Whether each index has one running instance of the target version, and any other instance is stopping.
@@ -463,9 +521,11 @@ impl ManagedService {
                 || (may_be_short && live.all(|it| it.is_running() && it.info.version == self.desired.target)))
     }
 
-    /// The ids of the imported images of its versions.
-    pub fn images(&self) -> impl Iterator<Item = &str> {
-        self.versions.values().filter_map(|version| Some(&*version.template.container.as_ref()?.pinned))
+    /// The ids of the imported images of its versions, each with whether instances may run it without a rollback.
+    pub fn images(&self) -> impl Iterator<Item = (&str, bool)> {
+        self.versions.iter().filter_map(|(&number, version)| {
+            Some((&*version.template.container.as_ref()?.pinned, Some(number) != self.desired.previous))
+        })
     }
 
     fn of_index(&self, index: u64) -> impl Iterator<Item = &PlacedInstance> {
@@ -582,9 +642,16 @@ impl ManagedService {
                         desired.target
                     ));
                 }
-                None if self.has_replaced_all() => desired.stable = Some(desired.target),
+                None if self.has_replaced_all() => {
+                    let differs = |old: &u32| !self.is_target(&self.versions[old]);
+                    desired.previous =
+                        desired.stable.replace(desired.target).filter(differs).or(desired.previous);
+                }
                 None => {}
             }
+        }
+        if !desired.is_stopped && desired.settled_instances != Some(desired.instances) && self.is_complete() {
+            desired.settled_instances = Some(desired.instances);
         }
         self.set_desired(desired, decisions);
     }
@@ -596,8 +663,17 @@ impl ManagedService {
         }
     }
 
-    fn add_version(&mut self, apply: ApplyService, now_us: u64, decisions: &mut Vec<ServiceDecision>) -> u32 {
-        let number = self.desired.target.saturating_add(1);
+    /// Returns the desired state in which the service updates to it.
+    fn add_version(
+        &mut self,
+        apply: ApplyService,
+        now_us: u64,
+        decisions: &mut Vec<ServiceDecision>,
+    ) -> DesiredService {
+        let (number, mut desired) = (self.desired.next_version(), self.desired.clone());
+        if desired.stable.is_none() && !self.versions.is_empty() && !self.is_target(&apply) {
+            desired.previous = Some(desired.target);
+        }
         // No two versions share a millisecond, so that an API can name a version by its time.
         let earliest_us = self.versions.values().map(|it| made_us(it).saturating_add(1000)).max();
         let version = numbered(apply, number, now_us.max(earliest_us.unwrap_or(0)));
@@ -606,7 +682,7 @@ impl ManagedService {
             RowKind::Service.put(&[self.id.0, number.into()], &ServiceRow::Version(frame)),
         ));
         self.versions.insert(number, version);
-        number
+        DesiredService { target: number, is_stopped: false, halt: None, ..desired }
     }
 
     fn set_desired(&mut self, desired: DesiredService, decisions: &mut Vec<ServiceDecision>) {
@@ -615,9 +691,8 @@ impl ManagedService {
                 self.unplaced = None;
                 self.lacks_room = false;
             }
-            let unnamed = self
-                .versions
-                .extract_if(.., |&number, _| number != desired.target && Some(number) != desired.stable);
+            let unnamed =
+                self.versions.extract_if(.., |&number, _| desired.versions().all(|it| it != number));
             decisions.extend(unnamed.map(|(number, _)| {
                 ServiceDecision::Write(RowKind::Service.delete(&[self.id.0, number.into()]))
             }));
@@ -627,6 +702,27 @@ impl ManagedService {
             self.desired = desired;
         }
     }
+}
+
+/// As many of these members as fit in a frame, each with its host.
+fn described<'a>(
+    members: impl Iterator<Item = &'a PlacedInstance>,
+    agents: &AgentTable,
+) -> impl Iterator<Item = Instance> {
+    let with_host = |member: &PlacedInstance| {
+        let address = agents.get(member.agent).and_then(|agent| agent.endpoint.addresses.first());
+        let host = address.and_then(|it| it.rsplit_once(':')).map(|(host, _)| host.trim_matches(['[', ']']));
+        Instance { host: host.unwrap_or(&member.info.agent).into(), ..member.info.clone() }
+    };
+    let mut bytes = 0;
+    members.map(with_host).take_while(move |it| {
+        bytes += 192
+            + it.message.len()
+            + it.agent.len()
+            + it.host.len()
+            + 4 * (it.ports.len() + it.fixed_ports.len());
+        bytes < MEMBERS_BYTES
+    })
 }
 
 /// The agents that can't run this version's container. If no agent can, they are tried anyway, and report the
@@ -649,4 +745,12 @@ fn numbered(mut apply: ApplyService, version: u32, made_us: u64) -> ApplyService
         supervision.made_us = made_us;
     }
     apply
+}
+
+fn numbered_like(apply: ApplyService, other: &ApplyService) -> ApplyService {
+    numbered(apply, other.template.service.as_ref().map_or(0, |it| it.version), made_us(other))
+}
+
+fn is_same_definition(one: &ApplyService, other: &ApplyService) -> bool {
+    numbered_like(one.clone(), other) == *other
 }

@@ -1,6 +1,8 @@
 //! Services: commands that are kept running.
 
+mod addresses;
 mod ports;
+mod versions;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -9,7 +11,8 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use kaon_client::AgentState;
+use kaon_client::services::Services;
+use kaon_client::{AgentState, Stream};
 use kaon_runtime::cores::{CpuList, Topology};
 use kaon_testbed::{Cluster, wait_for, wait_until};
 use rustix::process::Signal;
@@ -445,6 +448,31 @@ fn logs_keep_streams_apart_and_lines_whole_and_outlast_a_stop() {
     let piece = about(&cluster, "service logs web 1 --json").exits(0).json().pop().unwrap();
     assert_eq!(piece, json!({"service": "web", "index": 1, "stream": "stderr", "text": "err 1\n"}));
     about(&cluster, "service logs web 2").exits(2).says("no instance 2");
+}
+
+#[test]
+fn a_tail_is_the_last_lines_of_each_stream_and_can_be_followed() {
+    let (cluster, scratch, sleep) = (cluster(&[1]), Scratch::new(), Sleep::new());
+    let script =
+        format!("seq 3 >&2; seq -f {{index}}-%g 99999; {}; echo late; exec {sleep}", scratch.gate("go"));
+    start(&cluster, "--instances 2", &script).finish().exits(0);
+    let tail = |flags: &str| about(&cluster, &format!("service logs web {flags}")).exits(0);
+    wait_until("all lines", || tail("--tail 2").stdout == "0-99998\n0-99999\n1-99998\n1-99999\n");
+    assert_eq!((tail("1 --tail 2").stderr, tail("--tail 0").stdout), ("2\n3\n".into(), String::new()));
+    assert_eq!(tail("0 --tail 1000000").stdout, tail("0").stdout);
+
+    let mut services = Services::from(cluster.client().line().unwrap());
+    let id = services.status("web").unwrap().service;
+    for (bytes, wanted) in [(3, (3, "\n3\n")), (100, (0, "1\n2\n3\n"))] {
+        let end = services.log_tail(id, "a", 1, Stream::Stderr, bytes).unwrap();
+        assert_eq!((end.offset, &*String::from_utf8(end.bytes).unwrap()), wanted);
+    }
+
+    let (_following, mut lines) =
+        cluster.kaon(&["service", "logs", "web", "0", "-f", "--tail", "1"]).start_piped();
+    assert_eq!(read_line(&mut lines), "0-99999");
+    scratch.create("go");
+    assert_eq!(read_line(&mut lines), "late");
 }
 
 #[test]

@@ -30,6 +30,7 @@ pub fn status(info: &ServiceInfo, is_json: bool) -> String {
         ("state", Some(info.state.word().into())),
         ("running", Some(format!("{} of {}", info.running, info.instances))),
         ("version", Some(info.version.to_string())),
+        ("rollback", info.rollback_version.map(|version| format!("to version {version}"))),
         ("needs", Some(info.needs.to_string())),
         ("image", text(&info.image).map(Into::into)),
         ("command", text(&info.command).map(Into::into)),

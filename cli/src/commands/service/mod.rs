@@ -1,7 +1,9 @@
 //! `kaon service`: starts, changes, inspects and stops services.
 
+mod address;
 mod flags;
 mod list;
+mod plan;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -43,6 +45,9 @@ pub enum ServiceCommand {
     /// Start or update a service from a TOML file, or from a Marathon app's JSON
     #[bpaf(command)]
     Apply {
+        /// Check the file with the master, print what would change, and change nothing
+        #[bpaf(long)]
+        dry_run: bool,
         #[bpaf(external(change_flags))]
         change: ChangeFlags,
         /// The file; in TOML it has `name`, `command`, the flags of `start` as keys, and a `[[health]]` table for each check
@@ -66,12 +71,26 @@ pub enum ServiceCommand {
     /// Show the status of a service and of its instances
     #[bpaf(command)]
     Status(#[bpaf(external(cluster_flags))] ClusterFlags, #[bpaf(external(name))] String),
+    /// Print HOST:PORT for each healthy instance; exit with 1 if there is none
+    #[bpaf(command)]
+    Address {
+        /// Which of an instance's ports, as in $PORT0 and $PORT1 [default: 0]
+        #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
+        port_index: Option<u32>,
+        #[bpaf(external(cluster_flags))]
+        common: ClusterFlags,
+        #[bpaf(external)]
+        name: String,
+    },
     /// Print the output of a service's instances, or of one of them
     #[bpaf(command)]
     Logs {
         /// Keep printing until the service stops
         #[bpaf(short, long)]
         follow: bool,
+        /// Begin with the last N lines of each instance's stdout and stderr
+        #[bpaf(long, argument::<String>("N"), parse(values::count), optional)]
+        tail: Option<u64>,
         #[bpaf(external(cluster_flags))]
         common: ClusterFlags,
         #[bpaf(external)]
@@ -83,6 +102,9 @@ pub enum ServiceCommand {
     /// Replace every instance, a few at a time
     #[bpaf(command)]
     Restart(#[bpaf(external(change_flags))] ChangeFlags, #[bpaf(external(name))] String),
+    /// Return to the previous definition, or give up an unfinished update
+    #[bpaf(command)]
+    Rollback(#[bpaf(external(change_flags))] ChangeFlags, #[bpaf(external(name))] String),
     /// Stop every instance, and keep the service's definition
     #[bpaf(command)]
     Stop(#[bpaf(external(change_flags))] ChangeFlags, #[bpaf(external(name))] String),
@@ -110,10 +132,13 @@ pub fn run(command: ServiceCommand, task_command: Vec<OsString>, sink: &mut Sink
             let service = flags.into_service(name, task_command)?;
             return change.start(&service, sink);
         }
-        ServiceCommand::Apply { change, file } => {
+        ServiceCommand::Apply { dry_run, change, file } => {
             let service = kaon_marathon::read_service_file(&file)
                 .map_err(|error| Failure::usage(escape_control(&error.to_string())))?;
-            return change.start(&service, sink);
+            if !dry_run {
+                return change.start(&service, sink);
+            }
+            plan::describe(&connect(&change.common)?.plan(&service)?, change.common.json)
         }
         ServiceCommand::Scale { change, name, instances } => {
             return change.apply(|services| services.scale(&name, instances), sink);
@@ -121,9 +146,15 @@ pub fn run(command: ServiceCommand, task_command: Vec<OsString>, sink: &mut Sink
         ServiceCommand::Restart(change, name) => {
             return change.apply(|services| services.restart(&name), sink);
         }
+        ServiceCommand::Rollback(change, name) => {
+            return change.apply(|services| services.rollback(&name), sink);
+        }
+        ServiceCommand::Address { port_index, common, name } => {
+            return address::print(&common, &name, port_index.unwrap_or(0), sink);
+        }
         ServiceCommand::Stop(change, name) => return change.apply(|services| services.stop(&name), sink),
-        ServiceCommand::Logs { follow, common, name, index } => {
-            return logs(&common, &name, index, follow, sink);
+        ServiceCommand::Logs { follow, tail, common, name, index } => {
+            return logs(&common, &name, index, follow, tail, sink);
         }
         ServiceCommand::List(common) => list::services(&connect(&common)?.list()?, common.json),
         ServiceCommand::Status(common, name) => list::status(&connect(&common)?.status(&name)?, common.json),
@@ -227,7 +258,7 @@ fn describe_state(info: &ServiceInfo) -> String {
         ServiceState::Running => format!("service {name} runs version {version}, with {count}"),
         ServiceState::Halted => format!(
             "service {name} has halted its update{note}; {running} of {count} running\n  hint: see `kaon service logs {name}`, and then start, \
-             apply or restart it again"
+             apply or restart it again, or run `kaon service rollback {name}`"
         ),
         ServiceState::Stopped => {
             let state = if has_settled(info) { "is stopped" } else { "is stopping" };
@@ -264,6 +295,7 @@ fn logs(
     name: &str,
     index: Option<u64>,
     follows: bool,
+    tail: Option<u64>,
     sink: &mut Sink,
 ) -> Result<u8, Failure> {
     let (mut services, mut printer) = (connect(common)?, LogPrinter::of_service(name, common.json));
@@ -271,6 +303,9 @@ fn logs(
         services.set_reconnect_timeout(LONG_RECONNECT_TIMEOUT);
     }
     let mut logs = Logs::open(&mut services, name, index, follows)?;
+    if let Some(lines) = tail {
+        logs.tail(lines);
+    }
     while let Some(log) = logs.next(&mut services)? {
         printer.print(log, logs.is_ready(), sink)?;
     }
