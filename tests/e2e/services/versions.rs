@@ -60,8 +60,6 @@ fn a_dry_run_says_what_would_change_and_changes_nothing() {
     let text = apply(second, "--dry-run").exits(0).stdout;
     assert!(text.contains("1 -> 2") && text.contains("asks for 9 cpus") && !text.contains("quiet"), "{text}");
     let bob = user(&cluster, "bob", "");
-    bob.about(&format!("service apply {} --dry-run", scratch.file("web.toml")))
-        .exits(125)
-        .says("service web");
+    scratch.run(bob.kaon(&["service", "apply", "web.toml", "--dry-run"])).exits(125).says("service web");
     assert_eq!(json!([web(&cluster)["version"], web(&cluster)["instances"]]), json!([1, 1]));
 }
