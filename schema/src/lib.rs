@@ -7,6 +7,7 @@
 mod generated;
 
 mod batch;
+mod bridge;
 mod container;
 mod durations;
 mod envelope;
@@ -19,6 +20,7 @@ pub mod limits;
 pub mod message;
 mod named;
 mod pack;
+mod placement_rule;
 mod quota;
 mod replay;
 mod report;
@@ -28,6 +30,7 @@ mod stream;
 mod supervision;
 mod thousandths;
 
+pub use bridge::{Bridge, PortMapping, Transport};
 pub use container::{Container, Volume};
 pub use durations::Durations;
 pub use envelope::{Envelope, Item};
@@ -41,10 +44,11 @@ pub use job::{
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
 pub use named::{Amount, Kind, MilliItems, Named};
+pub use placement_rule::{LabelPattern, PlacementRule, RuleKind};
 pub use quota::Quota;
 pub use replay::{BadCount, RESUME_TIME, ReplayBuffer};
 pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};
 pub use row::Row;
 pub use stream::{BadStreamData, StreamWindow};
-pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};
+pub use supervision::{CheckKind, HealthCheck, SandboxSetup, Supervision, check_service_name};

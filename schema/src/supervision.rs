@@ -1,7 +1,5 @@
 //! How an agent keeps a service's tasks running.
 
-use std::collections::BTreeSet;
-
 use crate::pack::{choice, table};
 use crate::{InvalidJob, limits};
 
@@ -26,6 +24,19 @@ table! {
         grace_us: u64,
         /// After this many failures in a row, the instance is started again.
         failures: u32,
+        /// Whether it is tried only until it passes. Its failures never restart the instance.
+        is_readiness: bool,
+        /// The HTTP statuses that pass. By default, those from 200 to 399.
+        statuses: Vec<u32>,
+    }
+}
+
+table! {
+    /// A command that fills an instance's sandbox before each run. It runs there, on the host, as the instance's account.
+    SandboxSetup, SandboxSetupArgs {
+        argv: Vec<String>,
+        /// As `NAME=VALUE`.
+        env: Vec<String>,
     }
 }
 
@@ -52,21 +63,24 @@ table! {
         declared_ports: Vec<u32>,
         /// Whether instances use those numbers as their host ports, instead of any free ports.
         requires_ports: bool,
+        /// The ports at which a load balancer offers it. The master replaces each 0 with a port that no other service
+        /// has.
+        service_ports: Vec<u32>,
+        /// If set, each instance has a sandbox: a folder of its own.
+        setup: Option<SandboxSetup>,
     }
 }
 
 impl Supervision {
     /// The number that an instance's `PORTn` must have, unless any free port will do.
-    pub fn required_port(&self, n: u32) -> Option<u16> {
+    pub(crate) fn required_port(&self, n: u32) -> Option<u16> {
         let declared = self.declared_ports.get(n as usize).filter(|&&port| self.requires_ports && port > 0);
         declared.and_then(|&port| port.try_into().ok())
     }
 
-    /// The ports that every instance needs on its host, in order.
-    pub fn fixed_ports(&self) -> Vec<u32> {
-        let checked = self.checks.iter().filter(|it| it.kind != CheckKind::Command).filter_map(|it| it.port);
-        let required = self.declared_ports.iter().copied().filter(|&port| self.requires_ports && port > 0);
-        BTreeSet::from_iter(checked.chain(required)).into_iter().collect()
+    /// The ports that its checks name.
+    pub(crate) fn checked_ports(&self) -> impl Iterator<Item = u32> {
+        self.checks.iter().filter(|it| it.kind != CheckKind::Command).filter_map(|it| it.port)
     }
 
     /// For a template with that many ports.
@@ -84,6 +98,11 @@ impl Supervision {
         if !are_variables || !are_ports || self.backoff_permille.is_some_and(|it| it < 1000) {
             return Err(InvalidJob::Malformed);
         }
+        let are_service_ports = self.service_ports.len() <= limits::PORTS as usize
+            && self.service_ports.iter().all(|&port| port <= u16::MAX.into());
+        if !are_service_ports || !self.setup.iter().all(SandboxSetup::is_well_formed) {
+            return Err(InvalidJob::Malformed);
+        }
         if self.checks.len() > limits::HEALTH_CHECKS {
             return Err(InvalidJob::Check("a service may have at most 8"));
         }
@@ -97,12 +116,24 @@ impl Supervision {
     }
 }
 
+impl SandboxSetup {
+    fn is_well_formed(&self) -> bool {
+        let texts = || self.argv.iter().chain(&self.env);
+        self.argv.first().is_some_and(|program| !program.is_empty())
+            && texts().all(|text| !text.contains('\0'))
+            && texts().map(|text| text.len() + 9).sum::<usize>() <= limits::INPUT_BYTES
+    }
+}
+
 impl HealthCheck {
     fn fault(&self, ports: u32) -> Option<&'static str> {
         let has_port = self.port.map_or(self.port_index < ports, |port| (1..=65_535).contains(&port));
         let is_path = self.target.starts_with('/') && self.target.bytes().all(|byte| byte.is_ascii_graphic());
         Some(match self.kind {
             _ if self.failures == 0 => "it must allow at least 1 failure",
+            _ if self.statuses.len() > 900 || self.statuses.iter().any(|it| !(100..1000).contains(it)) => {
+                "an HTTP status is from 100 to 999"
+            }
             _ if self.target.len() >= limits::PATH_BYTES => "its path or script must be under 4 KiB",
             CheckKind::Command if self.target.trim().is_empty() || self.target.contains('\0') => {
                 "give it a script"
@@ -111,7 +142,9 @@ impl HealthCheck {
             CheckKind::Http if !is_path => {
                 "its path must start with /, and have spaces and the like percent-encoded"
             }
-            _ if !has_port => "it has no port; give the service --ports, or the check a port from 1 to 65535",
+            _ if !has_port => {
+                "it has no port; give the service --ports or --publish, or the check a port from 1 to 65535"
+            }
             _ => return None,
         })
     }

@@ -25,7 +25,7 @@ from kaon._future import Future
 from kaon._job import Job, Output, Reason, Result, Status, Task
 from kaon._keywords import CommonFlags, JobFlags, ServiceFlags, SourceFlags
 from kaon._native import VERSION
-from kaon._service import Instance, Service, ServiceStatus
+from kaon._service import Address, Instance, Service, ServicePlan, ServiceStatus, service_addresses
 from kaon._submitter import Submitter
 from kaon._tasks import Step, TaskFlags
 from kaon._work import Usage, User, Work
@@ -34,6 +34,7 @@ __version__ = VERSION
 __all__ = [
     "Actor",
     "ActorLostError",
+    "Address",
     "Agent",
     "CallError",
     "CallTimeoutError",
@@ -54,6 +55,7 @@ __all__ = [
     "Result",
     "Service",
     "ServiceFlags",
+    "ServicePlan",
     "ServiceStatus",
     "SourceFlags",
     "Status",
@@ -65,4 +67,5 @@ __all__ = [
     "User",
     "ValueLostError",
     "Work",
+    "service_addresses",
 ]

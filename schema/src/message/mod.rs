@@ -221,4 +221,6 @@ messages! {
     ExecState: body_as_exec_state,
     AskTaskUsage: body_as_ask_task_usage,
     TaskUsages: body_as_task_usages,
+    PlanService: body_as_plan_service,
+    ServicePlan: body_as_service_plan,
 }

@@ -226,6 +226,7 @@ impl RunningTask {
             uid: self.assignment.uid(),
             own_processes: u32::from(Isolator::confines(template, self.needs))
                 + u32::from(self.assignment.fork_server().is_some()),
+            address: String::new(),
         }
     }
 

@@ -125,6 +125,7 @@ impl SupervisedInstance {
             self.phase = InstancePhase::Up { since: now, checks: checks.collect() };
             self.process = FirstProcess { pid: watch.pid, uid: watch.uid };
             self.status.ports.clone_from(&watch.ports);
+            self.status.address.clone_from(&watch.address);
         }
     }
 
@@ -181,6 +182,7 @@ impl SupervisedInstance {
 
     pub fn on_ended(&mut self, report: &Report, supervision: &Supervision, now: Instant) {
         self.status.ports.clear();
+        self.status.address.clear();
         match self.phase {
             InstancePhase::Stopping => {
                 self.status.state = InstanceState::Stopped;
