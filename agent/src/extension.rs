@@ -15,6 +15,7 @@ use kaon_schema::LeaseId;
 use kaon_schema::message::{Join, LauncherToAgent, ResizeBulk, TaskEnvironment, Tunnel};
 
 pub use crate::leases::Launchers;
+pub use crate::leases::services::prober::HealthProbe;
 use crate::mailbox::AgentEvent;
 pub use crate::session::ledger::{BulkAmounts, BulkLeases, BulkShare, BulkShortage, Ledger};
 use crate::usage::{UsageEvent, UsagePublisher};
@@ -23,7 +24,7 @@ use crate::usage::{UsageEvent, UsagePublisher};
 pub const FIRST_EXTENSION_LEASE: LeaseId = LeaseId(1 << 63);
 
 /// Makes an extension while the agent starts.
-pub type NewExtension = fn(&AgentFacts<'_>) -> Box<dyn AgentExtension>;
+pub type NewExtension = Box<dyn Fn(&AgentFacts<'_>) -> Box<dyn AgentExtension>>;
 
 /// Reads what [`AgentExtension::save`] wrote. It starts no thread, since it may be only a trial.
 pub type RestoreExtension = fn(&[u8]) -> io::Result<Box<dyn AgentExtension>>;
@@ -61,7 +62,7 @@ pub trait AgentExtension: Send {
         now: Instant,
     ) -> Result<(), LinkError>;
 
-    /// The launcher's message about a lease that isn't the agent's own.
+    /// The launcher's message about a lease that isn't the agent's own, or the result of a probe for such a lease.
     fn on_launcher_message(&mut self, message: LauncherToAgent, ledger: &mut Ledger, io: &mut Io);
 
     /// The launcher has ended, and all its processes with it.
@@ -93,6 +94,9 @@ pub trait AgentExtension: Send {
 
     /// What the usage collector should hear, after what the launcher has said in this turn.
     fn take_usage_events(&mut self) -> Vec<UsageEvent>;
+
+    /// The TCP and HTTP health checks to make. A reload cuts off those that are under way.
+    fn take_probes(&mut self) -> Vec<HealthProbe>;
 
     /// The leases that it has in the launchers. Each must end with a `Freed` from there.
     fn leases(&self) -> Vec<LeaseId>;

@@ -88,7 +88,7 @@ impl AgentState {
             rustix::fs::statvfs(&host.scratch_dir).map_or(0, |it| (it.f_bavail * it.f_frsize) >> 20);
         let new_shard = |index| {
             let mut shard = AgentShard::new(index, &join, ShardSenders::default(), WorkerSenders::default());
-            if let Some(new) = host.extension.filter(|_| index == PRIMARY_SHARD) {
+            if let Some(new) = host.extension.as_ref().filter(|_| index == PRIMARY_SHARD) {
                 shard.set_extension(new(&AgentFacts {
                     join: &join,
                     disk_mib,

@@ -362,9 +362,9 @@ impl LeaseTable {
         Ok(())
     }
 
-    /// The result of a TCP or HTTP health check.
-    pub fn on_checked(&mut self, checked: Checked, io: &mut Io) {
-        self.on_lease_event(checked.check.lease, checked.into(), &[], io);
+    /// The result of a TCP or HTTP health check. It is returned if its lease isn't here.
+    pub fn on_checked(&mut self, checked: Checked, io: &mut Io) -> Option<LauncherToAgent> {
+        self.on_lease_event(checked.check.lease, checked.into(), &[], io)
     }
 
     pub fn on_stored(&mut self, count: u64) {

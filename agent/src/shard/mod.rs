@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use http::Request;
 use kaon_runtime::{ConnId, Io, LinkError, NewConnection, Shard, ShardSenders};
 use kaon_schema::message::{
-    AgentToLauncher, AgentToMaster, Class, Evict, Heartbeat, Join, Joined, Retire, SurvivingTasks,
-    UnexpectedMessage,
+    AgentToLauncher, AgentToMaster, Class, Evict, Heartbeat, Join, Joined, LauncherToAgent, Retire,
+    SurvivingTasks, UnexpectedMessage,
 };
 use kaon_schema::{AgentId, Message, STORE_SHARD, limits};
 use serde::{Deserialize, Serialize};
@@ -141,7 +141,10 @@ impl Shard for AgentShard {
             }
             AgentEvent::Installed(installed) => self.send_to_master(installed, io),
             AgentEvent::LogPiece(piece) => self.leases.peers.send_to_store(piece, io),
-            AgentEvent::Checked(checked) => self.leases.on_checked(checked, io),
+            AgentEvent::Checked(checked) => {
+                let unclaimed = self.leases.on_checked(checked, io);
+                self.pass_to_extension(unclaimed, io);
+            }
             AgentEvent::Spare(spare) => self.session().ledger.spare = spare,
             AgentEvent::Http(connection) => connection.serve(self.workers.http.clone()),
             AgentEvent::SetRetirementPolicy(policy, on_retired) => {
@@ -166,11 +169,8 @@ impl Shard for AgentShard {
     ) -> Result<(), LinkError> {
         let peers = &self.leases.peers;
         if peers.launchers.has(conn) {
-            if let Some(unclaimed) = self.leases.on_launcher_message(conn, for_link(message)?, frame, io)
-                && let (Some(extension), Some(session)) = (&mut self.extension, &mut self.session)
-            {
-                extension.on_launcher_message(unclaimed, &mut session.ledger, io);
-            }
+            let unclaimed = self.leases.on_launcher_message(conn, for_link(message)?, frame, io);
+            self.pass_to_extension(unclaimed, io);
             Ok(())
         } else if let Some(executor) = peers.executor(conn) {
             self.leases.on_executor_message(executor, for_link(message)?, frame, io)
@@ -477,11 +477,22 @@ impl AgentShard {
         deadline
     }
 
+    fn pass_to_extension(&mut self, unclaimed: Option<LauncherToAgent>, io: &mut Io) {
+        if let (Some(message), Some(extension), Some(session)) =
+            (unclaimed, &mut self.extension, &mut self.session)
+        {
+            extension.on_launcher_message(message, &mut session.ledger, io);
+        }
+    }
+
     fn end_extensions_turn(&mut self, io: &mut Io) -> Option<Instant> {
         let (extension, session) = (self.extension.as_mut()?, self.session.as_mut()?);
         let deadline = extension.end_turn(&mut self.leases.peers.launchers, &mut session.ledger, io);
         for event in extension.take_usage_events() {
             self.workers.collector.push(event);
+        }
+        for probe in extension.take_probes() {
+            self.workers.prober.push(probe);
         }
         deadline
     }

@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut shard =
         AgentShard::new(0, &join, ShardSenders::from_iter([sender.clone()]), WorkerSenders::new(dialer));
     let facts = kaon_agent::extension::AgentFacts { join: &join, disk_mib: 0, primary_shard: &sender };
-    shard.set_extension(kaon_mesos_agent::new_extension(&facts));
+    shard.set_extension(kaon_mesos_agent::new_extension(&facts, &[]));
     let joined = |conn| {
         AgentEvent::Joined(
             Joined { epoch: 1, heartbeat_us: 99_999, ..Joined::default() },

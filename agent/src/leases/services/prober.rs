@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use kaon_launcher::cgroups::is_shortage;
 use kaon_runtime::http::probe::{self, STATUS_BYTES};
 use kaon_runtime::{Mailbox, Sender};
-use kaon_schema::message::{Checked, RunCheck};
+use kaon_schema::message::{Checked, RunCheck, Started};
 use kaon_schema::{CheckKind, HealthCheck};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -24,7 +24,7 @@ const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 
 /// One try at one check. An instance has at most one of each of its checks under way.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct HealthProbe {
+pub struct HealthProbe {
     check: RunCheck,
     process: FirstProcess,
     port: u16,
@@ -39,6 +39,17 @@ impl HealthProbe {
             rule.port.or(instance.status.ports.get(rule.port_index as usize).copied()).unwrap_or(0) as u16;
         let path = (rule.kind == CheckKind::Http).then(|| rule.target.clone());
         Self { check, process: instance.process, port, path, timeout: Duration::from_micros(rule.timeout_us) }
+    }
+
+    /// For a process of an extension, whose rule names its port.
+    pub fn of_process(check: RunCheck, rule: &HealthCheck, started: &Started) -> Self {
+        Self {
+            check,
+            process: FirstProcess { pid: started.pid, uid: started.uid },
+            port: rule.port.unwrap_or(0) as u16,
+            path: (rule.kind == CheckKind::Http).then(|| rule.target.clone()),
+            timeout: Duration::from_micros(rule.timeout_us),
+        }
     }
 
     fn result_event(&self, outcome: io::Result<()>) -> AgentEvent {
