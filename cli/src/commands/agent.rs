@@ -69,6 +69,9 @@ pub struct AgentArgs {
     /// Credentials for registries, as `docker login` writes them [default: $REGISTRY_AUTH_FILE, else config.json in $DOCKER_CONFIG or ~/.docker]
     #[bpaf(long, argument("FILE"))]
     registry_auth: Option<PathBuf>,
+    /// A variable for the commands and executors of Mesos frameworks, such as PATH=/opt/toil/bin:/usr/bin; repeatable
+    #[bpaf(long, argument::<String>("NAME=VALUE"), parse(kaon_mesos_agent::variable), many)]
+    mesos_env: Vec<String>,
     /// Exit after being idle for this long
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), optional)]
     idle_timeout: Option<Duration>,
@@ -153,6 +156,7 @@ fn begin_new(args: &AgentArgs) -> Result<(Daemon, UnstartedAgent), Failure> {
         mem_bytes: mem.unwrap_or_else(kaon_agent::usable_mem_bytes),
         named,
     };
+    let mesos_env = args.mesos_env.clone();
     let config = AgentHostConfig {
         access,
         state_dir: common.state_dir()?,
@@ -167,7 +171,7 @@ fn begin_new(args: &AgentArgs) -> Result<(Daemon, UnstartedAgent), Failure> {
         isolation: *isolation,
         items,
         scratch_dir: scratch_dir.clone(),
-        extension: Some(kaon_mesos_agent::new_extension),
+        extension: Some(Box::new(move |agent| kaon_mesos_agent::new_extension(agent, &mesos_env))),
     };
     let agent = UnstartedAgent::new(config).map_err(|error| match error {
         AgentServeError::Start(_) => Failure::cluster(error),
