@@ -159,6 +159,8 @@ fn running(LaunchCommand { framework, task, .. }: &LaunchCommand) -> MesosAgentE
         executor_id: Some(task_id),
         uuid: Some(UUID),
         timestamp: 0.0,
+        healthy: None,
+        container_status: None,
     });
     MesosAgentEvent::Update(
         framework.key.clone(),
