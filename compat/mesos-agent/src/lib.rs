@@ -6,6 +6,7 @@
 mod conventions;
 mod executors;
 pub mod fetcher;
+mod health;
 mod monitoring;
 mod orders;
 mod processes;
@@ -14,24 +15,27 @@ mod turn;
 
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use http::Request;
 use kaon_agent::AgentEvent;
-use kaon_agent::extension::{AgentExtension, AgentFacts, BulkAmounts, BulkShortage, Launchers, Ledger};
+use kaon_agent::extension::{
+    AgentExtension, AgentFacts, BulkAmounts, BulkShortage, HealthProbe, Launchers, Ledger,
+};
 use kaon_agent::usage::{UsageEvent, UsagePublisher};
 use kaon_mesos::MesosTaskState;
 use kaon_mesos::tunnel::{self, CALL_BYTES, MesosAgentEvent, Unpacker};
 use kaon_runtime::http::HttpRoutes;
 use kaon_runtime::saved::{As, Monotonic};
-use kaon_runtime::{ConnId, Io, LinkError, Sender};
+use kaon_runtime::{ConnId, HttpAnswer, Io, LinkError, Sender};
 use kaon_schema::message::{LauncherToAgent, ResizeBulk, TaskEnvironment, Tunnel};
-use kaon_schema::{ClaimId, LeaseId, Resources};
+use kaon_schema::{ClaimId, LeaseId, Resources, Template};
 use serde::{Deserialize, Serialize};
 
 pub use crate::conventions::TASK_CONVENTIONS;
 use crate::executors::{ExecutorApi, ExecutorConnection};
-use crate::monitoring::{ExecutorMemory, MesosPages, MesosView, UsageReporter};
+use crate::monitoring::{ExecutorMemory, ExecutorsStatePage, MesosPages, MesosView, UsageReporter};
 use crate::processes::{FrameworkProcesses, ProcessEvent, StatusChange};
 use crate::tasks::AgentTasks;
 use crate::turn::ExtensionTurn;
@@ -40,13 +44,29 @@ use crate::turn::ExtensionTurn;
 const BACKLOG_BYTES: usize = 64 << 20;
 const BACKLOG_PAUSE: Duration = Duration::from_millis(5);
 
-/// Makes the extension, for an agent's configuration.
-pub fn new_extension(agent: &AgentFacts<'_>) -> Box<dyn AgentExtension> {
+/// Checks an entry of the `environment` of [`new_extension`].
+pub fn variable(entry: String) -> Result<String, &'static str> {
+    match entry.split_once('=') {
+        Some((name, _)) if Template::RESERVED_VARIABLES.contains(&name) => {
+            Err("kaon sets that variable itself")
+        }
+        Some((name, _)) if !name.is_empty() && !entry.contains('\0') => Ok(entry),
+        _ => Err("give NAME=VALUE"),
+    }
+}
+
+/// Makes the extension. Frameworks' commands and executors get the variables of `environment`, as `NAME=VALUE`.
+pub fn new_extension(agent: &AgentFacts<'_>, environment: &[String]) -> Box<dyn AgentExtension> {
+    let address = agent.join.endpoint.addresses.first().and_then(|it| it.parse::<SocketAddr>().ok());
     Box::new(MesosAgent {
-        tasks: AgentTasks::new(tunnel::agent_id(&agent.join.name, agent.join.incarnation)),
-        processes: FrameworkProcesses::default(),
+        tasks: AgentTasks::new(
+            tunnel::agent_id(&agent.join.name, agent.join.incarnation),
+            address.map(|it| it.ip()),
+        ),
+        processes: FrameworkProcesses::new(environment),
         executors: ExecutorApi::new(agent.join.name.clone()),
         usage_reporter: UsageReporter::default(),
+        state_page: ExecutorsStatePage::new(agent),
         gateway: None,
         disk_mib: agent.disk_mib,
         last_shortage: None,
@@ -67,6 +87,8 @@ struct MesosAgent {
     processes: FrameworkProcesses,
     executors: ExecutorApi,
     usage_reporter: UsageReporter,
+    #[serde(default)]
+    state_page: ExecutorsStatePage,
     /// The connection to the master's store shard.
     gateway: Option<(ConnId, Unpacker)>,
     disk_mib: u64,
@@ -169,6 +191,11 @@ impl AgentExtension for MesosAgent {
     }
 
     fn on_request(&mut self, conn: ConnId, request: &Request<Vec<u8>>, ledger: &mut Ledger, io: &mut Io) {
+        if ExecutorsStatePage::is_asked_for(request) {
+            let Self { tasks, processes, executors, usage_reporter, state_page, .. } = self;
+            let page = state_page.render(conn, usage_reporter, MesosView { tasks, processes, executors });
+            return io.answer(conn, HttpAnswer::Whole(page));
+        }
         let (executors, mut turn) = self.split(ledger, io.now());
         executors.on_request(conn, request, io, &mut turn);
     }
@@ -212,6 +239,10 @@ impl AgentExtension for MesosAgent {
         std::mem::take(&mut self.usage_reporter.events)
     }
 
+    fn take_probes(&mut self) -> Vec<HealthProbe> {
+        std::mem::take(&mut self.processes.health.probes)
+    }
+
     fn leases(&self) -> Vec<LeaseId> {
         self.processes.leases()
     }
@@ -226,6 +257,7 @@ impl AgentExtension for MesosAgent {
 
     fn resume(&mut self, primary_shard: &Sender<AgentEvent>) -> std::io::Result<()> {
         let Self { tasks, processes, executors, usage_reporter, .. } = self;
+        processes.health.on_reloaded(Instant::now());
         usage_reporter.describe_all(MesosView { tasks, processes, executors });
         executors.resume(primary_shard)
     }
@@ -268,7 +300,14 @@ impl MesosAgent {
             ProcessEvent::Ended(owner, ending) if owner.is_executor => {
                 executors.on_ended(&owner.framework, &owner.id, ending, io.now());
             }
-            ProcessEvent::Started(owner, _) => {
+            ProcessEvent::Checked { owner, change, is_killed } => {
+                turn.report_health(&owner.framework, &owner.id, &change);
+                if is_killed {
+                    turn.report_killing(&owner.framework, &owner.id);
+                }
+            }
+            ProcessEvent::Started(owner, started) => {
+                turn.tasks.on_command_started(&owner.framework, &owner.id, &started);
                 turn.report(&owner.framework, &owner.id, &StatusChange::plain(MesosTaskState::Running))
             }
             ProcessEvent::Ended(owner, ending) => turn.report(&owner.framework, &owner.id, &ending),

@@ -37,6 +37,12 @@ pub(crate) fn carry_out(
                 executor.send(&MesosExecutorEvent::Message { message: Data { data: &data } });
             }
         }
+        GatewayCommand::Describe(framework) => {
+            turn.tasks.describe(&framework);
+            for executor in executors.all.values_mut().filter(|it| it.framework.key == framework.key) {
+                executor.framework = framework.clone();
+            }
+        }
         GatewayCommand::Shutdown { framework, executor } => {
             let Some(executor) = executors.get(&framework, &executor).filter(|it| !it.is_shutting_down)
             else {
@@ -63,7 +69,7 @@ fn launch(order: LaunchCommand, executors: &mut ExecutorApi, turn: &mut Extensio
     };
     let Err(ending) = started else { return };
     if is_duplicate {
-        let update = turn.tasks.make(&framework, &id, executor.as_ref(), &ending, turn.time);
+        let update = turn.tasks.make(&framework, &id, executor.as_ref(), None, &ending, turn.time);
         turn.tasks.notes.push_back(MesosAgentEvent::Update(key.clone(), Arc::new(update)));
     } else {
         turn.report(key, &id, &ending);
@@ -89,7 +95,10 @@ fn start(
     let has_share = share.is_some();
     turn.tasks.add(order.framework.clone(), properties, share, turn.time);
     let account = turn.bulk_leases.account(claims).filter(|_| has_share).ok_or_else(unleased)?.clone();
-    let LaunchCommand { framework, task: Parsed { fields: task, raw }, starts_executor, pinned, .. } = &order;
+    let LaunchCommand {
+        framework, task: Parsed { fields: task, raw }, starts_executor, pinned, role, ..
+    } = &order;
+    let role = role.as_deref().unwrap_or(framework.info.fields.role());
     let key = &framework.key;
     let is_executor = task.executor.is_some();
     let default_grace = if is_executor { EXECUTOR_GRACE } else { COMMAND_GRACE };
@@ -104,7 +113,7 @@ fn start(
             format!("MESOS_FRAMEWORK_ID={}", key.1),
             format!("MESOS_EXECUTOR_ID={id}"),
             format!("MESOS_SLAVE_ID={agent}"),
-            format!("MESOS_ALLOCATION_ROLE={}", framework.info.fields.role().replace('\0', "")),
+            format!("MESOS_ALLOCATION_ROLE={}", role.replace('\0', "")),
         ]);
         let owner = ProcessOwner { framework: key.clone(), id: id.clone(), is_executor };
         let account = account_for(&process, account)?;
@@ -175,10 +184,14 @@ fn variables_for(
 fn account_for(process: &MesosProcess, account: Account) -> Result<Account, StatusChange> {
     match &process.user {
         Some(user) if account.is_admin => Ok(Account { unix_user: user.clone(), ..account }),
-        Some(user) if *user != account.unix_user => Err(invalid(format!(
-            "`command.user` is {user:.100}, but {}'s tasks run as their token's account; leave it out",
-            account.user
-        ))),
+        Some(user) if *user != account.unix_user => Err(StatusChange::new(
+            MesosTaskState::Error,
+            StatusReason::TaskUnauthorized,
+            format!(
+                "`command.user` is {user:.100}, but {}'s tasks run as their token's account; leave it out",
+                account.user
+            ),
+        )),
         _ => Ok(account),
     }
 }
@@ -192,29 +205,21 @@ fn kill(
     turn: &mut ExtensionTurn<'_>,
 ) {
     let Some(task) = turn.tasks.get(key, id).filter(|task| !task.state.is_final()) else { return };
-    let change = if let Some(process) = task.process {
-        let is_told =
-            task.state == MesosTaskState::Running && task.framework.info.fields.is_able("TASK_KILLING_STATE");
+    if let Some(process) = task.process {
         turn.processes.end(process, None, true, grace.map(|grace| now + grace.min(LONGEST_GRACE)));
-        is_told.then(|| StatusChange::plain(MesosTaskState::Killing))
-    } else {
-        let Some(executor) =
-            task.properties.executor.as_ref().and_then(|executor| executors.get(key, executor))
-        else {
-            return;
-        };
-        let was_queued = executor.queued.extract_if(.., |queued| queued.0 == *id).count() > 0;
-        if was_queued {
-            executor.tasks.remove(id);
-            turn.processes.on_task_removed(executor.process, &task.properties.needs);
-        }
-        let kill_policy =
-            grace.map(|it| serde_json::json!({"grace_period": {"nanoseconds": it.as_nanos() as u64}}));
-        executor.send(&MesosExecutorEvent::Kill { kill: executor::KillEvent { task_id: id, kill_policy } });
-        was_queued.then(killed_early)
+        return turn.report_killing(key, id);
+    }
+    let Some(executor) = task.properties.executor.as_ref().and_then(|executor| executors.get(key, executor))
+    else {
+        return;
     };
-    if let Some(change) = change {
-        turn.report(key, id, &change);
+    let kill_policy =
+        grace.map(|it| serde_json::json!({"grace_period": {"nanoseconds": it.as_nanos() as u64}}));
+    executor.send(&MesosExecutorEvent::Kill { kill: executor::KillEvent { task_id: id, kill_policy } });
+    if executor.queued.extract_if(.., |queued| queued.0 == *id).count() > 0 {
+        executor.tasks.remove(id);
+        turn.processes.on_task_removed(executor.process, &task.properties.needs);
+        turn.report(key, id, &killed_early());
     }
 }
 

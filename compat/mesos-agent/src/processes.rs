@@ -6,15 +6,18 @@ use std::time::{Duration, Instant};
 
 use kaon_agent::extension::FIRST_EXTENSION_LEASE;
 use kaon_mesos::tunnel::FrameworkKey;
-use kaon_mesos::{MesosId, MesosProcess, MesosTaskState, ResourceSet, StatusReason};
+use kaon_mesos::{MesosId, MesosProcess, MesosTaskState, ResourceSet, StatusReason, TaskHealthCheck};
 use kaon_runtime::saved::{As, Monotonic, Same};
 use kaon_schema::message::{
-    Account, AgentToLauncher, Assign, Kill, LauncherToAgent, Resize, Started, Task, Tasks,
+    Account, AgentToLauncher, Assign, Checked, Kill, LauncherToAgent, Resize, Started, Task, Tasks,
 };
-use kaon_schema::{JobId, LeaseId, Outcome, Report, Resources, Template, Word, limits};
+use kaon_schema::{
+    CheckKind, JobId, LeaseId, Outcome, Report, Resources, Supervision, Template, Word, limits,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::fetcher;
+use crate::health::{HealthChecks, HealthVerdict};
 
 /// Mesos adds this to a command's limit, for its own executor. A custom executor gets it too.
 const SPARE_MEM_BYTES: u64 = 32 << 20;
@@ -48,21 +51,29 @@ pub(crate) struct StatusChange {
     pub message: String,
     /// As `wait` gives it, or -1.
     pub status: i32,
+    #[serde(default)]
+    pub healthy: Option<bool>,
 }
 
 impl StatusChange {
     pub fn new(state: MesosTaskState, reason: StatusReason, message: impl ToString) -> Self {
-        Self { state, reason: Some(reason), message: message.to_string(), status: -1 }
+        Self { state, reason: Some(reason), message: message.to_string(), status: -1, healthy: None }
     }
 
     /// For a live state, which needs no reason.
     pub fn plain(state: MesosTaskState) -> Self {
-        Self { state, reason: None, message: String::new(), status: -1 }
+        Self { state, reason: None, message: String::new(), status: -1, healthy: None }
     }
 }
 
 pub(crate) enum ProcessEvent {
     Started(ProcessOwner, Started),
+    /// A command's health is to be reported. If it `is_killed` for that, its end follows.
+    Checked {
+        owner: ProcessOwner,
+        change: StatusChange,
+        is_killed: bool,
+    },
     Ended(ProcessOwner, StatusChange),
 }
 
@@ -92,6 +103,9 @@ struct ProcessEntry {
     expiry: Option<Instant>,
     /// Why it is being ended, if it is.
     ending: Option<StatusChange>,
+    /// Until it has started.
+    #[serde(default)]
+    health_check: Option<Box<TaskHealthCheck>>,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -102,9 +116,18 @@ pub(crate) struct FrameworkProcesses {
     #[serde(with = "As::<BTreeSet<(Monotonic, Same)>>")]
     deadlines: BTreeSet<(Instant, LeaseId)>,
     pub for_launcher: Vec<AgentToLauncher>,
+    #[serde(default)]
+    pub health: HealthChecks,
+    /// The agent's own variables for them, as `NAME=VALUE`.
+    #[serde(default)]
+    environment: Vec<String>,
 }
 
 impl FrameworkProcesses {
+    pub fn new(environment: &[String]) -> Self {
+        Self { environment: environment.to_vec(), ..Self::default() }
+    }
+
     pub fn leases(&self) -> Vec<LeaseId> {
         self.all.keys().copied().collect()
     }
@@ -130,22 +153,24 @@ impl FrameworkProcesses {
         self.last += 1;
         let (lease, job) =
             (LeaseId(FIRST_EXTENSION_LEASE.0 + self.last), JobId(time as u64 / GENERATION_SECONDS));
-        let MesosProcess { mut template, uris, time_limit, is_docker, .. } = process;
-        if template.container.is_none() {
-            variables.push(PATH.into());
-        }
+        let MesosProcess { mut template, uris, time_limit, is_docker, health_check, .. } = process;
         if is_docker {
             variables.push(format!("MESOS_CONTAINER_NAME=mesos-{}-{}", time as u64, self.last));
         }
-        variables.retain(|entry| {
+        // The first value of a name counts. The host's PATH would mean nothing in an image.
+        let defaults = self.environment.iter().rev().map(String::as_str).chain([PATH]);
+        let is_on_host = template.container.is_none();
+        let defaults = defaults.filter(|entry| is_on_host || !entry.starts_with("PATH="));
+        for entry in variables.iter().map(String::as_str).chain(defaults) {
             let name = entry.split_inclusive('=').next().unwrap_or_default();
-            !template.env.iter().any(|own| own.text.starts_with(name.as_bytes()))
-        });
-        // They aren't inherited, since an image replaces what is.
-        template.env.extend(variables.into_iter().map(Word::literal));
+            // They aren't inherited, since an image replaces what is.
+            if !template.env.iter().any(|own| own.text.starts_with(name.as_bytes())) {
+                template.env.push(Word::literal(entry));
+            }
+        }
         let path = format!("{}/{:.48}.{}", owner.framework.1, owner.id.value, self.last);
         let sandbox = Sandbox { generation: job, account: account.clone(), path };
-        let template = Template {
+        let mut template = Template {
             sandbox: sandbox.path.clone().into(),
             stdout_path: Some(Word::literal("stdout")),
             stderr_path: Some(Word::literal("stderr")),
@@ -174,6 +199,11 @@ impl FrameworkProcesses {
             .into(),
         );
         let fetch = (!uris.is_empty()).then(|| fetcher::template(&uris, &template));
+        // The launcher looks for a check's script where a service has it.
+        if let Some(check) = health_check.as_ref().filter(|it| it.rule.kind == CheckKind::Command) {
+            let (name, checks) = (owner.id.to_string(), vec![check.rule.clone()]);
+            template.service = Some(Supervision { name, checks, ..Supervision::default() });
+        }
         let assign = |template| Assign { lease, job, template: Arc::new(template), ..Assign::default() };
         let (first, next) = match fetch {
             Some(fetch) => (assign(fetch), Some(assign(template))),
@@ -193,6 +223,7 @@ impl FrameworkProcesses {
                 time_limit,
                 expiry: None,
                 ending: None,
+                health_check: health_check.map(Box::new),
             },
         );
         lease
@@ -234,6 +265,8 @@ impl FrameworkProcesses {
         deadline: Option<Instant>,
     ) {
         let Some(entry) = self.all.get_mut(&lease) else { return };
+        entry.health_check = None;
+        self.health.remove(lease);
         // Its time limit must not replace the reason for which it is ended now.
         if let Some(due) = entry.expiry.take() {
             self.deadlines.remove(&(due, lease));
@@ -249,6 +282,7 @@ impl FrameworkProcesses {
     }
 
     pub fn end_all(&mut self) {
+        self.health = HealthChecks::default();
         self.for_launcher
             .extend(self.all.keys().map(|&lease| Kill { lease, gently: true, index: None }.into()));
     }
@@ -274,6 +308,7 @@ impl FrameworkProcesses {
             LauncherToAgent::Started(it) => it.lease,
             LauncherToAgent::Reports(it) => it.lease,
             LauncherToAgent::Returned(it) => it.lease,
+            LauncherToAgent::Checked(checked) => return self.on_checked(checked, now),
             _ => return None,
         };
         let entry = self.all.get_mut(&lease)?;
@@ -283,6 +318,9 @@ impl FrameworkProcesses {
                 entry.expiry = entry.time_limit.and_then(|time| now.checked_add(time));
                 if let Some(due) = entry.expiry {
                     self.deadlines.insert((due, lease));
+                }
+                if let Some(check) = entry.health_check.take() {
+                    self.health.add(*check, started.clone(), now);
                 }
                 return Some(ProcessEvent::Started(entry.owner.clone(), started));
             }
@@ -305,6 +343,7 @@ impl FrameworkProcesses {
         };
         self.for_launcher.push(Resize { lease, ..Resize::default() }.into());
         let entry = self.all.remove(&lease)?;
+        self.health.remove(lease);
         if let Some(due) = entry.expiry {
             self.deadlines.remove(&(due, lease));
         }
@@ -322,14 +361,38 @@ impl FrameworkProcesses {
             "its agent's launcher ended",
         );
         self.for_launcher.clear();
+        self.health = HealthChecks::default();
         std::mem::take(&mut self.all)
             .into_values()
             .map(|entry| ProcessEvent::Ended(entry.owner, ending.clone()))
             .collect()
     }
 
-    /// Kills the processes whose deadline has come. Returns the next deadline.
+    /// Does what is due, and says when more will be.
     pub fn step(&mut self, now: Instant) -> Option<Instant> {
+        self.kill_overdue(now).into_iter().chain(self.health.step(&mut self.for_launcher, now)).min()
+    }
+
+    fn on_checked(&mut self, Checked { check, failure }: &Checked, now: Instant) -> Option<ProcessEvent> {
+        let verdict = self.health.on_checked(check.lease, failure.is_empty(), now)?;
+        let owner = self.all.get(&check.lease)?.owner.clone();
+        let is_healthy = verdict == HealthVerdict::Healthy;
+        let message =
+            if is_healthy { String::new() } else { format!("its health check failed: {failure:.300}") };
+        let change = StatusChange {
+            healthy: Some(is_healthy),
+            ..StatusChange::new(MesosTaskState::Running, StatusReason::TaskHealthCheckStatusUpdated, message)
+        };
+        let is_killed = verdict == HealthVerdict::Fatal;
+        if is_killed {
+            let ending = StatusChange { state: MesosTaskState::Killed, reason: None, ..change.clone() };
+            self.end(check.lease, Some(ending), true, None);
+        }
+        Some(ProcessEvent::Checked { owner, change, is_killed })
+    }
+
+    /// Returns the next deadline.
+    fn kill_overdue(&mut self, now: Instant) -> Option<Instant> {
         while let Some(&(due, lease)) = self.deadlines.first() {
             let is_there = self.all.contains_key(&lease);
             if is_there && now < due {
@@ -389,7 +452,7 @@ fn ending_of(report: &Report) -> StatusChange {
     };
     let status =
         report.signal.map(i32::from).or(report.exit_code.map(|code| i32::from(code) << 8)).unwrap_or(-1);
-    StatusChange { state, reason, message, status }
+    StatusChange { state, reason, message, status, healthy: None }
 }
 
 #[cfg(test)]
@@ -416,6 +479,7 @@ mod tests {
             uris: Vec::new(),
             time_limit: None,
             is_docker: false,
+            health_check: None,
             user: None,
         };
         let spec = ProcessSpec {

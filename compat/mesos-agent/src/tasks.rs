@@ -2,20 +2,28 @@
 //! of them from here.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use kaon_agent::extension::{BulkLeases, BulkShare};
+use kaon_agent::extension::{BulkLeases, BulkShare, FIRST_EXTENSION_LEASE};
 use kaon_mesos::tunnel::{FrameworkKey, FrameworkRecord, MesosAgentEvent, TaskProperties, UnackedUpdate};
-use kaon_mesos::{MesosId, MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
+use kaon_mesos::{MesosId, MesosTaskState, MesosTaskStatus, Raw, StatusReason, StatusSource};
 use kaon_runtime::saved::{As, Same, Seq};
 use kaon_schema::LeaseId;
+use kaon_schema::message::Started;
 use serde::{Deserialize, Serialize};
 
 use crate::processes::StatusChange;
 
 const MAX_UPDATES: usize = 1024;
 const MAX_HELD_BYTES: usize = 1 << 30;
+/// In Mesos, a command's own executor gives these.
+const EXECUTORS_REASONS: [StatusReason; 3] = [
+    StatusReason::TaskKilledDuringLaunch,
+    StatusReason::TaskHealthCheckStatusUpdated,
+    StatusReason::MaxCompletionTimeReached,
+];
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct AgentTask {
@@ -28,6 +36,11 @@ pub(crate) struct AgentTask {
     share: Option<BulkShare>,
     /// The lease of a command's process.
     pub process: Option<LeaseId>,
+    /// A command's `container_status`, once it has started.
+    #[serde(default)]
+    container: Option<Raw>,
+    #[serde(default)]
+    healthy: Option<bool>,
     updates: VecDeque<Arc<UnackedUpdate>>,
 }
 
@@ -36,6 +49,9 @@ pub(crate) struct AgentTasks {
     #[serde(with = "As::<Seq<(Same, Same)>>")]
     pub all: BTreeMap<(FrameworkKey, MesosId), AgentTask>,
     pub agent: MesosId,
+    /// The agent's address, unless it advertises a name.
+    #[serde(default)]
+    ip: Option<IpAddr>,
     /// How many are in each live state, and how many have ended in each final one.
     pub counts: BTreeMap<MesosTaskState, u64>,
     /// The last update's uuid. They count up from a random number.
@@ -45,11 +61,12 @@ pub(crate) struct AgentTasks {
 }
 
 impl AgentTasks {
-    pub fn new(agent: MesosId) -> Self {
+    pub fn new(agent: MesosId, ip: Option<IpAddr>) -> Self {
         let uuid = u128::from_be_bytes(kaon_runtime::tls::random());
         Self {
             all: BTreeMap::new(),
             agent,
+            ip,
             counts: BTreeMap::new(),
             uuid,
             held_bytes: 0,
@@ -73,6 +90,8 @@ impl AgentTasks {
             since,
             share,
             process: None,
+            container: None,
+            healthy: None,
             updates: VecDeque::new(),
         };
         self.all.entry(key).or_insert(task)
@@ -82,7 +101,39 @@ impl AgentTasks {
         self.all.get(&(framework.clone(), id.clone()))
     }
 
-    /// Whether it can hold another of an executor's updates.
+    pub fn container_status(&self, started: &Started) -> Raw {
+        let id = MesosId::new(format!("{}-C{}", self.agent, started.lease.0 - FIRST_EXTENSION_LEASE.0));
+        kaon_mesos::container_status(id, started.pid, self.ip)
+    }
+
+    pub fn on_command_started(&mut self, framework: &FrameworkKey, id: &MesosId, started: &Started) {
+        let container = self.container_status(started);
+        if let Some(task) = self.all.get_mut(&(framework.clone(), id.clone())) {
+            task.container = Some(container);
+        }
+    }
+
+    pub fn set_health(&mut self, framework: &FrameworkKey, id: &MesosId, is_healthy: bool) {
+        if let Some(task) = self.all.get_mut(&(framework.clone(), id.clone()))
+            && task.healthy.replace(is_healthy) != Some(is_healthy)
+        {
+            self.notes.push_back(MesosAgentEvent::Health {
+                framework: framework.clone(),
+                task: id.clone(),
+                is_healthy,
+            });
+        }
+    }
+
+    /// A framework has changed its `framework_info`.
+    pub fn describe(&mut self, framework: &Arc<FrameworkRecord>) {
+        let from = self.all.range_mut((framework.key.clone(), MesosId::default())..);
+        for (_, task) in from.take_while(|((key, _), _)| *key == framework.key) {
+            task.framework = framework.clone();
+        }
+    }
+
+    /// Whether it can hold another of an executor's or a health check's updates.
     pub fn has_room_for(&self, task: &AgentTask) -> bool {
         task.updates.len() < MAX_UPDATES && self.held_bytes < MAX_HELD_BYTES
     }
@@ -93,15 +144,15 @@ impl AgentTasks {
         framework: &FrameworkRecord,
         task: &MesosId,
         executor: Option<&MesosId>,
+        container: Option<&Raw>,
         ending: &StatusChange,
         timestamp: f64,
     ) -> UnackedUpdate {
         self.uuid = self.uuid.wrapping_add(1);
-        let (StatusChange { state, reason, message, .. }, uuid) =
+        let (StatusChange { state, reason, message, healthy, .. }, uuid) =
             (ending, BASE64_STANDARD.encode(self.uuid.to_be_bytes()));
         let state = state.for_framework(framework.info.fields.is_partition_aware());
-        let is_executors =
-            executor.is_none() && reason.is_none_or(|reason| reason == StatusReason::TaskKilledDuringLaunch);
+        let is_executors = executor.is_none() && reason.is_none_or(|it| EXECUTORS_REASONS.contains(&it));
         let status = kaon_mesos::raw(&MesosTaskStatus {
             task_id: task,
             state,
@@ -112,6 +163,8 @@ impl AgentTasks {
             executor_id: Some(executor.unwrap_or(task)),
             uuid: Some(&uuid),
             timestamp,
+            healthy: *healthy,
+            container_status: container.map(|it| &**it),
         });
         UnackedUpdate { task: task.clone(), state, uuid, status }
     }
@@ -125,12 +178,13 @@ impl AgentTasks {
         timestamp: f64,
         bulk_leases: &mut BulkLeases,
     ) {
-        let Some((framework, properties)) =
-            self.get(key, id).map(|it| (it.framework.clone(), it.properties.clone()))
+        let Some((framework, properties, container)) =
+            self.get(key, id).map(|it| (it.framework.clone(), it.properties.clone(), it.container.clone()))
         else {
             return;
         };
-        let update = self.make(&framework, id, properties.executor.as_ref(), ending, timestamp);
+        let update =
+            self.make(&framework, id, properties.executor.as_ref(), container.as_ref(), ending, timestamp);
         self.record(key, update, timestamp, bulk_leases);
     }
 
@@ -173,8 +227,15 @@ impl AgentTasks {
 
     /// For a new connection to the master, once that has been told of the frameworks.
     pub fn tell_all(&mut self) {
-        for ((key, _), task) in &self.all {
+        for ((key, id), task) in &self.all {
             self.notes.push_back(MesosAgentEvent::Task(key.clone(), task.properties.clone(), task.state));
+            if let Some(is_healthy) = task.healthy {
+                self.notes.push_back(MesosAgentEvent::Health {
+                    framework: key.clone(),
+                    task: id.clone(),
+                    is_healthy,
+                });
+            }
             self.notes.extend(
                 task.updates.iter().map(|update| MesosAgentEvent::Update(key.clone(), update.clone())),
             );

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kaon_master::JoinedAgent;
 use kaon_mesos::tunnel::{self, GatewayCommand, Unpacker};
-use kaon_mesos::{MesosId, Raw, ResourceSet};
+use kaon_mesos::{MesosId, Raw, ResourceSet, monitoring};
 use kaon_schema::{AgentId, MilliCpus, Resources};
 use rustc_hash::FxHashMap;
 use serde_json::json;
@@ -20,6 +20,7 @@ const ACKNOWLEDGEMENT_DELAY: Duration = Duration::from_millis(100);
 pub(crate) struct OfferedAgent {
     pub id: MesosId,
     pub name: String,
+    pub url: Option<Raw>,
     pub attributes: Option<Raw>,
     pub total: ResourceSet,
     /// What offers, tasks and executors hold. Only its ports and its disk are used.
@@ -84,6 +85,7 @@ impl OfferedAgents {
                 was_lost: self.lost.contains(&id),
                 id,
                 name: info.name.clone(),
+                url: monitoring::url(&monitoring::address(&info.http, &member.endpoint)),
                 attributes: (!attributes.is_empty()).then(|| kaon_mesos::raw(&attributes)),
                 total: ResourceSet { firm: info.resources, ports: [PORTS].into(), ..ResourceSet::default() },
                 taken: ResourceSet::default(),

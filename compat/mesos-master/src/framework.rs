@@ -6,18 +6,20 @@ use std::time::{Duration, Instant};
 
 use http::StatusCode;
 use kaon_mesos::scheduler::{
-    self, Allocation, FailureEvent, FromExecutor, SchedulerCallBody, SchedulerEvent, TaskRef, ToExecutor,
+    self, Allocation, FailureEvent, FromExecutor, SchedulerCallBody, SchedulerEvent, SubscribeCall, TaskRef,
+    ToExecutor,
 };
 use kaon_mesos::snapshot::FrameworkSnapshot;
 use kaon_mesos::transport::MesosHttpError;
 use kaon_mesos::tunnel::{self, FrameworkKey, GatewayCommand, LaunchCommand, TaskProperties, UnackedUpdate};
-use kaon_mesos::{MesosId, MesosTaskState, Parsed, Raw, ResourceSet, StatusReason, TaskInfo};
+use kaon_mesos::{MesosId, MesosTaskState, Parsed, Raw, StatusReason, TaskInfo};
 use kaon_runtime::Io;
 use kaon_schema::{AgentId, ClaimId};
 
 use crate::context::FrameworkContext;
 use crate::offers::{AgentContention, OfferPool, OpenOffer};
 use crate::reconcile::Reconciliation;
+use crate::roles::FrameworkRoles;
 use crate::stream::{BACKLOG_BYTES, BACKLOG_PAUSE, EventStream, StatusFromMaster};
 use crate::tasks::{FrameworkExecutors, FrameworkTasks, TaskPlace, acknowledge};
 use crate::teardown::Teardown;
@@ -72,25 +74,50 @@ impl ActiveFramework {
     pub fn on_subscribed(
         &mut self,
         description: Arc<tunnel::FrameworkRecord>,
-        is_suppressed: bool,
+        suppressed_roles: &[String],
+        cx: &mut FrameworkContext<'_>,
+    ) {
+        self.lifecycle = FrameworkLifecycle::Subscribed;
+        self.offers.is_subscribed = true;
+        self.describe(description, suppressed_roles, cx);
+        self.tasks.resend_all(cx.now);
+    }
+
+    /// Takes a new `framework_info`.
+    pub fn describe(
+        &mut self,
+        description: Arc<tunnel::FrameworkRecord>,
+        suppressed_roles: &[String],
         cx: &mut FrameworkContext<'_>,
     ) {
         let info = &description.info.fields;
         self.offers.takes_revocable = info.is_able("REVOCABLE_RESOURCES");
         self.offers.takes_gpus = info.is_able("GPU_RESOURCES");
-        self.offers.is_wanted = !is_suppressed;
         self.stream.is_partition_aware = info.is_partition_aware();
-        self.description = description;
-        self.lifecycle = FrameworkLifecycle::Subscribed;
+        let roles = FrameworkRoles::new(info.roles(), suppressed_roles);
+        let rescinded = self.offers.withdraw(|offer| !roles.has(&offer.role), cx);
+        self.tell_rescinded(rescinded);
+        self.offers.roles = roles;
         self.offers.revive(cx);
-        self.tasks.resend_all(cx.now);
+
+        // The next master learns of the framework from its agents.
+        if description.info.raw.get() != self.description.info.raw.get() {
+            let hosts = cx.agents.all.iter().filter(|&(&id, agent)| {
+                self.tasks.on_agents(&agent.id.value).next().is_some()
+                    || !executors_on(&self.executors, id).is_empty()
+            });
+            for agent in Vec::from_iter(hosts.map(|(&id, _)| id)) {
+                cx.agents.order(agent, GatewayCommand::Describe(description.clone()));
+            }
+        }
+        self.description = description;
     }
 
     /// Its stream must be closed.
     pub fn on_left(&mut self, cx: &mut FrameworkContext<'_>) {
         self.lifecycle =
             FrameworkLifecycle::AwayUntil(cx.now + self.description.info.fields.failover_timeout());
-        self.offers.is_wanted = false;
+        self.offers.is_subscribed = false;
         self.reconciliation = Reconciliation::default();
         self.offers.withdraw(|_| true, cx);
     }
@@ -117,12 +144,25 @@ impl ActiveFramework {
     ) -> Result<(), MesosHttpError> {
         let (framework, mut has_room) = (self.key().clone(), true);
         match call {
+            SchedulerCallBody::UpdateFramework(SubscribeCall {
+                framework_info, suppressed_roles, ..
+            }) => {
+                let info = framework_info.with_id(framework.1.clone());
+                self.describe(
+                    Arc::new(tunnel::FrameworkRecord { key: framework, info }),
+                    &suppressed_roles,
+                    cx,
+                );
+            }
+            SchedulerCallBody::Accept { offers, tasks, refusal } if tasks.is_empty() => {
+                self.offers.decline(&offers, refusal, cx)
+            }
             SchedulerCallBody::Accept { offers, tasks, refusal } => {
                 self.accept(&offers, tasks, refusal, io, cx)
             }
-            SchedulerCallBody::Suppress => self.offers.is_wanted = false,
-            SchedulerCallBody::Revive => {
-                self.offers.is_wanted = true;
+            SchedulerCallBody::Suppress(roles) => self.offers.roles.suppress(&roles),
+            SchedulerCallBody::Revive(roles) => {
+                self.offers.roles.revive(&roles);
                 self.offers.revive(cx);
             }
             SchedulerCallBody::Kill(task) => {
@@ -164,6 +204,20 @@ impl ActiveFramework {
         has_room.then_some(()).ok_or_else(too_many)
     }
 
+    /// An agent has said how it knows the framework, which is out of date if that has subscribed and changed since.
+    pub fn on_described(
+        &self,
+        agent: AgentId,
+        known: &tunnel::FrameworkRecord,
+        cx: &mut FrameworkContext<'_>,
+    ) {
+        if self.lifecycle == FrameworkLifecycle::Subscribed
+            && known.info.raw.get() != self.description.info.raw.get()
+        {
+            cx.agents.order(agent, GatewayCommand::Describe(self.description.clone()));
+        }
+    }
+
     /// Whether the tasks that a reconnected agent reports are still wanted. A framework that isn't partition-aware was
     /// told that they are lost.
     pub fn wants_back(&self, agent: &MesosId, cx: &FrameworkContext<'_>) -> bool {
@@ -194,9 +248,11 @@ impl ActiveFramework {
             return self.executors.insert((agent, properties.id.clone()), (properties, place)).is_none();
         };
         if old.is_some() && !state.is_final() {
-            let (task, agent, reason) = (&properties.id, Some(&host.id), StatusReason::Reconciliation);
-            self.stream
-                .tell(StatusFromMaster { task, agent, state, reason, message: "its agent is back" }, cx.time);
+            let (task, agent, reason) = (&properties.id, Some(&host.id), StatusReason::AgentReregistered);
+            self.stream.tell(
+                StatusFromMaster { task, agent, state, reason, message: "its agent is back", healthy: None },
+                cx.time,
+            );
         }
         self.tasks.add(properties, (host.id.clone(), place), state, cx.time);
         true
@@ -234,6 +290,12 @@ impl ActiveFramework {
         acknowledge(self.key(), agent, &update, cx);
         if update.state.is_final() {
             self.tasks.complete(&update.task, update.state);
+        }
+    }
+
+    pub fn on_health(&mut self, agent: AgentId, task: &MesosId, is_healthy: bool) {
+        if let Some(task) = self.tasks.all.get_mut(task).filter(|task| task.place.agent == agent) {
+            task.healthy = Some(is_healthy);
         }
     }
 
@@ -309,14 +371,15 @@ impl ActiveFramework {
         let changes = self.offers.step(contention, cx);
         self.tell_rescinded(changes.rescinded);
         let offer = |number: u64| {
-            let OpenOffer { agent: id, amounts, .. } = self.offers.open.get(&number)?;
-            let (agent, role) = (cx.agents.all.get(id)?, self.description.info.fields.role());
+            let OpenOffer { agent: id, role, amounts, .. } = self.offers.open.get(&number)?;
+            let agent = cx.agents.all.get(id)?;
             Some(scheduler::OfferInfo {
                 id: self.offers.id(number),
                 framework_id: &self.description.key.1,
                 agent_id: &agent.id,
                 hostname: &agent.name,
-                allocation_info: Allocation { role: role.into() },
+                url: agent.url.as_deref(),
+                allocation_info: Allocation { role: role.to_string() },
                 resources: amounts.list(Some(role)),
                 attributes: agent.attributes.as_deref(),
                 executor_ids: executors_on(&self.executors, *id),
@@ -380,38 +443,45 @@ impl ActiveFramework {
             let (id, agent_id) = (task.fields.task_id.clone(), task.fields.agent_id.clone());
             let dropped = |why: &str| Err((MesosTaskState::Dropped, StatusReason::InvalidOffers, why.into()));
             let launched = match &mut taken {
-                None => {
-                    dropped("an offer was used, rescinded or never made, or the offers are of several agents")
-                }
-                Some((agent, _)) if cx.backlog(*agent, io) >= BACKLOG_BYTES => {
+                None => dropped(
+                    "an offer was used, rescinded or never made, or the offers are of several agents or roles",
+                ),
+                Some(offer) if cx.backlog(offer.agent, io) >= BACKLOG_BYTES => {
                     dropped("too much data is on its way to its agent")
                 }
-                Some((agent, left)) => self
-                    .launch(task, *agent, left, cx)
+                Some(offer) => self
+                    .launch(task, offer, cx)
                     .map_err(|why| (MesosTaskState::Error, StatusReason::TaskInvalid, why)),
             };
             has_launched |= launched.is_ok();
             if let Err((state, reason, message)) = launched {
                 *cx.ended.entry(state.for_framework(self.stream.is_partition_aware)).or_default() += 1;
                 self.stream.tell(
-                    StatusFromMaster { task: &id, agent: Some(&agent_id), state, reason, message: &message },
+                    StatusFromMaster {
+                        task: &id,
+                        agent: Some(&agent_id),
+                        state,
+                        reason,
+                        message: &message,
+                        healthy: None,
+                    },
                     cx.time,
                 );
             }
         }
-        if let Some((agent, left)) = taken {
-            self.offers.refuse(agent, &left, refusal, has_launched, cx);
+        if let Some(left) = taken {
+            self.offers.refuse(&left, refusal, has_launched, cx);
         }
     }
 
-    /// Takes what the task needs from `left`. The error is for the framework.
+    /// Takes what the task needs from the offer. The error is for the framework.
     fn launch(
         &mut self,
         task: Parsed<TaskInfo>,
-        agent: AgentId,
-        left: &mut ResourceSet,
+        offer: &mut OpenOffer,
         cx: &mut FrameworkContext<'_>,
     ) -> Result<(), String> {
+        let (agent, left) = (offer.agent, &mut offer.amounts);
         let TaskInfo { name, task_id, agent_id, executor, .. } = &task.fields;
         let (needs, process) = (task.fields.needs()?, task.fields.process()?);
         if cx.agents.find(agent_id) != Some(agent) {
@@ -477,6 +547,7 @@ impl ActiveFramework {
                 task,
                 starts_executor,
                 pinned,
+                role: Some(offer.role.clone()),
             })),
         );
         Ok(())
@@ -501,7 +572,14 @@ impl ActiveFramework {
         (task.shown.state, task.shown.since) = (state.for_framework(self.stream.is_partition_aware), cx.time);
         let state = task.shown.state;
         self.stream.tell(
-            StatusFromMaster { task: id, agent: Some(&task.shown.agent), state, reason, message },
+            StatusFromMaster {
+                task: id,
+                agent: Some(&task.shown.agent),
+                state,
+                reason,
+                message,
+                healthy: None,
+            },
             cx.time,
         );
         if state.is_final() || self.lifecycle == FrameworkLifecycle::TornDown {

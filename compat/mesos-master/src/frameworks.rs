@@ -101,7 +101,7 @@ impl Frameworks {
         };
         framework.stream.send(&SchedulerEvent::Subscribed { subscribed });
         framework.stream.flush(io);
-        framework.on_subscribed(description, !suppressed_roles.is_empty(), cx);
+        framework.on_subscribed(description, &suppressed_roles, cx);
         Ok(())
     }
 
@@ -173,7 +173,7 @@ impl Frameworks {
                 if cx.shard.users.runner(UserId::of(&description.key.0)).is_some()
                     && !self.removed.contains(&description.key)
                 {
-                    self.find_or_add(&description, cx);
+                    self.find_or_add(&description, cx).on_described(agent, &description, cx);
                 }
             }
             MesosAgentEvent::Executor(framework, properties) => {
@@ -215,6 +215,9 @@ impl Frameworks {
                 Some(framework) => framework.on_update(agent, update, cx),
                 None => acknowledge(&key, agent, &update, cx),
             },
+            MesosAgentEvent::Health { framework, task, is_healthy } => {
+                self.all.entry(framework).and_modify(|it| it.on_health(agent, &task, is_healthy));
+            }
             MesosAgentEvent::Message { framework, executor, data } => {
                 self.all.entry(framework).and_modify(|it| it.on_message(&id, &executor, &data));
             }

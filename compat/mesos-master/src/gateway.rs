@@ -98,8 +98,13 @@ impl MesosGateway {
                 self.frameworks.subscribe(conn, &user, subscribe, &self.master_info, io, cx)
             }
             call => {
+                // Mesos answers only this call once it has taken effect.
+                let is_done = matches!(call.body, SchedulerCallBody::UpdateFramework(_));
                 self.frameworks.on_call(&user, caller.stream.as_deref(), call, io, cx)?;
-                io.answer(conn, HttpAnswer::Whole(transport::accepted()));
+                io.answer(
+                    conn,
+                    HttpAnswer::Whole(if is_done { Response::default() } else { transport::accepted() }),
+                );
                 Ok(())
             }
         }

@@ -20,6 +20,7 @@ mod gateway;
 mod metrics;
 mod offers;
 mod reconcile;
+mod roles;
 mod stream;
 mod tasks;
 mod teardown;

@@ -5,6 +5,7 @@
 //! stay unanswered while others wait.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_dispatch::AllocatorRequest;
@@ -14,6 +15,7 @@ use kaon_schema::{AgentId, ClaimId, Resources};
 use rustc_hash::FxHashMap;
 
 use crate::context::FrameworkContext;
+use crate::roles::FrameworkRoles;
 
 /// The indexes of the two classes of resources, in every pair here.
 const FIRM: usize = 0;
@@ -35,6 +37,7 @@ pub(crate) type AgentContention<'a> = &'a dyn Fn(AgentId) -> [bool; 2];
 
 pub(crate) struct OpenOffer {
     pub agent: AgentId,
+    pub role: Arc<str>,
     pub amounts: ResourceSet,
     made: Instant,
 }
@@ -51,8 +54,8 @@ pub(crate) struct OfferPool {
     pub claims: [ClaimId; 2],
     pub takes_revocable: bool,
     pub takes_gpus: bool,
-    /// Whether it is subscribed, and has not suppressed offers.
-    pub is_wanted: bool,
+    pub is_subscribed: bool,
+    pub roles: FrameworkRoles,
     /// What the allocator was last told.
     demands: [bool; 2],
     pub open: BTreeMap<u64, OpenOffer>,
@@ -81,7 +84,8 @@ impl OfferPool {
             claims,
             takes_revocable: false,
             takes_gpus: false,
-            is_wanted: false,
+            is_subscribed: false,
+            roles: FrameworkRoles::default(),
             demands: [false; 2],
             open: BTreeMap::new(),
             by_agent: BTreeSet::new(),
@@ -120,46 +124,47 @@ impl OfferPool {
                 self.lift(agent, class, cx);
             }
         }
+        self.roles.drop_refusals(agent);
         self.add_idle(agent, amounts);
     }
 
-    /// Takes offers that the framework has answered. It gets their sum if all are open, and on one agent.
-    pub fn take(&mut self, ids: &[MesosId], cx: &mut FrameworkContext<'_>) -> Option<(AgentId, ResourceSet)> {
-        self.pause = None;
-        let number =
-            |id: &MesosId| id.value.rsplit_once("-O")?.1.parse().ok().filter(|&it| self.id(it) == *id);
-        let numbers = Vec::from_iter(ids.iter().filter_map(number));
-        let taken = Vec::from_iter(numbers.into_iter().filter_map(|number| self.close(number)));
-        let agent = taken.first()?.agent;
-        if taken.len() < ids.len() || taken.iter().any(|offer| offer.agent != agent) {
-            for offer in &taken {
-                self.put_back(offer.agent, &offer.amounts, cx);
-            }
-            return None;
+    /// Takes offers that the framework launches tasks in. It gets their sum if all are open, and are for one agent and
+    /// one role.
+    pub fn take(&mut self, ids: &[MesosId], cx: &mut FrameworkContext<'_>) -> Option<OpenOffer> {
+        let (mut sums, are_all_open) = self.close_all(ids);
+        if are_all_open && sums.len() == 1 {
+            return sums.pop();
         }
-        let mut sum = ResourceSet::default();
-        for offer in &taken {
-            sum += &offer.amounts;
+        for offer in &sums {
+            self.put_back(offer.agent, &offer.amounts, cx);
         }
-        Some((agent, sum))
+        None
     }
 
-    /// Takes back what an answer left unused, and filters it for `time`.
+    /// The offers may be of several agents.
+    pub fn decline(&mut self, ids: &[MesosId], time: Duration, cx: &mut FrameworkContext<'_>) {
+        for offer in self.close_all(ids).0 {
+            self.refuse(&offer, time, false, cx);
+        }
+    }
+
+    /// Takes back what an answer left unused, and filters it for `time`, unless another role may want it.
     pub fn refuse(
         &mut self,
-        agent: AgentId,
-        left: &ResourceSet,
+        left: &OpenOffer,
         time: Duration,
         has_launched: bool,
         cx: &mut FrameworkContext<'_>,
     ) {
-        let time = if has_launched { time } else { time.max(MIN_REFUSAL) };
-        for (class, refused) in left.leased().into_iter().enumerate() {
-            if !time.is_zero() && refused.covers(MIN_BULK_LEASE) {
-                self.filter(agent, class, refused, cx.now + time, cx);
+        let OpenOffer { agent, role, amounts, .. } = left;
+        let end = self.roles.refuse(*agent, role, amounts.leased(), cx.now + time, cx.now);
+        let end = if has_launched { end } else { end.max(cx.now + MIN_REFUSAL) };
+        for (class, refused) in amounts.leased().into_iter().enumerate() {
+            if cx.now < end && refused.covers(MIN_BULK_LEASE) {
+                self.filter(*agent, class, refused, end, cx);
             }
         }
-        self.put_back(agent, left, cx);
+        self.put_back(*agent, amounts, cx);
     }
 
     pub fn revive(&mut self, cx: &mut FrameworkContext<'_>) {
@@ -195,6 +200,7 @@ impl OfferPool {
     /// Its offers must have been withdrawn.
     pub fn on_agent_lost(&mut self, agent: AgentId, cx: &mut FrameworkContext<'_>) {
         self.idle.remove(&agent);
+        self.roles.on_agent_lost(agent);
         for class in [FIRM, REVOCABLE] {
             self.lift(agent, class, cx);
         }
@@ -254,7 +260,9 @@ impl OfferPool {
     }
 
     fn wanted_classes(&self) -> [bool; 2] {
-        let is_wanted = self.is_wanted && self.pause.is_none_or(|(_, end)| end.is_none());
+        let is_wanted = self.is_subscribed
+            && self.roles.wants_offers()
+            && self.pause.is_none_or(|(_, end)| end.is_none());
         [is_wanted, is_wanted && self.takes_revocable]
     }
 
@@ -264,7 +272,7 @@ impl OfferPool {
         if let Some((_, end)) = &mut self.pause {
             end.take_if(|end| *end <= now || !cx.agents.all.keys().any(|&agent| contention(agent)[FIRM]));
         }
-        let is_in_the_way = |OpenOffer { agent, amounts, made }: &OpenOffer| {
+        let is_in_the_way = |OpenOffer { agent, amounts, made, .. }: &OpenOffer| {
             let mut parts = amounts.leased().into_iter().zip(contention(*agent));
             *made + timeout <= now
                 && parts.any(|(part, is_contended)| is_contended && part != Resources::NONE)
@@ -313,7 +321,8 @@ impl OfferPool {
         let amounts =
             cx.agents.all.get_mut(&id).filter(|_| offered != [Resources::NONE; 2])?.take_for_offer(offered);
         self.next_number += 1;
-        self.open.insert(self.next_number, OpenOffer { agent: id, amounts, made: cx.now });
+        let role = self.roles.pick(id, offered, cx.now);
+        self.open.insert(self.next_number, OpenOffer { agent: id, role, amounts, made: cx.now });
         self.by_agent.insert((id, self.next_number));
         Some(self.next_number)
     }
@@ -325,6 +334,25 @@ impl OfferPool {
             }
         }
         numbers
+    }
+
+    /// Returns a sum for each agent and role, and whether all of the offers were open.
+    fn close_all(&mut self, ids: &[MesosId]) -> (Vec<OpenOffer>, bool) {
+        self.pause = None;
+        let number =
+            |id: &MesosId| id.value.rsplit_once("-O")?.1.parse().ok().filter(|&it| self.id(it) == *id);
+        let numbers = Vec::from_iter(ids.iter().filter_map(number));
+        let mut offers = Vec::from_iter(numbers.into_iter().filter_map(|number| self.close(number)));
+        let are_all_open = offers.len() == ids.len();
+        offers.sort_by(|a, b| (a.agent, &a.role).cmp(&(b.agent, &b.role)));
+        offers.dedup_by(|offer, sum| {
+            let is_alike = (offer.agent, &offer.role) == (sum.agent, &sum.role);
+            if is_alike {
+                sum.amounts += &offer.amounts;
+            }
+            is_alike
+        });
+        (offers, are_all_open)
     }
 
     fn close(&mut self, number: u64) -> Option<OpenOffer> {

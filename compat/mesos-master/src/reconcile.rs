@@ -116,8 +116,13 @@ fn state_of_unknown(agent: Option<&MesosId>, cx: &FrameworkContext<'_>) -> Optio
     }
 }
 
-fn tell_of(FrameworkTask { shown, .. }: &FrameworkTask, stream: &mut EventStream, cx: &FrameworkContext<'_>) {
-    stream.tell(master_status(&shown.properties.id, Some(&shown.agent), shown.state, ""), cx.time);
+fn tell_of(
+    FrameworkTask { shown, healthy, .. }: &FrameworkTask,
+    stream: &mut EventStream,
+    cx: &FrameworkContext<'_>,
+) {
+    let status = master_status(&shown.properties.id, Some(&shown.agent), shown.state, "");
+    stream.tell(StatusFromMaster { healthy: *healthy, ..status }, cx.time);
 }
 
 fn master_status<'a>(
@@ -126,5 +131,5 @@ fn master_status<'a>(
     state: MesosTaskState,
     message: &'a str,
 ) -> StatusFromMaster<'a> {
-    StatusFromMaster { task, agent, state, reason: StatusReason::Reconciliation, message }
+    StatusFromMaster { task, agent, state, reason: StatusReason::Reconciliation, message, healthy: None }
 }

@@ -35,6 +35,7 @@ pub(crate) struct StatusFromMaster<'a> {
     pub state: MesosTaskState,
     pub reason: StatusReason,
     pub message: &'a str,
+    pub healthy: Option<bool>,
 }
 
 impl EventStream {
@@ -60,7 +61,7 @@ impl EventStream {
 
     pub fn tell(
         &mut self,
-        StatusFromMaster { task, agent, state, reason, message }: StatusFromMaster<'_>,
+        StatusFromMaster { task, agent, state, reason, message, healthy }: StatusFromMaster<'_>,
         timestamp: f64,
     ) {
         let status = MesosTaskStatus {
@@ -73,6 +74,8 @@ impl EventStream {
             executor_id: None,
             uuid: None,
             timestamp,
+            healthy,
+            container_status: None,
         };
         self.send(&SchedulerEvent::Update { update: UpdateEvent::Own { status } });
     }

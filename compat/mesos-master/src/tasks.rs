@@ -31,6 +31,7 @@ pub(crate) struct TaskPlace {
 pub(crate) struct FrameworkTask {
     pub shown: snapshot::TaskSnapshot,
     pub place: TaskPlace,
+    pub healthy: Option<bool>,
     updates: VecDeque<Arc<UnackedUpdate>>,
     /// When the first of those is sent again, and the pause until then.
     resend: Option<(Instant, Duration)>,
@@ -56,7 +57,10 @@ impl FrameworkTasks {
         self.take(&properties.id);
         self.by_agent.insert((agent.clone(), properties.id.clone()));
         let (id, shown) = (properties.id.clone(), snapshot::TaskSnapshot { properties, agent, state, since });
-        self.all.insert(id, FrameworkTask { shown, place, updates: VecDeque::new(), resend: None });
+        self.all.insert(
+            id,
+            FrameworkTask { shown, place, healthy: None, updates: VecDeque::new(), resend: None },
+        );
     }
 
     /// The tasks on the agents whose ids have this prefix.

@@ -35,16 +35,14 @@ struct GatewayFixture {
 impl GatewayFixture {
     fn new(capabilities: &[&str]) -> Self {
         let capabilities = Vec::from_iter(capabilities.iter().map(|it| json!({"type": it})));
-        let info = json!({"user": "ann", "name": "test", "capabilities": capabilities}).to_string();
-        let key = FrameworkKey("ann".into(), MesosId::new("f"));
-        let record = Arc::new(FrameworkRecord { key, info: serde_json::from_str(&info).unwrap() });
+        let record = record(json!({"name": "test", "capabilities": capabilities}));
         let framework = ActiveFramework::new(record.clone(), CLAIMS, FrameworkLifecycle::Subscribed, 0.0);
         let shard = ShardState::empty(Instant::now());
         let mut fixture = Self { shard, shared: SharedState::default(), framework, is_contended: false };
         fixture.join();
         fixture.act(|framework, cx| {
             framework.stream.open(ConnId(1), cx.now);
-            framework.on_subscribed(record, false, cx);
+            framework.on_subscribed(record, &[], cx);
         });
         fixture
     }
@@ -84,6 +82,20 @@ impl GatewayFixture {
         self.framework.offers.open.keys().map(|&number| self.framework.offers.id(number)).collect()
     }
 
+    /// Declines the open offers, and returns their roles.
+    fn decline(&mut self, time: Duration) -> String {
+        let roles = self.framework.offers.open.values().map(|offer| &*offer.role).collect();
+        let ids = self.offer_ids();
+        self.act(|framework, cx| framework.offers.decline(&ids, time, cx));
+        self.step();
+        roles
+    }
+
+    fn set_roles(&mut self, roles: &[&str], suppressed: &[String]) {
+        let record = record(json!({"name": "test", "roles": roles}));
+        self.act(|framework, cx| framework.describe(record, suppressed, cx));
+    }
+
     /// The agent reports a task from before the master's restart.
     fn adopt(&mut self, id: &str) {
         let needs = ResourceSet { firm: CPU, ..ResourceSet::default() };
@@ -108,6 +120,11 @@ impl GatewayFixture {
     }
 }
 
+fn record(info: serde_json::Value) -> Arc<FrameworkRecord> {
+    let key = FrameworkKey("ann".into(), MesosId::new("f"));
+    Arc::new(FrameworkRecord { key, info: serde_json::from_str(&info.to_string()).unwrap() })
+}
+
 /// Its uuid is the state's name, such as `Running`.
 fn update(task: &str, state: MesosTaskState) -> Arc<UnackedUpdate> {
     let status = kaon_mesos::raw(&json!({"state": state}));
@@ -119,9 +136,9 @@ fn offers_are_taken_once_and_share_no_port() {
     let mut gateway = GatewayFixture::new(&[]);
     assert_eq!([gateway.grant(CPU), gateway.grant(CPU * 3)], [["OFFERS"], ["OFFERS"]]);
     let ids = gateway.offer_ids();
-    let (_, sum) = gateway.act(|framework, cx| framework.offers.take(&ids, cx)).unwrap();
+    let sum = gateway.act(|framework, cx| framework.offers.take(&ids, cx)).unwrap().amounts;
     assert_eq!((sum.firm, Vec::from_iter(sum.ports.iter().flat_map(Clone::clone)).len()), (CPU * 4, 1001));
-    assert_eq!(gateway.act(|framework, cx| framework.offers.take(&ids, cx)), None);
+    assert!(gateway.act(|framework, cx| framework.offers.take(&ids, cx)).is_none());
 }
 
 #[test]
@@ -129,7 +146,7 @@ fn an_offer_that_is_named_beside_an_unknown_one_is_made_again() {
     let mut gateway = GatewayFixture::new(&[]);
     gateway.grant(CPU);
     let ids = [gateway.offer_ids().remove(0), MesosId::new("1-O99")];
-    assert_eq!(gateway.act(|framework, cx| framework.offers.take(&ids, cx)), None);
+    assert!(gateway.act(|framework, cx| framework.offers.take(&ids, cx)).is_none());
     assert_eq!(gateway.step(), ["OFFERS"]);
 }
 
@@ -138,11 +155,7 @@ fn a_declined_offer_is_filtered_until_its_time_is_up_or_more_is_free() {
     for grants_more in [false, true] {
         let mut gateway = GatewayFixture::new(&[]);
         gateway.grant(CPU);
-        let ids = gateway.offer_ids();
-        gateway.act(|framework, cx| {
-            let (agent, left) = framework.offers.take(&ids, cx).unwrap();
-            framework.offers.refuse(agent, &left, 5 * SECOND, false, cx);
-        });
+        gateway.decline(5 * SECOND);
         assert_eq!(gateway.after(4 * SECOND), NO_EVENTS);
         assert_eq!(gateway.grant(CPU), NO_EVENTS);
         if !grants_more {
@@ -150,6 +163,36 @@ fn a_declined_offer_is_filtered_until_its_time_is_up_or_more_is_free() {
         }
         assert_eq!(gateway.grant(if grants_more { CPU * 2 } else { CPU }), ["OFFERS"]);
     }
+}
+
+#[test]
+fn what_one_role_refuses_is_offered_to_the_others_until_all_have() {
+    let mut gateway = GatewayFixture::new(&[]);
+    gateway.set_roles(&["a", "b", "c", "a"], &["b".into()]);
+    let mut offered_after = |seconds, refusal| {
+        gateway.after(seconds * SECOND);
+        gateway.grant(CPU);
+        gateway.decline(refusal * SECOND)
+    };
+    let roles = [(0, 100), (1, 10), (1, 0), (9, 0), (1, 0), (90, 0), (1, 0)];
+    assert_eq!(
+        roles.map(|(seconds, refusal)| offered_after(seconds, refusal)),
+        ["a", "c", "", "c", "c", "a", "c"]
+    );
+}
+
+#[test]
+fn a_new_description_rescinds_the_offers_of_a_dropped_role_and_reaches_the_agents_with_tasks() {
+    let mut gateway = GatewayFixture::new(&[]);
+    gateway.set_roles(&["a", "b"], &[]);
+    assert!(gateway.shared.agents.take_orders(gateway.shard.now).is_empty());
+    gateway.adopt("t");
+    gateway.grant(CPU);
+    gateway.set_roles(&["b"], &[]);
+    assert_eq!(gateway.step(), ["RESCIND", "OFFERS"]);
+    assert_eq!(gateway.decline(SECOND), "b");
+    let orders = gateway.shared.agents.take_orders(gateway.shard.now);
+    assert!(matches!(&orders[0].1[0], GatewayCommand::Describe(it) if it.info.fields.role() == "b"));
 }
 
 #[test]

@@ -104,8 +104,18 @@ impl ExecutorUpdate {
         Ok(Self { task_id, state, uuid, fields })
     }
 
+    pub fn healthy(&self) -> Option<bool> {
+        serde_json::from_str(self.fields.get("healthy")?.get()).ok()
+    }
+
     /// The status to pass on to the framework, with the fields that the agent fills in.
-    pub fn into_status(mut self, agent: &MesosId, executor: &MesosId, timestamp: f64) -> Raw {
+    pub fn into_status(
+        mut self,
+        agent: &MesosId,
+        executor: &MesosId,
+        container: Option<&Raw>,
+        timestamp: f64,
+    ) -> Raw {
         let own = [
             ("agent_id", crate::raw(agent)),
             ("executor_id", crate::raw(executor)),
@@ -113,6 +123,9 @@ impl ExecutorUpdate {
         ];
         self.fields.extend(own.map(|(name, value)| (name.into(), value)));
         self.fields.entry("timestamp".into()).or_insert_with(|| crate::raw(&timestamp));
+        if let Some(container) = container {
+            self.fields.entry("container_status".into()).or_insert_with(|| container.clone());
+        }
         crate::raw(&self.fields)
     }
 }

@@ -59,6 +59,16 @@ pub(crate) fn nullable<'de, T: Deserialize<'de> + Default, D: Deserializer<'de>>
     Ok(Option::deserialize(value)?.unwrap_or_default())
 }
 
+/// A list of one string may come as that string, as Toil's `roles` does.
+pub(crate) fn strings<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<String>, D::Error> {
+    use serde_json::Value;
+    match Value::deserialize(value)? {
+        Value::Null => Ok(Vec::new()),
+        Value::String(one) => Ok(vec![one]),
+        list => serde_json::from_value(list).map_err(serde::de::Error::custom),
+    }
+}
+
 /// A 64-bit integer may come as a string.
 pub(crate) fn integer<'de, D: Deserializer<'de>>(value: D) -> Result<u64, D::Error> {
     let value = serde_json::Value::deserialize(value)?;

@@ -6,6 +6,7 @@
 #![allow(missing_docs, reason = "the fields are Mesos's, under its names")]
 
 pub mod executor;
+mod health;
 mod json;
 pub mod monitoring;
 mod process;
@@ -17,10 +18,11 @@ mod task;
 pub mod transport;
 pub mod tunnel;
 
+pub use crate::health::TaskHealthCheck;
 pub use crate::json::{MesosId, Raw, raw};
 pub use crate::process::MesosProcess;
 pub use crate::resources::{Resource, ResourceSet, ResourceSummary};
-pub use crate::status::{MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
+pub use crate::status::{MesosTaskState, MesosTaskStatus, StatusReason, StatusSource, container_status};
 pub use crate::task::{ExecutorInfo, Parsed, TaskInfo, Uri};
 
 /// The release of Mesos whose API this is. Clients accept only digits and dots here.

@@ -1,14 +1,14 @@
 //! What the monitoring pages of the master and of an agent share. In these pages, ids are plain strings.
 
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use kaon_schema::message::Endpoint;
 use serde::Serialize;
 
 use crate::resources::ResourceSummary;
 use crate::tunnel::TaskProperties;
-use crate::{MesosTaskState, ResourceSet, VERSION};
+use crate::{MesosTaskState, Raw, ResourceSet, VERSION};
 
 /// `/version`, which also says which kaon this is.
 pub fn version() -> Vec<u8> {
@@ -26,6 +26,17 @@ pub fn address(http: &str, endpoint: &Endpoint) -> String {
 /// The `pid` of the agent at that address.
 pub fn pid(address: &str) -> String {
     format!("slave(1)@{address}")
+}
+
+/// The `url` in the offers of the agent at that address.
+pub fn url(address: &str) -> Option<Raw> {
+    let (host, port) = address.rsplit_once(':')?;
+    let host = host.trim_matches(['[', ']']);
+    let mut address = serde_json::json!({"hostname": host, "port": port.parse::<u16>().ok()?});
+    if host.parse::<IpAddr>().is_ok() {
+        address["ip"] = host.into();
+    }
+    Some(crate::raw(&serde_json::json!({"scheme": "http", "address": address, "path": "/slave(1)"})))
 }
 
 /// An agent's `attributes`, from its labels.

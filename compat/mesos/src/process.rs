@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use kaon_schema::{Container, Template, Volume, Word};
 
-use crate::Uri;
 use crate::json::{Given, refuse_any};
 use crate::task::{self, CommandInfo, ContainerInfo, Docker, DurationInfo, Parsed, TaskInfo};
+use crate::{TaskHealthCheck, Uri};
 
 const MAX_URIS: usize = 256;
 
@@ -21,6 +21,7 @@ pub struct MesosProcess {
     pub time_limit: Option<Duration>,
     /// Whether Mesos would hand it to Docker.
     pub is_docker: bool,
+    pub health_check: Option<TaskHealthCheck>,
 }
 
 impl TaskInfo {
@@ -32,26 +33,21 @@ impl TaskInfo {
         if let Some(Parsed { fields: executor, .. }) = &self.executor {
             let command =
                 executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
-            return MesosProcess::new(command, executor.container.as_ref(), None);
+            return MesosProcess::new(command, executor.container.as_ref());
         }
-        const WATCH: &str = "check it from the framework, or run it as a service";
         refuse_any([
-            (self.health_check, "`health_check` on a command task", WATCH),
-            (self.check, "`check` on a command task", WATCH),
+            (self.check, "`check` on a command task", "use `health_check`"),
             (self.limits, "`limits`", "memory is limited to the `mem` resource, and cpus are a weight"),
         ])?;
         let command = self.command.as_ref().ok_or("a task has exactly one of `command` and `executor`")?;
         let time_limit = self.max_completion_time.map(DurationInfo::get).filter(|time| !time.is_zero());
-        MesosProcess::new(command, self.container.as_ref(), time_limit)
+        let health_check = self.health_check.as_deref().map(TaskHealthCheck::parse).transpose()?.flatten();
+        Ok(MesosProcess { time_limit, health_check, ..MesosProcess::new(command, self.container.as_ref())? })
     }
 }
 
 impl MesosProcess {
-    fn new(
-        command: &CommandInfo,
-        container: Option<&ContainerInfo>,
-        time_limit: Option<Duration>,
-    ) -> Result<Self, String> {
+    fn new(command: &CommandInfo, container: Option<&ContainerInfo>) -> Result<Self, String> {
         let is_docker =
             container.is_some_and(|it| it.docker.is_some() && it.kind.as_deref() != Some("MESOS"));
         let mut container = container.map(container_of).transpose()?.flatten();
@@ -101,8 +97,9 @@ impl MesosProcess {
             template,
             uris: command.uris.clone(),
             user: command.user.clone().filter(|it| !it.is_empty()),
-            time_limit,
+            time_limit: None,
             is_docker,
+            health_check: None,
         })
     }
 }

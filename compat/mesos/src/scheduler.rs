@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::json::nullable;
+use crate::json::{nullable, strings};
 pub use crate::resources::Allocation;
 use crate::task::KillPolicy;
 use crate::transport::{self, MesosHttpError, body_of};
@@ -17,6 +17,7 @@ const DEFAULT_REFUSAL: Duration = Duration::from_secs(5);
 const YEAR: Duration = Duration::from_secs(365 * 86_400);
 /// A `framework_info` is limited, because it goes to the agent with every task.
 const FRAMEWORK_INFO_BYTES: usize = 64 << 10;
+const MAX_ROLES: usize = 256;
 
 pub struct SchedulerCall {
     pub framework_id: Option<MesosId>,
@@ -25,14 +26,16 @@ pub struct SchedulerCall {
 
 pub enum SchedulerCallBody {
     Subscribe(SubscribeCall),
+    UpdateFramework(SubscribeCall),
     /// Also a decline, which has no tasks.
     Accept {
         offers: Vec<MesosId>,
         tasks: Vec<Parsed<TaskInfo>>,
         refusal: Duration,
     },
-    Suppress,
-    Revive,
+    /// These two have the roles that they are for. None stands for all.
+    Suppress(Vec<String>),
+    Revive(Vec<String>),
     Kill(TaskRef),
     Acknowledge(Acknowledge),
     Reconcile(Vec<TaskRef>),
@@ -46,7 +49,7 @@ pub enum SchedulerCallBody {
 #[derive(Deserialize)]
 pub struct SubscribeCall {
     pub framework_info: Parsed<FrameworkInfo>,
-    #[serde(default, deserialize_with = "nullable")]
+    #[serde(default, deserialize_with = "strings")]
     pub suppressed_roles: Vec<String>,
     /// For a client that sends no `Authorization` header.
     pub credentials: Option<FrameworkCredentials>,
@@ -83,7 +86,7 @@ pub struct FrameworkInfo {
     pub name: String,
     failover_timeout: Option<f64>,
     role: Option<String>,
-    #[serde(default, deserialize_with = "nullable")]
+    #[serde(default, deserialize_with = "strings")]
     roles: Vec<String>,
     #[serde(default, deserialize_with = "nullable")]
     capabilities: Vec<Capability>,
@@ -121,6 +124,9 @@ struct RawSchedulerCall {
     name: Option<String>,
     framework_id: Option<MesosId>,
     subscribe: Option<SubscribeCall>,
+    update_framework: Option<SubscribeCall>,
+    suppress: Option<RoleList>,
+    revive: Option<RoleList>,
     accept: Option<Accept>,
     decline: Option<Accept>,
     kill: Option<TaskRef>,
@@ -128,6 +134,12 @@ struct RawSchedulerCall {
     reconcile: Option<ReconcileCall>,
     message: Option<ToExecutor>,
     shutdown: Option<ToExecutor>,
+}
+
+#[derive(Default, Deserialize)]
+struct RoleList {
+    #[serde(default, deserialize_with = "strings")]
+    roles: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -171,10 +183,13 @@ impl SchedulerCall {
             "SUBSCRIBE" => SchedulerCallBody::Subscribe(
                 body_of(name, call.subscribe)?.checked(call.framework_id.as_ref())?,
             ),
+            "UPDATE_FRAMEWORK" => SchedulerCallBody::UpdateFramework(
+                body_of(name, call.update_framework)?.checked(call.framework_id.as_ref())?,
+            ),
             "ACCEPT" => body_of(name, call.accept)?.into_body()?,
             "DECLINE" => Accept { operations: Vec::new(), ..body_of(name, call.decline)? }.into_body()?,
-            "SUPPRESS" => SchedulerCallBody::Suppress,
-            "REVIVE" => SchedulerCallBody::Revive,
+            "SUPPRESS" => SchedulerCallBody::Suppress(call.suppress.unwrap_or_default().roles),
+            "REVIVE" => SchedulerCallBody::Revive(call.revive.unwrap_or_default().roles),
             "KILL" => SchedulerCallBody::Kill(body_of(name, call.kill)?),
             "ACKNOWLEDGE" => SchedulerCallBody::Acknowledge(body_of(name, call.acknowledge)?),
             "RECONCILE" => {
@@ -205,8 +220,13 @@ impl SubscribeCall {
         if self.framework_info.members().is_none() {
             return Err(MesosHttpError::bad("framework_info must be an object"));
         }
-        if info.roles.len() > 1 {
-            return Err(MesosHttpError::unsupported("several roles for one framework"));
+        if info.roles.len() > MAX_ROLES {
+            return Err(MesosHttpError::bad(format!("a framework has at most {MAX_ROLES} roles")));
+        }
+        if let Some(role) = self.suppressed_roles.iter().find(|role| info.roles().all(|it| it != *role)) {
+            return Err(MesosHttpError::bad(format!(
+                "the suppressed role {role:.200?} is not among the framework's roles"
+            )));
         }
         if let Some(id) = inner {
             id.check("framework_id").map_err(MesosHttpError::bad)?;
@@ -234,6 +254,12 @@ impl Accept {
 }
 
 impl FrameworkInfo {
+    /// There is at least one.
+    pub fn roles(&self) -> impl Iterator<Item = &str> {
+        [self.role()].into_iter().chain(self.roles.iter().skip(1).map(String::as_str))
+    }
+
+    /// The first of its roles.
     pub fn role(&self) -> &str {
         self.roles.first().or(self.role.as_ref()).map_or("*", |role| role)
     }
@@ -307,6 +333,8 @@ pub struct OfferInfo<'a> {
     pub framework_id: &'a MesosId,
     pub agent_id: &'a MesosId,
     pub hostname: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<&'a RawValue>,
     pub allocation_info: Allocation,
     pub resources: Vec<Resource>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,8 +1,11 @@
 //! A task's status, as Mesos reports it to a framework.
 
-use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
 
-use crate::MesosId;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::{MesosId, Raw};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum MesosTaskState {
@@ -77,6 +80,8 @@ pub enum StatusSource {
 pub enum StatusReason {
     #[serde(rename = "REASON_AGENT_REMOVED")]
     AgentRemoved,
+    #[serde(rename = "REASON_AGENT_REREGISTERED")]
+    AgentReregistered,
     #[serde(rename = "REASON_AGENT_RESTARTED")]
     AgentRestarted,
     #[serde(rename = "REASON_CONTAINER_LAUNCH_FAILED")]
@@ -87,6 +92,8 @@ pub enum StatusReason {
     ContainerPreempted,
     #[serde(rename = "REASON_EXECUTOR_REGISTRATION_TIMEOUT")]
     ExecutorRegistrationTimeout,
+    #[serde(rename = "REASON_EXECUTOR_REREGISTRATION_TIMEOUT")]
+    ExecutorReregistrationTimeout,
     #[serde(rename = "REASON_EXECUTOR_TERMINATED")]
     ExecutorTerminated,
     #[serde(rename = "REASON_INVALID_OFFERS")]
@@ -95,10 +102,14 @@ pub enum StatusReason {
     MaxCompletionTimeReached,
     #[serde(rename = "REASON_RECONCILIATION")]
     Reconciliation,
+    #[serde(rename = "REASON_TASK_HEALTH_CHECK_STATUS_UPDATED")]
+    TaskHealthCheckStatusUpdated,
     #[serde(rename = "REASON_TASK_INVALID")]
     TaskInvalid,
     #[serde(rename = "REASON_TASK_KILLED_DURING_LAUNCH")]
     TaskKilledDuringLaunch,
+    #[serde(rename = "REASON_TASK_UNAUTHORIZED")]
+    TaskUnauthorized,
 }
 
 /// A status that kaon makes. An executor's own status is passed on unchanged.
@@ -120,4 +131,36 @@ pub struct MesosTaskStatus<'a> {
     pub uuid: Option<&'a str>,
     /// Seconds since 1970.
     pub timestamp: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub healthy: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container_status: Option<&'a RawValue>,
+}
+
+#[derive(Serialize)]
+struct ContainerStatus {
+    container_id: MesosId,
+    executor_pid: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    network_infos: Option<[NetworkStatus; 1]>,
+}
+
+#[derive(Serialize)]
+struct NetworkStatus {
+    ip_addresses: [AddressStatus; 1],
+}
+
+#[derive(Serialize)]
+struct AddressStatus {
+    protocol: &'static str,
+    ip_address: IpAddr,
+}
+
+/// The `container_status` of a process that has started, and that others reach at `ip`.
+pub fn container_status(container_id: MesosId, executor_pid: u32, ip: Option<IpAddr>) -> Raw {
+    let network_infos = ip.map(|ip_address| {
+        let protocol = if ip_address.is_ipv4() { "IPv4" } else { "IPv6" };
+        [NetworkStatus { ip_addresses: [AddressStatus { protocol, ip_address }] }]
+    });
+    crate::raw(&ContainerStatus { container_id, executor_pid, network_infos })
 }

@@ -42,8 +42,8 @@ pub struct TaskInfo {
     pub(crate) container: Option<ContainerInfo>,
     kill_policy: Option<KillPolicy>,
     pub(crate) max_completion_time: Option<DurationInfo>,
-    #[serde(default)]
-    pub(crate) health_check: Given,
+    /// It is read only for a command. A framework's own executor checks its tasks itself.
+    pub(crate) health_check: Option<Raw>,
     #[serde(default)]
     pub(crate) check: Given,
     #[serde(default)]

@@ -68,6 +68,9 @@ pub struct LaunchCommand {
     pub starts_executor: Option<u64>,
     /// The id of the task's image, if that was imported.
     pub pinned: String,
+    /// The role that the task's offer was for.
+    #[serde(default)]
+    pub role: Option<Arc<str>>,
 }
 
 /// A status that its agent holds until the framework has acknowledged it.
@@ -105,10 +108,27 @@ impl From<ExactResources> for Resources {
 #[derive(Serialize, Deserialize)]
 pub enum GatewayCommand {
     Launch(Box<LaunchCommand>),
-    Kill { framework: FrameworkKey, task: MesosId, grace: Option<Duration> },
-    Acknowledge { framework: FrameworkKey, task: MesosId, uuid: String },
-    Message { framework: FrameworkKey, executor: MesosId, data: Raw },
-    Shutdown { framework: FrameworkKey, executor: MesosId },
+    Kill {
+        framework: FrameworkKey,
+        task: MesosId,
+        grace: Option<Duration>,
+    },
+    Acknowledge {
+        framework: FrameworkKey,
+        task: MesosId,
+        uuid: String,
+    },
+    Message {
+        framework: FrameworkKey,
+        executor: MesosId,
+        data: Raw,
+    },
+    Shutdown {
+        framework: FrameworkKey,
+        executor: MesosId,
+    },
+    /// The framework has changed its `framework_info`.
+    Describe(Arc<FrameworkRecord>),
 }
 
 impl GatewayCommand {
@@ -117,6 +137,7 @@ impl GatewayCommand {
         256 + match self {
             Self::Launch(launch) => launch.framework.info.raw.get().len() + launch.task.raw.get().len(),
             Self::Message { data, .. } => data.get().len(),
+            Self::Describe(framework) => framework.info.raw.get().len(),
             _ => 0,
         }
     }
@@ -153,6 +174,12 @@ pub enum MesosAgentEvent {
         executor: MesosId,
         serial: u64,
         status: i32,
+    },
+    /// A task's health has changed, or the master is new. It is for the answers to a reconciliation.
+    Health {
+        framework: FrameworkKey,
+        task: MesosId,
+        is_healthy: bool,
     },
 }
 

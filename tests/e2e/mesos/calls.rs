@@ -36,7 +36,7 @@ fn a_call_that_is_not_taken_gets_the_status_that_mesos_gives() {
         assert!(reply.status == status && reply.body.contains(words), "{headers:?} {body}: {reply:?}");
     }
     for (name, body, status, words) in [
-        ("UPDATE_FRAMEWORK", json!({}), 501, "UPDATE_FRAMEWORK"),
+        ("RECONCILE_OPERATIONS", json!({}), 501, "RECONCILE_OPERATIONS"),
         ("ACCEPT", json!({"operations": [{"type": "RESERVE"}]}), 501, "RESERVE"),
         ("KILL", json!(null), 400, "`kill`"),
         ("KILL", json!({}), 400, "task_id"),
@@ -91,5 +91,5 @@ fn without_authentication_tasks_run_as_the_mesos_user() {
     ends.sort_by_key(|status| status["task_id"]["value"].to_string());
     assert_says(&ends[0], "TASK_FAILED REASON_CONTAINER_LAUNCH_FAILED", "Permission denied");
     assert_says(&ends[1], "TASK_FINISHED", "");
-    assert_says(&ends[2], "TASK_ERROR", "command.user");
+    assert_says(&ends[2], "TASK_ERROR REASON_TASK_UNAUTHORIZED", "command.user");
 }

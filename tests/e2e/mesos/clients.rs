@@ -10,17 +10,27 @@ use kaon_testbed::{TestUser, wait_until};
 use super::*;
 use crate::cluster::hosts::Host;
 
-const HOME: &str = "/var/cache/kaon-mesos-clients";
 /// With pymesos 0.3.9 and all the others, and with pymesos 0.3.15.
 const PYTHONS: [&str; 2] = ["bin/python", "newer/bin/python"];
 const EXAMPLE: &str = include_str!("../../../examples/mesos_framework.py");
 
-fn lacks_clients() -> bool {
-    let lacks = !Path::new(HOME).join("recipe").exists();
-    if lacks {
-        skip("the clients that tests/mesos-clients installs");
+/// The folder of one of the parts that `tests/mesos-clients` installs.
+fn home(part: &str) -> String {
+    let all = std::env::var("KAON_MESOS_CLIENTS").unwrap_or("/var/cache/kaon-mesos-clients".into());
+    format!("{all}/{part}")
+}
+
+/// The same, unless the test has to be skipped.
+pub(super) fn installed(part: &str) -> Option<String> {
+    let is_there = Path::new(&home(part)).join("recipe").exists();
+    if !is_there {
+        skip(&format!("what `tests/mesos-clients {part}` installs"));
     }
-    lacks
+    is_there.then(|| home(part))
+}
+
+fn lacks_clients() -> bool {
+    installed("pymesos").is_none()
 }
 
 /// Runs a script that takes the master's address and a token, from a copy in `scratch` that any account can read.
@@ -32,7 +42,7 @@ fn client(
     (name, source): (&str, &str),
 ) -> Command {
     fs::write(scratch.path(name), source).unwrap();
-    let mut client = Command::new(Path::new(HOME).join(python));
+    let mut client = Command::new(Path::new(&home("pymesos")).join(python));
     client.args([scratch.file(name), cluster.mesos_address()]).stdin(Stdio::null());
     client.env_clear().env("MESOS_SECRET", user.load_access().token);
     client
@@ -152,9 +162,36 @@ fn dpark_counts_words_with_a_shuffle_between_three_agents() {
         let [unshare, rest @ ..] = as_host("127.0.0.1");
         let mut dpark = Command::new(unshare);
         dpark.args(rest).args(["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "env", "-i"]);
-        dpark.args(["DPARK_CONF=conf", &format!("{HOME}/{}", PYTHONS[0]), &scratch.file("word_count.py")]);
+        dpark.args([
+            "DPARK_CONF=conf",
+            &format!("{}/{}", home("pymesos"), PYTHONS[0]),
+            &scratch.file("word_count.py"),
+        ]);
         dpark.args(["-m", &cluster.mesos_address()]).current_dir(scratch.path("")).stdin(Stdio::null());
         dpark.finish().exits(0).stdout
     });
     assert_eq!(counts, "all 6000\neven 3000\nodd 3000\nw0 2000\nw1 2000\nw2 2000\n");
+}
+
+#[test]
+fn toil_runs_a_workflow_on_two_agents_and_retries_a_job_that_fails() {
+    let Some(toil) = installed("toil").filter(|_| !lacks_root()) else { return };
+    let ([host], scratch) = (Host::network(), Scratch::shared());
+    scratch.write("workflow.py", include_str!("clients/workflow.py"));
+    let ran = host.within(|| {
+        let mut cluster = Cluster::start(KAON, &[&MESOS[..], &["--mesos-no-auth"]].concat());
+        // Toil starts its executor by its bare name, and looks up its agents' names.
+        let (path, home) = (format!("PATH={toil}/bin:/usr/bin:/bin"), format!("HOME={}", scratch.file("")));
+        for name in ["127.0.0.2", "127.0.0.3"] {
+            cluster
+                .add_agent(name, &["--cpus", "1", "--mem", "1G", "--mesos-env", &path, "--mesos-env", &home]);
+        }
+        let mut leader = Command::new("setpriv");
+        leader.args(["--reuid=65534", "--regid=65534", "--clear-groups", "env", "-i", &path, &home]);
+        leader.args(["python", "workflow.py", "./store", "--batchSystem", "mesos", "--mesosRole", "genomes"]);
+        leader.args(["--mesosEndpoint", &cluster.mesos_address(), "--retryCount", "1"]);
+        leader.current_dir(scratch.path("")).stdin(Stdio::null()).finish()
+    });
+    assert_eq!(ran.exits(0).stdout, "13 on 127.0.0.2 127.0.0.3 as genomes\n");
+    assert!(scratch.path("failed-once").exists());
 }

@@ -143,3 +143,26 @@ fn updates_wait_for_a_scheduler_that_reads_slowly() {
     let finished = std::iter::repeat_with(|| scheduler.update()).filter(|it| it["state"] == "TASK_FINISHED");
     assert_eq!(Vec::from_iter(finished.take(6).map(|it| it["data"].as_str().unwrap().len())), [48 << 20; 6]);
 }
+
+#[test]
+fn the_state_at_the_executors_port_shows_a_caller_only_its_own_executors() {
+    if lacks_root() {
+        return;
+    }
+    let cluster = mesos_cluster(&["--cpus 2"]);
+    let ann = user(&cluster, "ann", "").load_access().token;
+    let mut schedulers = [cluster.load_access().token, ann].map(|token| {
+        let mut scheduler = Scheduler::subscribe(&cluster.mesos_address(), &token, json!({}));
+        let offer = scheduler.offer();
+        scheduler.launch(&offer, &[executor_task(&offer, "stay", &[])], 600.0);
+        scheduler
+    });
+    let [running, _] = schedulers.each_mut().map(|scheduler| scheduler.update());
+    assert_eq!(running["container_status"]["executor_pid"].to_string(), whereabouts(&running).0);
+    let reply = Http::connect(&whereabouts(&running).1).ask("GET /state", &[], "");
+    let state: Value = serde_json::from_str(&reply.body).unwrap();
+    assert_eq!((&state["id"], &state["resources"]["cpus"]), (&running["agent_id"]["value"], &json!(2.0)));
+    let [framework] = &state["frameworks"].as_array().unwrap()[..] else { panic!("{state}") };
+    assert_eq!(framework["id"], schedulers[0].id["value"]);
+    assert_eq!(framework["executors"][0]["tasks"][0]["state"], "TASK_RUNNING");
+}

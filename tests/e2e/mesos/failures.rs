@@ -137,7 +137,7 @@ fn the_tasks_of_an_agent_that_was_lost_come_back_only_to_one_that_knows_of_parti
         cluster.agents["a"].signal(Signal::CONT);
         assert_eq!(scheduler.offer()["agent_id"], agent);
         if is_aware {
-            assert_says(&scheduler.update(), "TASK_RUNNING", "back");
+            assert_says(&scheduler.update(), "TASK_RUNNING REASON_AGENT_REREGISTERED", "back");
             cluster.add_agent("a", &["--cpus", "2"]);
             let states = std::iter::repeat_with(|| scheduler.end()["state"].clone());
             assert_eq!(Vec::from_iter(states.take(2)), ["TASK_UNREACHABLE", "TASK_GONE"]);

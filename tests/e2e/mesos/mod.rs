@@ -4,10 +4,12 @@ mod calls;
 mod clients;
 mod executors;
 mod failures;
+mod health;
 mod marathon;
 mod monitoring;
 mod offers;
 mod reloads;
+mod roles;
 mod tasks;
 
 use kaon_testbed::Cluster;

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::*;
 
-fn decline(scheduler: &mut Scheduler, offer: &Value, seconds: f64) {
+pub(super) fn decline(scheduler: &mut Scheduler, offer: &Value, seconds: f64) {
     scheduler.send("DECLINE", json!({"offer_ids": [offer["id"]], "filters": {"refuse_seconds": seconds}}));
 }
 
@@ -16,7 +16,7 @@ fn wait_for_leased_cpus(cluster: &Cluster, cpus: u64) {
 
 /// The answer to a reconciliation comes after any offer that was due, so no fixed wait is needed.
 #[track_caller]
-fn assert_no_offer(scheduler: &mut Scheduler) {
+pub(super) fn assert_no_offer(scheduler: &mut Scheduler) {
     scheduler.send("RECONCILE", json!({"tasks": [{"task_id": {"value": "none"}}]}));
     scheduler.update();
     assert!(scheduler.passed.is_empty(), "{:?}", scheduler.passed);
@@ -31,6 +31,8 @@ fn an_offer_has_all_that_is_free_and_a_freed_cpu_is_offered_despite_a_filter() {
     assert_eq!(["cpus", "mem", "seats"].map(|name| scalar(&offer, name)), [2.0, 1024.0, 3.0]);
     assert_eq!((&offer["hostname"], &offer["allocation_info"]["role"]), (&json!("a"), &json!("web")));
     assert_eq!(offer["attributes"], json!([{"name": "rack", "type": "TEXT", "text": {"value": "r1"}}]));
+    let address = &offer["url"]["address"];
+    assert_eq!(format!("{}:{}", address["ip"].as_str().unwrap(), address["port"]), cluster.http_of("a"));
     assert!(scalar(&offer, "disk") > 0.0 && offer.to_string().contains(r#"{"begin":31000,"end":32000}"#));
 
     let mut first = script(&offer, "first", &scratch.gate("go"));
@@ -190,4 +192,14 @@ fn under_a_quota_of_memory_a_task_must_ask_for_some() {
         scheduler.launch(&offer, &[task], 0.0);
         assert_says(&scheduler.end(), verdict, words);
     }
+}
+
+#[test]
+fn one_decline_filters_the_offers_of_several_agents() {
+    let cluster = mesos_cluster(&["--cpus 1", "--cpus 1"]);
+    let mut scheduler = Scheduler::start(&cluster, json!({}));
+    let ids = [(); 2].map(|()| scheduler.offer()["id"].take());
+    scheduler.send("DECLINE", json!({"offer_ids": ids, "filters": {"refuse_seconds": 600}}));
+    assert_no_offer(&mut scheduler);
+    wait_for_leased_cpus(&cluster, 0);
 }

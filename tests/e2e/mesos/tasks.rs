@@ -255,3 +255,21 @@ fn a_max_completion_time_kills_at_once_and_zero_is_no_limit() {
         assert_says(&end_of(&mut scheduler, fields), verdict, "");
     }
 }
+
+#[test]
+fn a_task_has_its_agents_variables_unless_it_sets_them_and_its_status_says_where_it_runs() {
+    kaon(&["agent", "--mesos-env", "PATH"]).finish().exits(2).says("NAME=VALUE");
+    let flags =
+        "--cpus 1 --mesos-env A=first --mesos-env A=last --mesos-env B=agent --mesos-env PATH=/bin:/x";
+    let (cluster, scratch) = (mesos_cluster(&[flags]), Scratch::new());
+    cluster.agents["a"].reload().unwrap();
+    let command = json!({
+        "value": format!("echo $A $B $PATH $$ > {}", scratch.file("seen")),
+        "environment": {"variables": [{"name": "B", "value": "own"}]},
+    });
+    let end = end_of(&mut Scheduler::start(&cluster, json!({})), json!({"command": command}));
+    let container = &end["container_status"];
+    assert_eq!(scratch.lines("seen"), [format!("last own /bin:/x {}", container["executor_pid"])]);
+    let address = json!({"protocol": "IPv4", "ip_address": "127.0.0.1"});
+    assert_eq!(container["network_infos"], json!([{"ip_addresses": [address]}]));
+}

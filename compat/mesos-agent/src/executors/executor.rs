@@ -29,6 +29,9 @@ pub(crate) struct CustomExecutor {
     pub process: LeaseId,
     pub grace: Duration,
     pub started: Option<Started>,
+    /// Its `container_status`, from then on.
+    #[serde(default)]
+    pub container: Option<Raw>,
     /// Calls that came before the launcher reported its start. Until then nobody can tell whether they are its own.
     pub early: Vec<(ConnId, MesosExecutorCall)>,
     /// Its tasks that have not ended.
@@ -62,6 +65,7 @@ impl CustomExecutor {
             process,
             grace,
             started: None,
+            container: None,
             early: Vec::new(),
             tasks: BTreeSet::new(),
             queued: Vec::new(),

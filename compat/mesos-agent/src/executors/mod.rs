@@ -16,6 +16,7 @@ use kaon_mesos::tunnel::{FrameworkKey, MesosAgentEvent};
 use kaon_mesos::{MesosId, MesosTaskState, StatusReason};
 use kaon_runtime::saved::{As, Monotonic, Same, Seq};
 use kaon_runtime::{ConnId, HttpAnswer, Io, Sender};
+use kaon_schema::LeaseId;
 use kaon_schema::message::Started;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -106,6 +107,7 @@ impl ExecutorApi {
             listener.set_root(started.pid, true);
         }
         let Some(executor) = self.get(framework, id) else { return };
+        executor.container = Some(turn.tasks.container_status(&started));
         executor.started = Some(started);
         executor.deadline = Some(io.now() + SUBSCRIBE_TIME);
         for (conn, call) in std::mem::take(&mut executor.early) {
@@ -135,6 +137,15 @@ impl ExecutorApi {
             .is_some_and(|(peer, own)| own.is_some() || self.all.values().any(|it| may_be(peer, it)))
     }
 
+    /// The processes of the executors that a connection may speak for.
+    pub fn processes_of(&self, conn: ConnId) -> impl Iterator<Item = LeaseId> {
+        let peer = self.connections.get(&conn).map(|(peer, _)| peer);
+        let is_its = move |it: &&CustomExecutor| {
+            peer.zip(it.started.as_ref()).is_some_and(|(peer, it)| peer.may_be(it.pid, it.uid))
+        };
+        self.all.values().filter(is_its).map(|it| it.process)
+    }
+
     pub fn on_request(
         &mut self,
         conn: ConnId,
@@ -145,9 +156,10 @@ impl ExecutorApi {
         let handled = match request.uri().path().ends_with("/api/v1/executor") {
             true => transport::check_head(request)
                 .and_then(|()| self.on_call(conn, MesosExecutorCall::parse(request.body())?, io, turn)),
-            false => {
-                Err(MesosHttpError(StatusCode::NOT_FOUND, "only /api/v1/executor is served here".into()))
-            }
+            false => Err(MesosHttpError(
+                StatusCode::NOT_FOUND,
+                "only /api/v1/executor and /state are served here".into(),
+            )),
         };
         handled.unwrap_or_else(|refusal| io.answer(conn, HttpAnswer::Whole(refusal.into_response())));
     }
@@ -178,9 +190,13 @@ impl ExecutorApi {
                 Some(_) if io.now() < due => break,
                 Some(CustomExecutor { ending: Some(_), .. }) => self.conclude(&name, io, turn),
                 Some(executor) => {
+                    let reason = match executor.has_subscribed {
+                        true => StatusReason::ExecutorReregistrationTimeout,
+                        false => StatusReason::ExecutorRegistrationTimeout,
+                    };
                     let ending = StatusChange::new(
                         MesosTaskState::Failed,
-                        StatusReason::ExecutorRegistrationTimeout,
+                        reason,
                         "its executor did not subscribe in time",
                     );
                     turn.processes.end(executor.process, Some(ending), false, executor.deadline.take());
@@ -338,7 +354,15 @@ fn on_update(
         if state.is_final() && executor.tasks.remove(&task) {
             turn.processes.on_task_removed(executor.process, &known.properties.needs);
         }
-        let status = update.into_status(&turn.tasks.agent, &executor.properties.id, turn.time);
+        if let Some(is_healthy) = update.healthy() {
+            turn.tasks.set_health(key, &task, is_healthy);
+        }
+        let status = update.into_status(
+            &turn.tasks.agent,
+            &executor.properties.id,
+            executor.container.as_ref(),
+            turn.time,
+        );
         turn.tasks.record(
             key,
             kaon_mesos::tunnel::UnackedUpdate { task: task.clone(), state, uuid: uuid.clone(), status },

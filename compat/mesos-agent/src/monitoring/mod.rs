@@ -9,13 +9,16 @@ mod usage_reporter;
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use http::header::CONTENT_TYPE;
+use http::{Method, Request, Response};
 use kaon_agent::AgentEvent;
 use kaon_agent::extension::AgentFacts;
 use kaon_agent::usage::{CgroupUsage, UsageEvent, UsagePublisher};
-use kaon_runtime::Sender;
 use kaon_runtime::http::HttpRoutes;
+use kaon_runtime::{ConnId, Sender};
 use kaon_schema::LeaseId;
 use kaon_schema::message::Watch;
+use serde::{Deserialize, Serialize};
 
 use self::pages::{AgentDescription, AgentTaskCounts, FrameworkProcess, PageEntry};
 pub(crate) use self::usage_reporter::{MesosView, UsageReporter};
@@ -38,6 +41,28 @@ struct ShownTask {
     /// A framework's process has none until the shard has described it.
     entry: Option<PageEntry>,
     is_executor: bool,
+}
+
+/// `/state` on the executors' port, which asks for no token. So it shows only the executors that the caller may speak for.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct ExecutorsStatePage(AgentDescription);
+
+impl ExecutorsStatePage {
+    pub fn new(agent: &AgentFacts<'_>) -> Self {
+        Self(AgentDescription::new(agent.join, agent.disk_mib, seconds_since_1970()))
+    }
+
+    pub fn is_asked_for<B>(request: &Request<B>) -> bool {
+        let path = request.uri().path().replace("%281%29", "(1)");
+        [Method::GET, Method::HEAD].contains(request.method()) && pages::STATE.contains(&&*path)
+    }
+
+    pub fn render(&self, conn: ConnId, reporter: &UsageReporter, view: MesosView<'_>) -> Response<Vec<u8>> {
+        let processes = view.executors.processes_of(conn).filter_map(|lease| reporter.process(lease, view));
+        let entries = Vec::from_iter(processes.map(|it| PageEntry::of_framework_process(&it, "", &self.0)));
+        let head = Response::builder().header(CONTENT_TYPE, "application/json");
+        head.body(pages::state(&self.0, entries.iter())).expect("its header is valid")
+    }
 }
 
 pub(crate) struct MesosPages {

@@ -12,7 +12,7 @@ use kaon_mesos::tunnel::{self, TaskProperties};
 use kaon_mesos::{MesosId, ResourceSet};
 use kaon_schema::Resources;
 use kaon_schema::message::{Class, Join, Watch};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -28,6 +28,7 @@ pub(super) const METRICS: &[&str] = &["/metrics/snapshot"];
 pub(super) const VERSION: &[&str] = &["/version"];
 
 /// What `/state` says of the agent.
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct AgentDescription {
     id: MesosId,
     name: String,

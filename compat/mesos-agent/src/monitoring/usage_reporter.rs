@@ -114,6 +114,10 @@ impl UsageReporter {
     }
 
     fn describe(&self, lease: LeaseId, view: MesosView<'_>) -> Option<UsageEvent> {
+        Some(UsageEvent::Extension(Box::new(MonitoringEvent::Process(lease, self.process(lease, view)?))))
+    }
+
+    pub(super) fn process(&self, lease: LeaseId, view: MesosView<'_>) -> Option<FrameworkProcess> {
         let (owner, sandbox) = view.processes.get(lease)?;
         let folder = self
             .folders
@@ -141,6 +145,6 @@ impl UsageReporter {
             let framework = view.tasks.get(&owner.framework, &owner.id)?.framework.clone();
             FrameworkProcess { framework, executor: None, tasks: vec![describe_task(&owner.id)?], directory }
         };
-        Some(UsageEvent::Extension(Box::new(MonitoringEvent::Process(lease, process))))
+        Some(process)
     }
 }
