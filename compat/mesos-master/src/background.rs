@@ -4,7 +4,7 @@ use http::{Response, StatusCode};
 use kaon_master::MasterMail;
 use kaon_mesos::scheduler::SchedulerCall;
 use kaon_mesos::snapshot::{PageHandler, PageRequest};
-use kaon_mesos::transport::MesosHttpError;
+use kaon_mesos::transport::{Encodings, MesosHttpError};
 use kaon_runtime::{BlockingPool, ConnId, Sender};
 
 use crate::auth::MesosCaller;
@@ -29,8 +29,14 @@ impl BackgroundWork {
         Self { pool: BlockingPool::new("mesos", THREADS, MAX_QUEUED), pages, shard }
     }
 
-    pub fn parse_call(&self, conn: ConnId, caller: MesosCaller, body: Vec<u8>) -> Result<(), MesosHttpError> {
-        self.spawn(conn, move || WorkResult::Call(caller, Box::new(SchedulerCall::parse(&body))))
+    pub fn parse_call(
+        &self,
+        conn: ConnId,
+        caller: MesosCaller,
+        body: Vec<u8>,
+        encodings: Encodings,
+    ) -> Result<(), MesosHttpError> {
+        self.spawn(conn, move || WorkResult::Call(caller, Box::new(SchedulerCall::parse(&body, encodings))))
     }
 
     pub fn render_page(&self, conn: ConnId, request: PageRequest) -> Result<(), MesosHttpError> {

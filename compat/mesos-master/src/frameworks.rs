@@ -61,7 +61,7 @@ impl Frameworks {
         &mut self,
         conn: ConnId,
         user: &Arc<User>,
-        SubscribeCall { framework_info, suppressed_roles, .. }: SubscribeCall,
+        SubscribeCall { framework_info, suppressed_roles, events, .. }: SubscribeCall,
         master_info: &serde_json::Value,
         io: &mut Io,
         cx: &mut FrameworkContext<'_>,
@@ -80,10 +80,10 @@ impl Frameworks {
             ));
         }
         io.trust(conn);
-        io.answer(conn, HttpAnswer::Stream(transport::stream_head(Some(&stream_id))));
+        io.answer(conn, HttpAnswer::Stream(transport::stream_head(Some(&stream_id), events)));
         if self.removed.contains(&key) {
             let mut stream = EventStream::default();
-            stream.open(conn, cx.now);
+            stream.open(conn, events, cx.now);
             self.closed.extend(stream.close(Some("Framework has been removed")));
             return Ok(());
         }
@@ -93,7 +93,7 @@ impl Frameworks {
             Arc::new(tunnel::FrameworkRecord { key: key.clone(), info: framework_info.with_id(id.clone()) });
         self.subscriptions.insert(stream_id, Subscription { key, conn, user: user.clone() });
         let framework = self.find_or_add(&description, cx);
-        framework.stream.open(conn, cx.now);
+        framework.stream.open(conn, events, cx.now);
         let subscribed = SchedulerSubscribed {
             framework_id: &id,
             heartbeat_interval_seconds: HEARTBEAT.as_secs_f64(),

@@ -211,9 +211,11 @@ impl Gateway for MesosGateway {
             path if !SCHEDULER_PATHS.contains(&path) => {
                 self.ask_for_page(conn, &caller, request, shard, io.now())
             }
-            _ => transport::check_head(&request).and_then(|()| match request.into_body() {
-                body if body.len() > INLINE_BYTES => self.background.parse_call(conn, caller, body),
-                body => self.on_call(conn, caller, SchedulerCall::parse(&body), shard, io),
+            _ => transport::check_head(&request).and_then(|encodings| match request.into_body() {
+                body if body.len() > INLINE_BYTES => {
+                    self.background.parse_call(conn, caller, body, encodings)
+                }
+                body => self.on_call(conn, caller, SchedulerCall::parse(&body, encodings), shard, io),
             }),
         };
         if let Err(refusal) = handled {

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kaon_mesos::scheduler::{self, SchedulerEvent, UpdateEvent};
-use kaon_mesos::transport::RecordIoBuffer;
+use kaon_mesos::transport::{Encoding, RecordIoBuffer};
 use kaon_mesos::{MesosId, MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
 use kaon_runtime::{ConnId, HttpAnswer, Io};
 
@@ -39,10 +39,10 @@ pub(crate) struct StatusFromMaster<'a> {
 }
 
 impl EventStream {
-    pub fn open(&mut self, conn: ConnId, now: Instant) {
+    pub fn open(&mut self, conn: ConnId, encoding: Encoding, now: Instant) {
         self.open = Some(OpenEventStream {
             conn,
-            records: RecordIoBuffer::default(),
+            records: RecordIoBuffer::new(encoding),
             backlog: 0,
             heartbeat_due: now,
         });

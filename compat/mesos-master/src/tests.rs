@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use kaon_master::{JoinedAgent, ShardState};
 use kaon_mesos::MesosTaskState::{Finished, Running};
 use kaon_mesos::scheduler::TaskRef;
+use kaon_mesos::transport::Encoding;
 use kaon_mesos::tunnel::{FrameworkKey, FrameworkRecord, GatewayCommand, TaskProperties, UnackedUpdate};
 use kaon_mesos::{MesosId, MesosTaskState, ResourceSet};
 use kaon_runtime::ConnId;
@@ -41,7 +42,7 @@ impl GatewayFixture {
         let mut fixture = Self { shard, shared: SharedState::default(), framework, is_contended: false };
         fixture.join();
         fixture.act(|framework, cx| {
-            framework.stream.open(ConnId(1), cx.now);
+            framework.stream.open(ConnId(1), Encoding::Json, cx.now);
             framework.on_subscribed(record, &[], cx);
         });
         fixture

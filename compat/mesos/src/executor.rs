@@ -7,7 +7,8 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::json::nullable;
-use crate::transport::{self, MesosHttpError, body_of};
+use crate::protobuf::{self, Definition};
+use crate::transport::{self, Encoding, Encodings, MesosHttpError, body_of};
 use crate::{MesosId, MesosTaskState, Raw};
 
 #[derive(Serialize, Deserialize)]
@@ -15,6 +16,9 @@ pub struct MesosExecutorCall {
     pub framework_id: MesosId,
     pub executor_id: MesosId,
     pub body: ExecutorCallBody,
+    /// How it wants its events, if it subscribes.
+    #[serde(default)]
+    pub events: Encoding,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,9 +68,9 @@ struct RawUpdate {
 }
 
 impl MesosExecutorCall {
-    pub fn parse(body: &[u8]) -> Result<Self, MesosHttpError> {
+    pub fn parse(body: &[u8], encodings: Encodings) -> Result<Self, MesosHttpError> {
         let RawExecutorCall { name, framework_id, executor_id, subscribe, update, message } =
-            transport::parse(body)?;
+            transport::parse(body, encodings.call, protobuf::executor::CALL)?;
         let body = match &*name {
             "SUBSCRIBE" => {
                 let ExecutorSubscribe { unacknowledged_updates: updates, unacknowledged_tasks: tasks } =
@@ -79,7 +83,7 @@ impl MesosExecutorCall {
             "HEARTBEAT" => ExecutorCallBody::Heartbeat,
             other => return Err(MesosHttpError::unsupported(format!("the call {other}"))),
         };
-        Ok(Self { framework_id, executor_id, body })
+        Ok(Self { framework_id, executor_id, body, events: encodings.events })
     }
 }
 
@@ -139,6 +143,10 @@ pub enum MesosExecutorEvent<'a> {
     Acknowledged { acknowledged: Acknowledged<'a> },
     Message { message: Data<&'a RawValue> },
     Shutdown,
+}
+
+impl transport::Event for MesosExecutorEvent<'_> {
+    const DEFINITION: Definition = protobuf::executor::EVENT;
 }
 
 #[derive(Serialize)]

@@ -1,7 +1,8 @@
-//! Apache Mesos's v1 messages in JSON, and their translation to kaon's types. This crate does no I/O.
+//! Apache Mesos's v1 messages, and their translation to kaon's types. This crate does no I/O.
 //!
 //! The master's gateway speaks the [`scheduler`] API, an agent speaks the [`executor`] API, and the two talk to each
-//! other through the [`tunnel`]. Fields that only a framework and its executors need are passed on unchanged.
+//! other through the [`tunnel`]. Fields that only a framework and its executors need are passed on unchanged. All of that
+//! is JSON: [`protobuf`] is transcoded where a call comes in, and where an event goes out.
 
 #![allow(missing_docs, reason = "the fields are Mesos's, under its names")]
 
@@ -10,6 +11,7 @@ mod health;
 mod json;
 pub mod monitoring;
 mod process;
+pub mod protobuf;
 mod resources;
 pub mod scheduler;
 pub mod snapshot;

@@ -8,9 +8,10 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::json::{nullable, strings};
+use crate::protobuf::{self, Definition};
 pub use crate::resources::Allocation;
 use crate::task::KillPolicy;
-use crate::transport::{self, MesosHttpError, body_of};
+use crate::transport::{self, Encoding, Encodings, MesosHttpError, body_of};
 use crate::{MesosId, MesosTaskStatus, Parsed, Raw, Resource, TaskInfo};
 
 const DEFAULT_REFUSAL: Duration = Duration::from_secs(5);
@@ -53,6 +54,9 @@ pub struct SubscribeCall {
     pub suppressed_roles: Vec<String>,
     /// For a client that sends no `Authorization` header.
     pub credentials: Option<FrameworkCredentials>,
+    /// How it wants its events.
+    #[serde(skip)]
+    pub events: Encoding,
 }
 
 /// mesoshttp sends a list of one.
@@ -176,13 +180,14 @@ struct ReconcileCall {
 }
 
 impl SchedulerCall {
-    pub fn parse(body: &[u8]) -> Result<Self, MesosHttpError> {
-        let call: RawSchedulerCall = transport::parse(body)?;
+    pub fn parse(body: &[u8], encodings: Encodings) -> Result<Self, MesosHttpError> {
+        let call: RawSchedulerCall = transport::parse(body, encodings.call, protobuf::scheduler::CALL)?;
         let name = call.name.as_deref().ok_or_else(|| MesosHttpError::bad("a call needs a `type`"))?;
         let body = match name {
-            "SUBSCRIBE" => SchedulerCallBody::Subscribe(
-                body_of(name, call.subscribe)?.checked(call.framework_id.as_ref())?,
-            ),
+            "SUBSCRIBE" => SchedulerCallBody::Subscribe(SubscribeCall {
+                events: encodings.events,
+                ..body_of(name, call.subscribe)?.checked(call.framework_id.as_ref())?
+            }),
             "UPDATE_FRAMEWORK" => SchedulerCallBody::UpdateFramework(
                 body_of(name, call.update_framework)?.checked(call.framework_id.as_ref())?,
             ),
@@ -315,6 +320,10 @@ pub enum SchedulerEvent<'a> {
     Heartbeat,
 }
 
+impl transport::Event for SchedulerEvent<'_> {
+    const DEFINITION: Definition = protobuf::scheduler::EVENT;
+}
+
 #[derive(Serialize)]
 pub struct SchedulerSubscribed<'a> {
     pub framework_id: &'a MesosId,
@@ -384,7 +393,7 @@ mod tests {
     use super::*;
 
     fn parse(call: &Value) -> Result<SchedulerCallBody, MesosHttpError> {
-        SchedulerCall::parse(call.to_string().as_bytes()).map(|call| call.body)
+        SchedulerCall::parse(call.to_string().as_bytes(), Encodings::default()).map(|call| call.body)
     }
 
     #[test]
@@ -417,7 +426,7 @@ mod tests {
             let mut body = call.to_string();
             let at = at % body.len();
             body.replace_range(at..=at, &text);
-            match SchedulerCall::parse(body.as_bytes()) {
+            match SchedulerCall::parse(body.as_bytes(), Encodings::default()) {
                 Ok(SchedulerCall { body: SchedulerCallBody::Accept { tasks, .. }, .. }) => for Parsed { fields, .. } in tasks {
                     let checked = fields.needs().and(fields.process()).map(|it| it.template.check());
                     prop_assert!(checked.map_or_else(|why| !why.is_empty(), |it| it.is_ok()));
@@ -433,6 +442,7 @@ mod tests {
         let subscribe = |info| {
             SchedulerCall::parse(
                 format!(r#"{{"type":"SUBSCRIBE","subscribe":{{"framework_info":{info}}}}}"#).as_bytes(),
+                Encodings::default(),
             )
         };
         let Ok(SchedulerCall { body: SchedulerCallBody::Subscribe(it), .. }) =

@@ -1,14 +1,20 @@
 //! The HTTP that the scheduler API and the executor API share: calls come by POST, and events are streamed as
 //! RecordIO.
 
+use std::borrow::Cow;
+use std::fmt::Display;
 use std::io::Write;
 
-use http::header::{ACCEPT, ALLOW, CONTENT_TYPE, WWW_AUTHENTICATE};
+use http::header::{ALLOW, CONTENT_TYPE, WWW_AUTHENTICATE};
 use http::{Method, Request, Response, StatusCode};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::protobuf::{self, Definition};
+use crate::tunnel::CALL_BYTES;
+
 const JSON: &str = "application/json";
+const PROTOBUF: &str = "application/x-protobuf";
 
 /// The response to a call that is rejected.
 #[derive(Debug)]
@@ -23,7 +29,7 @@ impl MesosHttpError {
         Self(StatusCode::FORBIDDEN, why.to_string())
     }
 
-    pub fn unsupported(what: impl std::fmt::Display) -> Self {
+    pub fn unsupported(what: impl Display) -> Self {
         Self(
             StatusCode::NOT_IMPLEMENTED,
             format!("kaon does not support {what:.200}; docs/reference/mesos-api.md says what works"),
@@ -41,34 +47,63 @@ impl MesosHttpError {
     }
 }
 
-/// Checks a call's method and headers.
-pub fn check_head<B>(request: &Request<B>) -> Result<(), MesosHttpError> {
-    let header = |name| request.headers().get(name).map(|value| value.to_str().unwrap_or_default());
-    let is_among = |types: &str, wanted: &[&str]| {
-        let mut types = types.split(',').filter_map(|it| it.split(';').next());
-        types.any(|it| wanted.iter().any(|wanted| it.trim().eq_ignore_ascii_case(wanted)))
-    };
-    let only_json = |name: &str| format!("kaon speaks JSON here, and not protobuf; send `{name}: {JSON}`");
-    match (header(CONTENT_TYPE), header(ACCEPT)) {
-        _ if request.method() != Method::POST => {
-            Err(MesosHttpError(StatusCode::METHOD_NOT_ALLOWED, "calls come by POST".into()))
-        }
-        (None, _) => Err(MesosHttpError::bad(format!("send `Content-Type: {JSON}`"))),
-        (Some(sent), _) if !is_among(sent, &[JSON]) => {
-            Err(MesosHttpError(StatusCode::UNSUPPORTED_MEDIA_TYPE, only_json("Content-Type")))
-        }
-        (_, Some(accepted))
-            if !is_among(accepted, &[JSON, "application/*", "*/*", "application/recordio", ""]) =>
-        {
-            Err(MesosHttpError(StatusCode::NOT_ACCEPTABLE, only_json("Accept")))
-        }
-        _ => Ok(()),
-    }
+/// The form of a call, or of a stream's events.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Encoding {
+    #[default]
+    Json,
+    Protobuf,
 }
 
-pub(crate) fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T, MesosHttpError> {
-    serde_json::from_slice(body)
-        .map_err(|error| MesosHttpError::bad(format!("the body is not a call: {error}")))
+/// What a request's head says of its body, and asks of the events if it subscribes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Encodings {
+    pub call: Encoding,
+    pub events: Encoding,
+}
+
+/// Checks a call's method and headers. As in Mesos, a client that accepts both encodings gets JSON.
+pub fn check_head<B>(request: &Request<B>) -> Result<Encodings, MesosHttpError> {
+    if request.method() != Method::POST {
+        return Err(MesosHttpError(StatusCode::METHOD_NOT_ALLOWED, "calls come by POST".into()));
+    }
+    let headers = request.headers();
+    let is_among = |name: &str, wanted: &[&str]| {
+        let lists = headers.get_all(name).iter().map(|value| value.to_str().unwrap_or_default());
+        let mut types = lists.flat_map(|list| list.split(',')).filter_map(|it| it.split(';').next());
+        types.any(|it| wanted.iter().any(|wanted| it.trim().eq_ignore_ascii_case(wanted)))
+    };
+    let refusal =
+        |status, name: &str| MesosHttpError(status, format!("send `{name}: {JSON}` or `{name}: {PROTOBUF}`"));
+    let call = match headers.get(CONTENT_TYPE) {
+        None => return Err(refusal(StatusCode::BAD_REQUEST, "Content-Type")),
+        Some(_) if is_among("content-type", &[JSON]) => Encoding::Json,
+        Some(_) if is_among("content-type", &[PROTOBUF]) => Encoding::Protobuf,
+        Some(_) => return Err(refusal(StatusCode::UNSUPPORTED_MEDIA_TYPE, "Content-Type")),
+    };
+    let accept = if is_among("accept", &["application/recordio"]) { "message-accept" } else { "accept" };
+    let events = match headers.get(accept) {
+        Some(_) if is_among(accept, &[JSON, "application/*", "*/*", ""]) => Encoding::Json,
+        Some(_) if is_among(accept, &[PROTOBUF]) => Encoding::Protobuf,
+        Some(_) => return Err(refusal(StatusCode::NOT_ACCEPTABLE, "Accept")),
+        None => Encoding::Json,
+    };
+    Ok(Encodings { call, events })
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(
+    body: &[u8],
+    encoding: Encoding,
+    definition: Definition,
+) -> Result<T, MesosHttpError> {
+    let not_a_call = |why: &dyn Display| MesosHttpError::bad(format!("the body is not a call: {why}"));
+    let json = match encoding {
+        Encoding::Json => Cow::Borrowed(body),
+        Encoding::Protobuf => {
+            protobuf::to_json(definition, body, CALL_BYTES).map_err(|why| not_a_call(&why))?.into()
+        }
+    };
+    serde_json::from_slice(&json).map_err(|error| not_a_call(&error))
 }
 
 /// The part of a call that its type names.
@@ -83,32 +118,75 @@ pub fn accepted() -> Response<Vec<u8>> {
 }
 
 /// The head of the response that streams events.
-pub fn stream_head(stream_id: Option<&str>) -> Response<()> {
-    let mut head = Response::builder().header(CONTENT_TYPE, JSON);
+pub fn stream_head(stream_id: Option<&str>, encoding: Encoding) -> Response<()> {
+    let mut head =
+        Response::builder().header(CONTENT_TYPE, if encoding == Encoding::Json { JSON } else { PROTOBUF });
     if let Some(id) = stream_id {
         head = head.header("Mesos-Stream-Id", id);
     }
     head.body(()).expect("an id is ASCII")
 }
 
+/// An event of either API.
+pub trait Event: Serialize {
+    const DEFINITION: Definition;
+}
+
 /// Events in RecordIO, which are sent together at the end of the shard's turn.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub struct RecordIoBuffer {
     pub bytes: Vec<u8>,
     event: Vec<u8>,
+    #[serde(default)]
+    encoding: Encoding,
 }
 
 impl RecordIoBuffer {
-    pub fn push(&mut self, event: &impl Serialize) {
+    pub fn new(encoding: Encoding) -> Self {
+        Self { bytes: Vec::new(), event: Vec::new(), encoding }
+    }
+
+    pub fn push<E: Event>(&mut self, event: &E) {
         serde_json::to_writer(&mut self.event, event).expect("events are plain data");
-        // Some clients split the stream at newlines. In JSON one can only be white space.
-        for byte in &mut self.event {
-            if matches!(*byte, b'\n' | b'\r') {
-                *byte = b' ';
+        match self.encoding {
+            // Some clients split the stream at newlines. In JSON one can only be white space.
+            Encoding::Json => {
+                for byte in &mut self.event {
+                    if matches!(*byte, b'\n' | b'\r') {
+                        *byte = b' ';
+                    }
+                }
+            }
+            Encoding::Protobuf => {
+                let mut message = Vec::with_capacity(self.event.len());
+                protobuf::from_json(E::DEFINITION, &self.event, &mut message);
+                self.event.clear();
+                self.event.append(&mut message);
             }
         }
         let _ = writeln!(self.bytes, "{}", self.event.len());
         self.bytes.append(&mut self.event);
         self.event.shrink_to(1 << 16);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn events_are_in_protobuf_only_for_a_client_that_accepts_no_json() {
+        for (headers, events) in [
+            (&[][..], Encoding::Json),
+            (&[("accept", "application/x-protobuf, */*;q=0.1")], Encoding::Json),
+            (&[("accept", "text/html"), ("accept", "Application/X-Protobuf")], Encoding::Protobuf),
+            (&[("accept", "application/recordio")], Encoding::Json),
+            (&[("accept", "application/recordio"), ("message-accept", PROTOBUF)], Encoding::Protobuf),
+        ] {
+            let request = Request::post("/").header(CONTENT_TYPE, PROTOBUF);
+            let request = headers.iter().fold(request, |it, &(name, value)| it.header(name, value));
+            let found = check_head(&request.body(()).unwrap()).unwrap();
+            assert_eq!(found, Encodings { call: Encoding::Protobuf, events }, "{headers:?}");
+        }
     }
 }

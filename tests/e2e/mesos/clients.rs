@@ -195,3 +195,27 @@ fn toil_runs_a_workflow_on_two_agents_and_retries_a_job_that_fails() {
     assert_eq!(ran.exits(0).stdout, "13 on 127.0.0.2 127.0.0.3 as genomes\n");
     assert!(scratch.path("failed-once").exists());
 }
+
+#[test]
+fn a_mesos_go_scheduler_and_its_executor_speak_protobuf() {
+    let Some(go) = installed("go") else { return };
+    let cluster = mesos_cluster(&["--cpus 1.5 --label rack=r1"]);
+    let mut shouter = Command::new(format!("{go}/shouter"));
+    shouter.arg(cluster.mesos_address()).env("MESOS_SECRET", user(&cluster, "ann", "").load_access().token);
+    let ran = shouter.finish().exits(0);
+    let mut heard = Vec::from_iter(ran.stdout.lines());
+    heard.sort_unstable();
+    let wanted = [
+        "checked TASK_KILLED Command was killed",
+        "checked TASK_RUNNING false 127.0.0.1",
+        "checked TASK_RUNNING true 127.0.0.1",
+        "executor 0",
+        "large TASK_FINISHED true größe",
+        "master 1.11.0",
+        "message HELLO",
+        "offer a 1.5 1001 r1 /slave(1)",
+        "refused TASK_ERROR kaon does not support `linux_info`; leave it out",
+    ];
+    assert_eq!(heard, wanted);
+    cluster.master.wait_for_log("is torn down");
+}

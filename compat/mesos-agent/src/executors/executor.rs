@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use kaon_agent::extension::BulkShare;
 use kaon_mesos::executor::{self, MesosExecutorCall, MesosExecutorEvent};
-use kaon_mesos::transport::{self, RecordIoBuffer};
+use kaon_mesos::transport::{self, Encoding, RecordIoBuffer};
 use kaon_mesos::tunnel::{FrameworkRecord, TaskProperties};
 use kaon_mesos::{MesosId, Raw};
 use kaon_runtime::saved::{As, Monotonic};
@@ -77,16 +77,22 @@ impl CustomExecutor {
         }
     }
 
-    pub fn subscribe(&mut self, conn: ConnId, agent_info: serde_json::Value, io: &mut Io) {
+    pub fn subscribe(
+        &mut self,
+        conn: ConnId,
+        encoding: Encoding,
+        agent_info: serde_json::Value,
+        io: &mut Io,
+    ) {
         self.close_stream(io);
         self.has_subscribed = true;
-        io.answer(conn, HttpAnswer::Stream(transport::stream_head(None)));
+        io.answer(conn, HttpAnswer::Stream(transport::stream_head(None, encoding)));
         let subscribed = executor::ExecutorSubscribed {
             executor_info: &self.info,
             framework_info: &self.framework.info.raw,
             agent_info,
         };
-        let mut records = RecordIoBuffer::default();
+        let mut records = RecordIoBuffer::new(encoding);
         records.push(&MesosExecutorEvent::Subscribed { subscribed });
         self.stream = Some((conn, records));
         if self.ending.is_none() {

@@ -154,8 +154,9 @@ impl ExecutorApi {
         turn: &mut ExtensionTurn<'_>,
     ) {
         let handled = match request.uri().path().ends_with("/api/v1/executor") {
-            true => transport::check_head(request)
-                .and_then(|()| self.on_call(conn, MesosExecutorCall::parse(request.body())?, io, turn)),
+            true => transport::check_head(request).and_then(|encodings| {
+                self.on_call(conn, MesosExecutorCall::parse(request.body(), encodings)?, io, turn)
+            }),
             false => Err(MesosHttpError(
                 StatusCode::NOT_FOUND,
                 "only /api/v1/executor and /state are served here".into(),
@@ -290,6 +291,7 @@ impl ExecutorApi {
                 *subscriber = Some(name.clone());
                 executor.subscribe(
                     conn,
+                    call.events,
                     json!({"hostname": self.hostname, "id": turn.tasks.agent, "port": port}),
                     io,
                 );
