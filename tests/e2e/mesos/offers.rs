@@ -152,7 +152,8 @@ fn what_a_service_leaves_unused_is_offered_as_revocable_and_taken_back() {
     sleep.wait_for(1);
     scratch.create("go");
     assert_says(&scheduler.end(), "TASK_LOST REASON_CONTAINER_PREEMPTED", "");
-    assert_eq!(sleep.running(), 0);
+    // On a busy host, a process of idle priority may take longer to die than the launcher waits.
+    sleep.wait_for(0);
 }
 
 #[test]

@@ -264,12 +264,15 @@ fn a_task_has_its_agents_variables_unless_it_sets_them_and_its_status_says_where
     let (cluster, scratch) = (mesos_cluster(&[flags]), Scratch::new());
     cluster.agents["a"].reload().unwrap();
     let command = json!({
-        "value": format!("echo $A $B $PATH $$ > {}", scratch.file("seen")),
+        "value": format!("printf '%s\\n' \"$A $B $PATH\" $$ $PPID > {}", scratch.file("seen")),
         "environment": {"variables": [{"name": "B", "value": "own"}]},
     });
     let end = end_of(&mut Scheduler::start(&cluster, json!({})), json!({"command": command}));
     let container = &end["container_status"];
-    assert_eq!(scratch.lines("seen"), [format!("last own /bin:/x {}", container["executor_pid"])]);
+    let seen = scratch.lines("seen");
+    assert_eq!(seen[0], "last own /bin:/x");
+    // A task in a cgroup has an init for its parent.
+    assert!(seen[1..].contains(&container["executor_pid"].to_string()), "{seen:?} {container}");
     let address = json!({"protocol": "IPv4", "ip_address": "127.0.0.1"});
     assert_eq!(container["network_infos"], json!([{"ip_addresses": [address]}]));
 }

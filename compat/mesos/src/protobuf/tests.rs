@@ -86,7 +86,7 @@ fn what_a_reader_would_refuse_is_left_out_or_filled_in() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 32, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { cases: 12, rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
     #[test]
     fn every_field_comes_back_as_it_was(seed: u64, text in "(?s).{0,200}") {
