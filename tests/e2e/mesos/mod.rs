@@ -5,6 +5,7 @@ mod clients;
 mod executors;
 mod failures;
 mod health;
+mod java;
 mod marathon;
 mod monitoring;
 mod offers;
