@@ -9,6 +9,7 @@ mod drain;
 mod embedded;
 mod etcd;
 mod image;
+mod java_driver;
 mod jobs;
 mod man;
 mod master;
@@ -67,6 +68,9 @@ enum CliCommand {
     /// Check this host and its cluster for problems, and suggest fixes
     #[bpaf(command)]
     Doctor(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// Write the jar that lets Spark 3 and other Java frameworks for Mesos run without libmesos
+    #[bpaf(command("java-driver"), footer(java_driver::EXAMPLES))]
+    JavaDriver(#[bpaf(external(java_driver::java_driver_args))] java_driver::JavaDriverArgs),
     /// Print a shell's completion script
     #[bpaf(command, footer(completions::EXAMPLES))]
     Completions(#[bpaf(external(completions::completions_args))] completions::CompletionsArgs),
@@ -153,6 +157,7 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
         CliCommand::Agent(args) => agent::serve(args),
         CliCommand::Etcd(command) => Sink::with(|sink| etcd::run(command, sink)),
         CliCommand::Doctor(args) => Sink::with(|sink| doctor::run(args, sink)),
+        CliCommand::JavaDriver(args) => java_driver::write(args),
         CliCommand::Completions(args) => completions::print_script(args),
         CliCommand::Man(args) => man::write(args, &cli_command()),
     }
