@@ -23,6 +23,9 @@ use crate::health::{HealthChecks, HealthVerdict};
 const SPARE_MEM_BYTES: u64 = 32 << 20;
 /// The sandboxes of so many seconds share a scratch folder, and are deleted together.
 const GENERATION_SECONDS: u64 = 600;
+/// The lease of a process that has ended waits this long for a message to go with. Waking the launcher at once, and
+/// being woken by its answer, would take a core from the update that frees the process's resources.
+const RELEASE_DELAY: Duration = Duration::from_millis(100);
 const PATH: &str = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// A command task or an executor.
@@ -116,6 +119,12 @@ pub(crate) struct FrameworkProcesses {
     #[serde(with = "As::<BTreeSet<(Monotonic, Same)>>")]
     deadlines: BTreeSet<(Instant, LeaseId)>,
     pub for_launcher: Vec<AgentToLauncher>,
+    /// The leases of ended processes, which the launcher still has.
+    #[serde(default)]
+    ended: Vec<LeaseId>,
+    /// When they are released at the latest.
+    #[serde(skip)]
+    release_due: Option<Instant>,
     #[serde(default)]
     pub health: HealthChecks,
     /// The agent's own variables for them, as `NAME=VALUE`.
@@ -129,7 +138,7 @@ impl FrameworkProcesses {
     }
 
     pub fn leases(&self) -> Vec<LeaseId> {
-        self.all.keys().copied().collect()
+        self.all.keys().chain(&self.ended).copied().collect()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -341,7 +350,7 @@ impl FrameworkProcesses {
             },
             _ => return None,
         };
-        self.for_launcher.push(Resize { lease, ..Resize::default() }.into());
+        self.ended.push(lease);
         let entry = self.all.remove(&lease)?;
         self.health.remove(lease);
         if let Some(due) = entry.expiry {
@@ -361,6 +370,7 @@ impl FrameworkProcesses {
             "its agent's launcher ended",
         );
         self.for_launcher.clear();
+        self.ended.clear();
         self.health = HealthChecks::default();
         std::mem::take(&mut self.all)
             .into_values()
@@ -370,7 +380,19 @@ impl FrameworkProcesses {
 
     /// Does what is due, and says when more will be.
     pub fn step(&mut self, now: Instant) -> Option<Instant> {
-        self.kill_overdue(now).into_iter().chain(self.health.step(&mut self.for_launcher, now)).min()
+        let deadlines =
+            [self.kill_overdue(now), self.health.step(&mut self.for_launcher, now), self.release_ended(now)];
+        deadlines.into_iter().flatten().min()
+    }
+
+    fn release_ended(&mut self, now: Instant) -> Option<Instant> {
+        let due = self.release_due.take().unwrap_or(now + RELEASE_DELAY);
+        if due <= now || !self.for_launcher.is_empty() {
+            self.for_launcher
+                .extend(self.ended.drain(..).map(|lease| Resize { lease, ..Resize::default() }.into()));
+        }
+        self.release_due = (!self.ended.is_empty()).then_some(due);
+        self.release_due
     }
 
     fn on_checked(&mut self, Checked { check, failure }: &Checked, now: Instant) -> Option<ProcessEvent> {
@@ -516,6 +538,25 @@ mod tests {
         assert!(
             matches!(event, Some(ProcessEvent::Ended(_, it)) if it.reason == Some(StatusReason::ContainerLimitationMemory))
         );
+    }
+
+    #[test]
+    fn an_ended_lease_is_released_with_the_next_start_or_after_a_delay() {
+        for starts_another in [false, true] {
+            let (mut processes, now) = (FrameworkProcesses::default(), Instant::now());
+            let lease = start_executor(&mut processes, 0);
+            processes.for_launcher.clear();
+            let reports = Reports { lease, reports: vec![Report::default()], ..Reports::default() };
+            processes.on_launcher_message(reports.into(), now);
+            assert_eq!(processes.step(now), Some(now + RELEASE_DELAY));
+            assert_eq!((processes.for_launcher.len(), processes.leases()), (0, vec![lease]));
+            if starts_another {
+                start_executor(&mut processes, 0);
+            }
+            assert_eq!(processes.step(if starts_another { now } else { now + RELEASE_DELAY }), None);
+            let last = processes.for_launcher.pop();
+            assert!(matches!(last, Some(AgentToLauncher::Resize(it)) if (it.lease, it.slots) == (lease, 0)));
+        }
     }
 
     #[test]
