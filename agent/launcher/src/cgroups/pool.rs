@@ -62,6 +62,8 @@ pub(crate) struct CgroupPool {
     lock: Option<File>,
     is_in_plain_cgroup: bool,
     last_number: u64,
+    /// Cgroups whose tasks have just ended. Whether they can be reused is found out once those tasks' reports have gone.
+    returned: Vec<(TaskCgroup, Instant)>,
     /// Cgroups with no task, each with when it expires. The newest is last.
     empty: BTreeMap<ReuseKey, VecDeque<(TaskCgroup, Instant)>>,
     to_remove: VecDeque<(String, Instant)>,
@@ -77,6 +79,7 @@ impl CgroupPool {
             lock: None,
             is_in_plain_cgroup: false,
             last_number: 0,
+            returned: Vec::new(),
             empty: BTreeMap::new(),
             to_remove: VecDeque::new(),
             oom_checks: BTreeMap::new(),
@@ -106,6 +109,7 @@ impl CgroupPool {
     }
 
     pub fn take(&mut self, limits: CgroupLimits, user: &Rc<str>) -> io::Result<TaskCgroup> {
+        self.sort_returned();
         if let Some((cgroup, _)) = self.empty.get_mut(&(limits, user.clone())).and_then(VecDeque::pop_back) {
             return Ok(TaskCgroup { earlier_cpu_us: self.tree.cpu_us(&cgroup.name), ..cgroup });
         }
@@ -144,20 +148,28 @@ impl CgroupPool {
     }
 
     pub fn put_back(&mut self, cgroup: TaskCgroup, is_reusable: bool, now: Instant) {
-        let limit_bytes = cgroup.limits.needs.mem_bytes;
-        let has_leftovers = || limit_bytes > 0 && self.tree.has_leftovers(&cgroup.name, limit_bytes);
-        if is_reusable && !cgroup.is_killed && !has_leftovers() {
-            self.empty
-                .entry((cgroup.limits, cgroup.user.clone()))
-                .or_default()
-                .push_back((cgroup, now + KEEP_TIME));
+        if is_reusable && !cgroup.is_killed {
+            self.returned.push((cgroup, now));
         } else {
             self.to_remove.push_front((cgroup.name, now));
         }
     }
 
+    fn sort_returned(&mut self) {
+        for (cgroup, since) in self.returned.drain(..) {
+            let limit_bytes = cgroup.limits.needs.mem_bytes;
+            if limit_bytes > 0 && self.tree.has_leftovers(&cgroup.name, limit_bytes) {
+                self.to_remove.push_front((cgroup.name, since));
+            } else {
+                let alike = self.empty.entry((cgroup.limits, cgroup.user.clone())).or_default();
+                alike.push_back((cgroup, since + KEEP_TIME));
+            }
+        }
+    }
+
     /// Removes a few cgroups that are due, and says when more will be.
     pub fn clean_up(&mut self, now: Instant) -> Option<Instant> {
+        self.sort_returned();
         self.empty.retain(|_, cgroups| {
             let expired = cgroups.drain(..cgroups.partition_point(|&(_, until)| until <= now));
             for (cgroup, _) in expired {
