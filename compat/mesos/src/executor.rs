@@ -7,7 +7,8 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::json::nullable;
-use crate::transport::{self, MesosHttpError, body_of};
+use crate::protobuf::{self, Definition};
+use crate::transport::{self, Encoding, Encodings, MesosHttpError, body_of};
 use crate::{MesosId, MesosTaskState, Raw};
 
 #[derive(Serialize, Deserialize)]
@@ -15,6 +16,9 @@ pub struct MesosExecutorCall {
     pub framework_id: MesosId,
     pub executor_id: MesosId,
     pub body: ExecutorCallBody,
+    /// How it wants its events, if it subscribes.
+    #[serde(default)]
+    pub events: Encoding,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -64,9 +68,9 @@ struct RawUpdate {
 }
 
 impl MesosExecutorCall {
-    pub fn parse(body: &[u8]) -> Result<Self, MesosHttpError> {
+    pub fn parse(body: &[u8], encodings: Encodings) -> Result<Self, MesosHttpError> {
         let RawExecutorCall { name, framework_id, executor_id, subscribe, update, message } =
-            transport::parse(body)?;
+            transport::parse(body, encodings.call, protobuf::executor::CALL)?;
         let body = match &*name {
             "SUBSCRIBE" => {
                 let ExecutorSubscribe { unacknowledged_updates: updates, unacknowledged_tasks: tasks } =
@@ -79,7 +83,7 @@ impl MesosExecutorCall {
             "HEARTBEAT" => ExecutorCallBody::Heartbeat,
             other => return Err(MesosHttpError::unsupported(format!("the call {other}"))),
         };
-        Ok(Self { framework_id, executor_id, body })
+        Ok(Self { framework_id, executor_id, body, events: encodings.events })
     }
 }
 
@@ -104,8 +108,18 @@ impl ExecutorUpdate {
         Ok(Self { task_id, state, uuid, fields })
     }
 
+    pub fn healthy(&self) -> Option<bool> {
+        serde_json::from_str(self.fields.get("healthy")?.get()).ok()
+    }
+
     /// The status to pass on to the framework, with the fields that the agent fills in.
-    pub fn into_status(mut self, agent: &MesosId, executor: &MesosId, timestamp: f64) -> Raw {
+    pub fn into_status(
+        mut self,
+        agent: &MesosId,
+        executor: &MesosId,
+        container: Option<&Raw>,
+        timestamp: f64,
+    ) -> Raw {
         let own = [
             ("agent_id", crate::raw(agent)),
             ("executor_id", crate::raw(executor)),
@@ -113,6 +127,9 @@ impl ExecutorUpdate {
         ];
         self.fields.extend(own.map(|(name, value)| (name.into(), value)));
         self.fields.entry("timestamp".into()).or_insert_with(|| crate::raw(&timestamp));
+        if let Some(container) = container {
+            self.fields.entry("container_status".into()).or_insert_with(|| container.clone());
+        }
         crate::raw(&self.fields)
     }
 }
@@ -126,6 +143,10 @@ pub enum MesosExecutorEvent<'a> {
     Acknowledged { acknowledged: Acknowledged<'a> },
     Message { message: Data<&'a RawValue> },
     Shutdown,
+}
+
+impl transport::Event for MesosExecutorEvent<'_> {
+    const DEFINITION: Definition = protobuf::executor::EVENT;
 }
 
 #[derive(Serialize)]
