@@ -48,6 +48,18 @@ impl Profile {
     }
 }
 
+/// Stacks with two weights each. [`draw`] gives them the second profile's widths, and colours them by the difference.
+pub fn difference(before: &str, after: &str) -> io::Result<String> {
+    // A stack starts with its thread's name, which differs between two programs that are otherwise alike.
+    let unnamed = |stacks: &str| {
+        let lines = stacks.lines().map(|line| line.split_once(';').map_or(line, |(_, frames)| frames));
+        Vec::from_iter(lines).join("\n")
+    };
+    let (before, after, mut both) = (unnamed(before), unnamed(after), Vec::new());
+    inferno::differential::from_readers(Default::default(), before.as_bytes(), after.as_bytes(), &mut both)?;
+    Ok(String::from_utf8_lossy(&both).into_owned())
+}
+
 /// Draws folded stacks as SVG.
 pub fn draw(title: &str, stacks: &str) -> io::Result<Vec<u8>> {
     if stacks.trim().is_empty() {

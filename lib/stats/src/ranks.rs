@@ -1,21 +1,37 @@
 //! Ratios of run times, by Hodges and Lehmann's estimator. Their intervals come from ranks, so they assume no
 //! distribution, and a few wild runs don't move them.
 
-use super::{Estimate, SeriesSummary};
+use super::{Estimate, Measurement, SeriesSummary};
 
 /// The fewest runs that give a 95% interval. With fewer, even winning every round could be chance.
 pub const MIN_RUNS: usize = 6;
-/// The probability in each tail of an interval.
-const TAIL: f64 = 0.025;
+/// The confidence of every interval that is shown.
+pub(super) const USUAL: Confidence = Confidence { tail: 0.025, deviations: 1.96 };
 /// Up to this many pairs, the signed-rank distribution is computed exactly. Beyond, the normal approximation is close
 /// enough.
 const MAX_EXACT_PAIRS: usize = 60;
 /// How many batches of consecutive runs a series is cut into, for an unpaired comparison.
 const BATCHES: usize = 10;
 
+#[derive(Clone, Copy)]
+pub(super) struct Confidence {
+    /// The probability in each tail of an interval.
+    pub tail: f64,
+    /// Where that tail starts in a normal distribution.
+    pub deviations: f64,
+}
+
 /// `ours` over `theirs`, where each round ran both in random order. The interval is that of Wilcoxon's signed-rank
 /// test, which the random order makes valid however the machine drifts.
-pub fn paired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
+pub fn paired_ratio<T: Measurement>(ours: &[T], theirs: &[T]) -> Estimate {
+    paired_ratio_with(USUAL, ours, theirs)
+}
+
+pub(super) fn paired_ratio_with<T: Measurement>(
+    confidence: Confidence,
+    ours: &[T],
+    theirs: &[T],
+) -> Estimate {
     let mut logs: Vec<f64> =
         ours.iter().zip(theirs).map(|(&ours, &theirs)| log(ours) - log(theirs)).collect();
     logs.sort_by(f64::total_cmp);
@@ -29,17 +45,17 @@ pub fn paired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
                 ways[sum] += ways[sum - rank];
             }
         }
-        tail_length(&ways)
+        tail_length(&ways, confidence)
     } else {
         let deviation = (means as f64 * (2 * pairs + 1) as f64 / 12.0).sqrt();
-        (means as f64 / 2.0 - 1.96 * deviation) as usize
+        (means as f64 / 2.0 - confidence.deviations * deviation) as usize
     };
     estimate(means, cut, |nth| nth_pairwise_mean(&logs, nth))
 }
 
 /// `ours` divided by `theirs`, where they were measured at different times. Consecutive runs share their noise, so the
 /// interval is Mann and Whitney's over the medians of batches, and not over single runs.
-pub fn unpaired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
+pub fn unpaired_ratio<T: Measurement>(ours: &[T], theirs: &[T]) -> Estimate {
     let (ours, theirs) = (batch_medians(ours), batch_medians(theirs));
     let mut logs: Vec<f64> = ours.iter().flat_map(|ours| theirs.iter().map(move |it| ours - it)).collect();
     logs.sort_by(f64::total_cmp);
@@ -55,28 +71,29 @@ pub fn unpaired_ratio(ours: &[u64], theirs: &[u64]) -> Estimate {
             ways[at] += ways[at - step];
         }
     }
-    estimate(logs.len(), tail_length(&ways), |nth| logs[nth])
+    estimate(logs.len(), tail_length(&ways, USUAL), |nth| logs[nth])
 }
 
 /// The later half of a series divided by the earlier half.
-pub fn drift(times: &[u64]) -> Estimate {
+pub fn drift(times: &[impl Measurement]) -> Estimate {
     let (earlier, later) = times.split_at(times.len() / 2);
     unpaired_ratio(later, earlier)
 }
 
-fn log(time: u64) -> f64 {
-    (time.max(1) as f64).ln()
+/// It is finite for 0 too.
+pub(super) fn log(size: impl Measurement) -> f64 {
+    size.value().max(1e-18).ln()
 }
 
-fn batch_medians(times: &[u64]) -> Vec<f64> {
+fn batch_medians(times: &[impl Measurement]) -> Vec<f64> {
     let count = times.len().min(BATCHES);
     let batch = |at: usize| &times[at * times.len() / count..(at + 1) * times.len() / count];
-    (0..count).map(|at| log(SeriesSummary::of(batch(at)).median() as u64)).collect()
+    (0..count).map(|at| log(SeriesSummary::of(batch(at)).median())).collect()
 }
 
-/// How many of a statistic's lowest values together have a probability of at most [`TAIL`].
-fn tail_length(ways: &[f64]) -> usize {
-    let (limit, mut sum) = (TAIL * ways.iter().sum::<f64>(), 0.0);
+/// How many of a statistic's lowest values together have a probability of at most one tail.
+fn tail_length(ways: &[f64], confidence: Confidence) -> usize {
+    let (limit, mut sum) = (confidence.tail * ways.iter().sum::<f64>(), 0.0);
     let fits = |ways: &&f64| {
         sum += **ways;
         sum <= limit

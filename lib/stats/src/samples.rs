@@ -92,7 +92,7 @@ fn estimate_around(value: u64, rounds: &[u64]) -> Estimate {
 }
 
 /// The 97.5th percentile of Student's t. Beyond the table, a series that is right to two decimals.
-fn student_t(freedom: usize) -> f64 {
+pub(super) fn student_t(freedom: usize) -> f64 {
     let series = 1.96 + 2.372 / freedom as f64 + 2.823 / (freedom * freedom) as f64;
     [12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365].get(freedom - 1).copied().unwrap_or(series)
 }

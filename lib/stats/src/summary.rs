@@ -1,12 +1,14 @@
 //! Exact statistics of one series of measurements.
 
+use super::Measurement;
+
 /// A series, sorted. Every figure of an empty one is 0.
 pub struct SeriesSummary(Vec<f64>);
 
 impl SeriesSummary {
     /// Sorts a copy of the measurements.
-    pub fn of(values: &[u64]) -> Self {
-        let mut sorted: Vec<f64> = values.iter().map(|&value| value as f64).collect();
+    pub fn of(values: &[impl Measurement]) -> Self {
+        let mut sorted: Vec<f64> = values.iter().map(|value| value.value()).collect();
         sorted.sort_by(f64::total_cmp);
         Self(sorted)
     }

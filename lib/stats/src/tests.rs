@@ -37,6 +37,33 @@ fn three_percent_is_found_through_noise() {
     assert!(found >= 95, "{found} of 100");
 }
 
+/// The rounds that the rule asks for, if each takes this long and gives the same value.
+fn rounds(limits: RoundLimits, kind: RoundKind, each: Duration) -> u32 {
+    let (mut stopping, mut values) = (StoppingRule::new(limits, kind), vec![7.0]);
+    while !stopping.is_done(&[&values, &values], each * 2 * values.len() as u32) {
+        values.push(7.0);
+    }
+    values.len() as u32
+}
+
+#[test]
+fn each_kind_of_round_has_its_own_least_number() {
+    let (any, slow, quick) = (RoundLimits::default(), Duration::from_secs(60), Duration::from_millis(100));
+    let kinds = [RoundKind::Timed, RoundKind::Suite, RoundKind::Counted];
+    assert_eq!(kinds.map(|kind| rounds(any, kind, slow)), [10, 6, 6]);
+    assert_eq!(kinds.map(|kind| rounds(any, kind, quick)), [30, 30, 6]);
+    assert_eq!(rounds(RoundLimits { least: Some(2), ..any }, RoundKind::Timed, slow), 2);
+    assert_eq!(rounds(RoundLimits { least_time: Some(slow), ..any }, RoundKind::Timed, quick), 600);
+}
+
+#[test]
+fn a_difference_of_profiles_pairs_the_stacks_of_programs_with_other_names() {
+    let both = flame::difference("old;main;parse 5\nold;main;gone 2\n", "new;main;parse 9\n").unwrap();
+    let mut lines = Vec::from_iter(both.lines());
+    lines.sort_unstable();
+    assert_eq!(lines, ["main;gone 2 0", "main;parse 5 9"]);
+}
+
 #[test]
 fn intervals_are_cut_where_the_published_tables_cut_them() {
     // Wilcoxon's critical value for 10 pairs is 8, so the interval starts at the 9th mean.
@@ -68,6 +95,15 @@ fn a_summary_has_the_textbook_figures() {
 
 proptest! {
     #[test]
+    fn the_rounds_stay_within_their_limits(least in 1..200usize, more in 0..200usize, millis in 1..9000u64) {
+        let limits = RoundLimits { least: Some(least), most: Some(least + more), least_time: None };
+        for kind in [RoundKind::Timed, RoundKind::Suite, RoundKind::Counted] {
+            let rounds = rounds(limits, kind, Duration::from_millis(millis)) as usize;
+            prop_assert!((least..=least + more).contains(&rounds));
+        }
+    }
+
+    #[test]
     fn bisection_finds_what_listing_finds(values in prop::collection::vec(-40..40, 1..14)) {
         let mut sorted: Vec<f64> = values.into_iter().map(|value| f64::from(value) / 7.0).collect();
         sorted.sort_by(f64::total_cmp);
@@ -82,7 +118,7 @@ proptest! {
     #[test]
     fn swapping_the_sides_inverts_a_ratio(pairs in prop::collection::vec((any::<u64>(), any::<u64>()), 6..90)) {
         let (ours, theirs): (Vec<u64>, Vec<u64>) = pairs.into_iter().unzip();
-        for ratio in [paired_ratio, unpaired_ratio] {
+        for ratio in [paired_ratio::<u64>, unpaired_ratio::<u64>] {
             let (there, back) = (ratio(&ours, &theirs), ratio(&theirs, &ours));
             let ((low, high), (_, back_high)) = (there.interval.unwrap(), back.interval.unwrap());
             prop_assert!((there.value * back.value - 1.0).abs() < 1e-9 && (low * back_high - 1.0).abs() < 1e-9);
