@@ -54,6 +54,8 @@ pub struct TaskSpec {
     pub send: Vec<PathBuf>,
     /// Each task runs in a container of this image, and inherits neither variables nor a directory.
     pub image: Option<String>,
+    /// Whether the command runs without the image's entrypoint, as a script always does.
+    pub skips_entrypoint: bool,
     /// The paths of the agent's host that those containers see.
     pub volumes: Vec<Volume>,
     /// The conditions that an agent must meet to run the tasks.

@@ -32,7 +32,7 @@ pub(in crate::spec) fn of(spec: &TaskSpec) -> Result<Option<Container>, BadJob> 
     Ok(Some(Container {
         image: image_name(image)?,
         volumes: spec.volumes.iter().map(to_wire).collect::<Result<_, BadJob>>()?,
-        skips_entrypoint: spec.shell,
+        skips_entrypoint: spec.shell || spec.skips_entrypoint,
         ..Container::default()
     }))
 }
