@@ -1,17 +1,14 @@
 //! Which shell runs the commands of `kaon bench`.
 
-use std::ffi::OsString;
 use std::path::Path;
 
-use crate::failure::Failure;
-use crate::output::sink::escape_control;
-use kaon_client::Dialect;
+use kaon_client::{Dialect, shell_operator};
 
 /// A shell's path in one of these means the system's shell. Elsewhere it may be a build that is to be measured.
 const SYSTEM_FOLDERS: [&str; 3] = ["/bin", "/usr/bin", "/usr/local/bin"];
 
 /// A program that takes a script after `-c`, with its options.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Shell(Vec<String>);
 
 impl Default for Shell {
@@ -45,26 +42,33 @@ impl Shell {
     }
 }
 
-/// Rewrites a bare `--shell` as `--shell=default`, so that the parser doesn't take the next command for its value.
-pub fn fill_bare_shell_flag(words: &mut [OsString]) -> Result<(), Failure> {
-    for at in 0..words.iter().position(|word| word == "--").unwrap_or(words.len()) {
-        if words[at] != "--shell" {
-            continue;
+/// Whether a command means something else to a shell than to a program that only splits it into words.
+pub fn needs_shell(command: &str) -> bool {
+    let first = command.split_whitespace().next().unwrap_or_default();
+    let is_builtin =
+        ["cd", "exit", "exec", "export", "eval", "ulimit", "umask", "set", "!", ".", ":"].contains(&first);
+    // An expansion is found with the lexer that knows what is quoted, by replacing it with an operator.
+    let has_expansion = shell_operator(&command.replace(['*', '?', '[', '~'], ";")).is_some();
+    is_builtin || first.contains('=') || has_expansion || command.contains(['$', '`'])
+}
+
+/// How the word after a bare `--shell` reads.
+pub enum AfterShellFlag {
+    Shell,
+    Command,
+    Either,
+}
+
+impl AfterShellFlag {
+    pub fn of(word: &str) -> Self {
+        if word == "none" || word == "default" || is_system_shell(word) {
+            Self::Shell
+        } else if is_shell_with_options(word) {
+            Self::Either
+        } else {
+            Self::Command
         }
-        let next = words.get(at + 1).map(|word| word.to_string_lossy()).unwrap_or_default();
-        if next == "none" || next == "default" || is_system_shell(&next) {
-            continue;
-        }
-        if is_shell_with_options(&next) {
-            let next = escape_control(&next);
-            return Err(Failure::usage(format!(
-                "`{next}` after --shell could be the shell, or a command to time"
-            ))
-            .hint(format!("write --shell='{next}' to use it as the shell, or --shell=default to time it")));
-        }
-        words[at].push("=default");
     }
-    Ok(())
 }
 
 fn is_system_shell(word: &str) -> bool {

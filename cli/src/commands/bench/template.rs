@@ -28,12 +28,11 @@ enum TemplatePiece<'a> {
 }
 
 impl Combination<'_> {
-    /// The environment variables through which scripts get the parameters.
+    /// The environment variables through which scripts get the parameters and the index.
     pub fn variables(&self) -> Vec<(String, String)> {
-        self.parameters
-            .iter()
-            .map(|(name, value)| (format!("{VARIABLE_PREFIX}{name}"), value.clone()))
-            .collect()
+        let parameters =
+            self.parameters.iter().map(|(name, value)| (format!("{VARIABLE_PREFIX}{name}"), value.clone()));
+        parameters.chain([("KAON_INDEX".into(), self.index.to_string())]).collect()
     }
 
     pub fn text(&self, text: &str) -> Result<String, Failure> {

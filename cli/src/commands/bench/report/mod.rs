@@ -1,27 +1,40 @@
-//! The statistics of the measurements. These types are the JSON of `--json`, in which times are in seconds.
+//! The statistics of the measurements. These types are the JSON of `--json`.
 
 pub mod baseline;
 pub mod export;
 pub mod format;
+mod ratio;
+mod result;
+mod table;
 pub mod terminal;
 mod warnings;
 
-use std::collections::BTreeMap;
-
-use crate::commands::bench::runner::{BenchEnvironment, Series};
-use kaon_stats::Estimate;
-use kaon_stats::{MIN_RUNS, SeriesSummary, paired_ratio, unpaired_ratio};
+use kaon_stats::{Estimate, paired_ratio, unpaired_ratio};
 use serde::Serialize;
 
 use self::baseline::Baseline;
-use self::format::place;
-use self::warnings::Warning;
-use super::collect::ComparisonOutcome;
+use self::format::Presentation;
+pub use self::ratio::{Ratio, RatioVerdict};
+pub use self::result::CommandResult;
+use super::git::Commit;
 use super::plans::Comparison;
+use super::runner::BenchRecord;
 use super::template::Parameters;
 use crate::failure::Failure;
 
+/// Keys may be added without a new version.
 const JSON_VERSION: u32 = 1;
+
+/// How one comparison went on one agent.
+pub struct ComparisonOutcome {
+    pub comparison: usize,
+    pub agent: Option<String>,
+    /// It has a series for each command, or for each of `commits`.
+    pub record: Result<BenchRecord, String>,
+    pub commits: Vec<Commit>,
+    /// The commits that were left out, each with the reason.
+    pub skipped: Vec<(String, String)>,
+}
 
 #[derive(Serialize)]
 pub struct BenchReport {
@@ -31,77 +44,16 @@ pub struct BenchReport {
     /// Why some result could not be compared with the baseline.
     #[serde(skip)]
     pub refusal: Option<Failure>,
-}
-
-/// One command of one comparison.
-#[derive(Serialize)]
-pub struct CommandResult {
-    /// The command's name if it was given one, and otherwise the command.
-    pub command: String,
-    command_line: String,
-    pub parameters: Parameters,
-    pub agent: String,
-    /// The same number for all commands of one comparison.
-    comparison: usize,
-    pub mean: f64,
-    pub stddev: Option<f64>,
-    pub median: f64,
-    pub user: f64,
-    pub system: f64,
-    pub min: f64,
-    pub max: f64,
-    pub percentiles: BTreeMap<String, f64>,
-    pub max_rss_bytes: u64,
-    pub counters: BTreeMap<String, u64>,
-    pub ratio: Option<Ratio>,
-    pub warnings: Vec<Warning>,
-    pub environment: BenchEnvironment,
-    pub times: Vec<f64>,
-    user_times: Vec<f64>,
-    system_times: Vec<f64>,
-    memory_usage_byte: Vec<u64>,
-    exit_codes: Vec<u8>,
     #[serde(skip)]
-    pub series: Series,
+    pub presentation: Presentation,
 }
 
-/// A command's time divided by another's.
-#[derive(Serialize)]
-pub struct Ratio {
-    /// The other command, or `None` for the baseline.
-    against: Option<String>,
-    pub value: f64,
-    pub interval: Option<(f64, f64)>,
-    pub verdict: RatioVerdict,
-    pub regression: bool,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(into = "&'static str")]
-pub enum RatioVerdict {
-    /// There were too few runs for an interval.
-    Unknown,
-    Slower,
-    Faster,
-    NoDifference,
-}
-
-impl From<RatioVerdict> for &'static str {
-    fn from(verdict: RatioVerdict) -> Self {
-        match verdict {
-            RatioVerdict::Unknown => "unknown",
-            RatioVerdict::Slower => "slower",
-            RatioVerdict::Faster => "faster",
-            RatioVerdict::NoDifference => "no_difference",
-        }
-    }
-}
-
-/// A comparison that failed, and so has no results.
+/// A comparison that failed, or one revision of it, and so has no results.
 #[derive(Serialize)]
 pub struct FailedComparison {
     pub parameters: Parameters,
     pub agent: Option<String>,
+    pub commit: Option<String>,
     pub message: String,
 }
 
@@ -110,127 +62,75 @@ impl BenchReport {
         comparisons: &[Comparison],
         outcomes: Vec<ComparisonOutcome>,
         baseline: Option<&Baseline>,
-        fail_above: Option<f64>,
+        presentation: Presentation,
     ) -> Self {
-        let (mut results, mut failures) = (Vec::<CommandResult>::new(), Vec::new());
-        let mut refusal = None;
-        for (number, ComparisonOutcome { comparison, agent, record }) in outcomes.into_iter().enumerate() {
-            let (comparison, first) = (&comparisons[comparison], results.len());
-            let record = match record {
+        let mut report = Self {
+            version: JSON_VERSION,
+            results: Vec::new(),
+            failures: Vec::new(),
+            refusal: None,
+            presentation,
+        };
+        for (number, outcome) in outcomes.into_iter().enumerate() {
+            let comparison = &comparisons[outcome.comparison];
+            let mut fail = |commit, message: &String| {
+                let (parameters, agent) = (comparison.parameters.clone(), outcome.agent.clone());
+                report.failures.push(FailedComparison {
+                    parameters,
+                    agent,
+                    commit,
+                    message: message.clone(),
+                });
+            };
+            for (commit, message) in &outcome.skipped {
+                fail(Some(commit.clone()), message);
+            }
+            let record = match &outcome.record {
                 Ok(record) => record,
                 Err(message) => {
-                    failures.push(FailedComparison {
-                        parameters: comparison.parameters.clone(),
-                        agent,
-                        message,
-                    });
+                    fail(None, message);
                     continue;
                 }
             };
-            let (agent, model) = (agent.unwrap_or_default(), &record.environment.cpu_model);
-            for (at, series) in record.series.into_iter().enumerate() {
-                let mut entry =
-                    CommandResult::new(comparison, at, number, &agent, series, &record.environment);
-                let ours = &entry.series.wall_ns;
-                let to_first = |fail_above| {
-                    let first = results.get(first)?;
-                    let estimate = paired_ratio(ours, &first.series.wall_ns);
-                    Some(Ratio::new(Some(first.command.clone()), estimate, fail_above))
-                };
-                entry.ratio =
-                    match baseline.map(|it| it.times(&entry.command, &entry.parameters, &agent, model)) {
-                        Some(Ok(theirs)) => Some(Ratio::new(None, unpaired_ratio(ours, &theirs), fail_above)),
-                        Some(Err(failure)) => {
-                            refusal.get_or_insert(failure);
-                            // `--fail-above` was meant for the baseline, so it doesn't apply here.
-                            to_first(None)
-                        }
-                        None => to_first(fail_above),
-                    };
-                results.push(entry);
+            let mut groups = result::groups(comparison, number, &outcome, record);
+            // `--fail-above` is meant for the baseline, if there is one.
+            let fail_above = comparison.fail_above.filter(|_| baseline.is_none());
+            groups.iter_mut().for_each(|group| compare_within(group, comparison, fail_above));
+            let mut entries = groups.concat();
+            if let Some(Err(refusal)) = baseline.map(|it| it.compare(&mut entries, comparison.fail_above)) {
+                report.refusal.get_or_insert(refusal);
             }
+            report.results.extend(entries);
         }
-        Self { version: JSON_VERSION, results, failures, refusal }
+        report
     }
 
     /// The results of each comparison. None is empty.
     pub fn comparisons(&self) -> impl Iterator<Item = &[CommandResult]> {
         self.results.chunk_by(|one, next| one.comparison == next.comparison)
     }
-}
 
-impl CommandResult {
-    fn new(
-        of: &Comparison,
-        at: usize,
-        number: usize,
-        agent: &str,
-        series: Series,
-        host: &BenchEnvironment,
-    ) -> Self {
-        let wall = SeriesSummary::of(&series.wall_ns);
-        let seconds = |times: &[u64]| times.iter().map(|&ns| ns as f64 / 1e9).collect();
-        let percentile = |percent: u8| (format!("p{percent}"), wall.percentile(percent.into()) / 1e9);
-        Self {
-            command: of.plan.contenders[at].name.clone(),
-            command_line: of.command_lines[at].clone(),
-            parameters: of.parameters.clone(),
-            agent: agent.into(),
-            comparison: number,
-            mean: wall.mean() / 1e9,
-            stddev: wall.deviation().map(|ns| ns / 1e9),
-            median: wall.median() / 1e9,
-            user: SeriesSummary::of(&series.user_ns).mean() / 1e9,
-            system: SeriesSummary::of(&series.system_ns).mean() / 1e9,
-            min: wall.percentile(0.0) / 1e9,
-            max: wall.percentile(100.0) / 1e9,
-            percentiles: [25, 50, 75, 90, 99].map(percentile).into(),
-            max_rss_bytes: series.max_rss_bytes.iter().copied().max().unwrap_or(0),
-            counters: series.counters.clone(),
-            ratio: None,
-            warnings: warnings::of(&series, host),
-            environment: host.clone(),
-            times: seconds(&series.wall_ns),
-            user_times: seconds(&series.user_ns),
-            system_times: seconds(&series.system_ns),
-            memory_usage_byte: series.max_rss_bytes.clone(),
-            exit_codes: vec![0; series.wall_ns.len()],
-            series,
-        }
-    }
-
-    /// The command with its parameters and agent, which tell it from the entries of other comparisons.
-    pub fn label(&self) -> String {
-        format!("{}{}", self.command, place(Some(&self.agent), &self.parameters))
+    /// The results that are compared with each other: those of a comparison, or of one benchmark in its suites.
+    pub fn groups(&self) -> impl Iterator<Item = &[CommandResult]> {
+        self.comparisons().flat_map(|entries| {
+            entries.chunk_by(|one, next| one.suite.is_none() || one.command == next.command)
+        })
     }
 }
 
-impl Ratio {
-    fn new(against: Option<String>, estimate: Estimate, fail_above: Option<f64>) -> Self {
-        let verdict = match estimate.interval {
-            None => RatioVerdict::Unknown,
-            Some(_) if estimate.is_above(1.0) => RatioVerdict::Slower,
-            Some(_) if estimate.is_below(1.0) => RatioVerdict::Faster,
-            Some(_) => RatioVerdict::NoDifference,
+/// Compares each result with that of the first command, and each revision with the one before it.
+fn compare_within(group: &mut [CommandResult], comparison: &Comparison, fail_above: Option<f64>) {
+    let estimate = |ours: &CommandResult, theirs: &CommandResult| -> Estimate {
+        let ratio = if comparison.plan.is_sequential { unpaired_ratio::<f64> } else { paired_ratio::<f64> };
+        ratio(&ours.rounds, &theirs.rounds)
+    };
+    for at in 1..group.len() {
+        let ratio = |theirs: &CommandResult, fail_above| {
+            Ratio::new(Some(theirs.title.clone()), estimate(&group[at], theirs), theirs.metric, fail_above)
         };
-        let regression = fail_above.is_some_and(|margin| estimate.is_above(1.0 + margin));
-        Self { against, value: estimate.value, interval: estimate.interval, verdict, regression }
-    }
-
-    /// The verdict in words, to follow the command's name.
-    pub fn sentence(&self) -> String {
-        let other = self.against.as_ref().map_or("the baseline".into(), |name| format!("`{name}`"));
-        let value = self.value;
-        let Some((low, high)) = self.interval else {
-            return format!("took {value:.3}× the time of {other}; a verdict takes {MIN_RUNS} runs");
-        };
-        let finding = match self.verdict {
-            RatioVerdict::Slower => "is slower than",
-            RatioVerdict::Faster => "is faster than",
-            RatioVerdict::NoDifference | RatioVerdict::Unknown => "shows no difference from",
-        };
-        let is_vague = self.verdict == RatioVerdict::NoDifference && high / low > 1.2;
-        let doubt = if is_vague { "; that is too wide to rule one out, so give more --runs" } else { "" };
-        format!("{finding} {other}: {value:.3}× its time (95% interval {low:.3} to {high:.3}){doubt}")
+        let (to_first, step) =
+            (ratio(&group[0], fail_above), group[at].commit.is_some().then(|| ratio(&group[at - 1], None)));
+        (group[at].to_first, group[at].ratio, group[at].step) =
+            (Some(to_first.clone()), Some(to_first), step);
     }
 }

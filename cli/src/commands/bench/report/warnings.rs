@@ -1,5 +1,6 @@
 //! Warnings about what makes a measurement less reliable than its interval suggests.
 
+use crate::commands::bench::metric::Metric;
 use crate::commands::bench::runner::{BenchEnvironment, Series};
 use kaon_stats::{SeriesSummary, drift};
 use serde::Serialize;
@@ -14,7 +15,7 @@ const STEAL_SECONDS: f64 = 0.015;
 /// The time of other processes is computed from seven such counts.
 const OTHERS_SECONDS: f64 = 0.07;
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Warning {
     pub kind: &'static str,
     pub message: String,
@@ -23,11 +24,18 @@ pub struct Warning {
     pub is_about_command: bool,
 }
 
-pub fn of(series: &Series, host: &BenchEnvironment) -> Vec<Warning> {
-    let (times, mut warnings) = (&series.wall_ns, Vec::new());
+impl Warning {
+    pub fn about_command(kind: &'static str, message: String) -> Self {
+        Self { kind, message, is_about_command: true }
+    }
+}
+
+/// `values` has the metric in each round.
+pub fn of(values: &[f64], metric: Metric, series: &Series, host: &BenchEnvironment) -> Vec<Warning> {
+    let mut warnings = Vec::new();
     let mut warn =
         |kind, is_about_command, message| warnings.push(Warning { kind, message, is_about_command });
-    let (outliers, runs) = (SeriesSummary::of(times).outliers(), times.len());
+    let (outliers, runs) = (SeriesSummary::of(values).outliers(), values.len());
     if outliers as f64 >= OUTLIERS * runs as f64 {
         let hint = "they move the mean, and hardly the median or the ratio";
         warn("outliers", true, format!("outliers in {outliers} of {runs} runs; {hint}"));
@@ -36,15 +44,22 @@ pub fn of(series: &Series, host: &BenchEnvironment) -> Vec<Warning> {
         let hint = "that work is not in its time and slows later runs, so `wait` for it";
         warn("background", true, format!("{left} of {runs} runs left a process running; {hint}"));
     }
-    let drift = drift(times);
+    if let failed @ 1.. = series.exit_codes.iter().filter(|&&code| code != 0).count() {
+        warn("failures", true, format!("{failed} of {runs} runs failed, which --ignore-failure allows"));
+    }
+    let drift = drift(values);
     if drift.is_above(1.0 + DRIFT) || drift.is_below(1.0 / (1.0 + DRIFT)) {
         let (percent, hint) =
             ((drift.value - 1.0) * 100.0, "raise --warmup, or reset its state with --prepare");
         warn(
             "drift",
             true,
-            format!("its time drifted by {percent:+.0}% between the halves of its runs; {hint}"),
+            format!("its {} drifted by {percent:+.0}% between the halves of its runs; {hint}", metric.noun()),
         );
+    }
+    // Nothing else on the host changes these.
+    if matches!(metric, Metric::Memory | Metric::Instructions) {
+        return warnings;
     }
     if let Some(stolen) =
         host.steal_seconds.filter(|&it| it > STEAL_SECONDS.max(STEAL * host.elapsed_seconds))
@@ -85,7 +100,10 @@ mod tests {
 
     fn kinds(times: impl Fn(u64) -> u64, host: &BenchEnvironment) -> Vec<&'static str> {
         let series = Series { wall_ns: (0..40).map(times).collect(), ..Series::default() };
-        of(&series, host).iter().map(|warning| warning.kind).collect()
+        of(&series.values(Metric::Time), Metric::Time, &series, host)
+            .iter()
+            .map(|warning| warning.kind)
+            .collect()
     }
 
     #[test]

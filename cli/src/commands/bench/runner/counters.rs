@@ -7,8 +7,8 @@ use std::os::fd::FromRawFd;
 
 const HARDWARE: u32 = 0;
 /// Each with its number in `perf_event_open(2)`.
-const EVENTS: [(&str, u64); 4] =
-    [("cycles", 0), ("instructions", 1), ("cache_misses", 3), ("branch_misses", 5)];
+const INSTRUCTIONS: (&str, u64) = ("instructions", 1);
+const EVENTS: [(&str, u64); 4] = [("cycles", 0), INSTRUCTIONS, ("cache_misses", 3), ("branch_misses", 5)];
 
 /// The first version of `perf_event_attr`, which every kernel takes.
 #[repr(C)]
@@ -29,6 +29,11 @@ impl Counters {
     /// Returns `None` if the host has no counters, or this user may not use them.
     pub fn hardware() -> Option<Self> {
         Self::open(HARDWARE, &EVENTS)
+    }
+
+    /// The one counter, which then never has to share the hardware with the others.
+    pub fn instructions() -> Option<Self> {
+        Self::open(HARDWARE, &[INSTRUCTIONS])
     }
 
     fn open(kind: u32, events: &[(&'static str, u64)]) -> Option<Self> {

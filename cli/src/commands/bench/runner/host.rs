@@ -59,9 +59,15 @@ impl CpuTimes {
     }
 }
 
-pub fn own_peak_bytes() -> u64 {
-    let status = read_to_string("/proc/self/status").unwrap_or_default();
-    field(&status, "VmHWM").and_then(|it| it.strip_suffix(" kB")?.parse::<u64>().ok()).unwrap_or(0) * 1024
+/// What a child has of the runner's memory before its exec.
+pub fn memory_floor(is_forked: bool) -> u64 {
+    let field = if is_forked { "RssAnon" } else { "VmHWM" };
+    bytes_in(&read_to_string("/proc/self/status").unwrap_or_default(), field).unwrap_or(0)
+}
+
+/// The size in a line such as `VmHWM: 12 kB`.
+pub fn bytes_in(text: &str, name: &str) -> Option<u64> {
+    Some(field(text, name)?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
 fn ticks(stat: &str, cpu: usize, column: usize) -> Option<u64> {

@@ -1,14 +1,60 @@
 //! What a runner measured, before any statistics.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-/// The measurements of one [`BenchPlan`](super::Plan).
+use crate::commands::bench::metric::Metric;
+
+/// The ends of a 95% confidence interval, if there were enough rounds for one.
+pub type Interval = Option<(f64, f64)>;
+
+/// The answer to a [`RunnerWork`](super::RunnerWork).
+#[derive(Debug, Serialize, Deserialize)]
+pub enum RunnerAnswer {
+    Located(RunnerFiles),
+    /// One for each plan.
+    Compared(Vec<ComparisonRecord>),
+    Bisected(BisectRecord),
+}
+
+/// The files that the runner was loaded from.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RunnerFiles {
+    pub program: PathBuf,
+    /// A static program has none.
+    pub loader: Option<PathBuf>,
+    pub libraries: Vec<PathBuf>,
+}
+
+/// How one plan went.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ComparisonRecord {
+    pub record: Result<BenchRecord, String>,
+    /// With revisions, the commit of each series.
+    pub commits: Vec<String>,
+    /// The commits that were left out, each with the reason.
+    pub skipped: Vec<(String, String)>,
+}
+
+/// What a bisection found. Commits are given by their places in the list that was sent.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct BisectRecord {
+    /// The last commit over the first.
+    pub overall: (f64, Interval),
+    pub is_slower: bool,
+    /// From the earliest on: the commit before it, the slower one, and their ratio.
+    pub steps: Vec<(usize, usize, f64, Interval)>,
+    /// Each with the reason.
+    pub skipped: Vec<(usize, String)>,
+    pub builds: usize,
+    pub rounds: usize,
+}
+
+/// The measurements of one [`BenchPlan`](super::BenchPlan).
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct BenchRecord {
-    /// The runner's [`VERSION`](super::VERSION).
-    pub version: u32,
     /// One for each contender, in the plan's order.
     pub series: Vec<Series>,
     /// Where they were measured.
@@ -20,19 +66,53 @@ pub struct BenchRecord {
 pub struct Series {
     /// From just before the spawn to the end of the wait.
     pub wall_ns: Vec<u64>,
-    /// Its own cpu time, and that of the children that it waited for.
+    /// The cpu time of all its processes.
     pub user_ns: Vec<u64>,
     /// As `user_ns`, in the kernel.
     pub system_ns: Vec<u64>,
-    /// The peak of its largest process.
+    /// The most that its processes had resident together.
     pub max_rss_bytes: Vec<u64>,
+    /// 128 and the signal's number, if a signal ended it.
+    pub exit_codes: Vec<u8>,
+    /// Empty unless they are the metric.
+    pub instructions: Vec<u64>,
+    /// What a suite reported, in its own order.
+    pub benchmarks: Vec<BenchmarkSeries>,
     /// How many of the runs ended while a process that they had started ran on.
-    #[serde(default)]
     pub runs_that_left_a_process: u32,
     /// Hardware events in one further run, by name.
     pub counters: BTreeMap<String, u64>,
     /// Folded stacks, if a profile was asked for.
     pub stacks: String,
+}
+
+impl Series {
+    /// The metric in each round, in seconds, bytes or instructions.
+    pub fn values(&self, metric: Metric) -> Vec<f64> {
+        (0..self.wall_ns.len()).filter_map(|round| self.value(metric, round)).collect()
+    }
+
+    pub fn value(&self, metric: Metric, round: usize) -> Option<f64> {
+        let at = |values: &[u64]| values.get(round).map(|&value| value as f64);
+        match metric {
+            Metric::Time => Some(at(&self.wall_ns)? / 1e9),
+            Metric::Cpu => Some((at(&self.user_ns)? + at(&self.system_ns)?) / 1e9),
+            Metric::Memory => at(&self.max_rss_bytes),
+            Metric::Instructions => at(&self.instructions),
+        }
+    }
+}
+
+/// One benchmark of a suite.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct BenchmarkSeries {
+    pub name: String,
+    /// Any time is in `s`.
+    pub unit: String,
+    /// Those of all rounds.
+    pub samples: Vec<f64>,
+    /// The median of each round's samples.
+    pub rounds: Vec<f64>,
 }
 
 /// The host, and its state during a comparison.
@@ -61,4 +141,6 @@ pub struct BenchEnvironment {
     pub memory_floor_bytes: u64,
     /// What the agent could not do to give the commands their cores alone, in sentences.
     pub shared: Vec<String>,
+    /// `counters` or `cachegrind`, if instructions are the metric. Their counts differ.
+    pub instruction_source: Option<String>,
 }

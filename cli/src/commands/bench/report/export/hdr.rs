@@ -16,9 +16,11 @@ pub fn render(report: &BenchReport) -> io::Result<Vec<u8>> {
     // The format's tools expect each line's maximum in milliseconds.
     builder.add_comment("[Histogram log format version 1.3]").with_max_value_divisor(1e6);
     let mut writer = builder.begin_log_with(&mut log, &mut serializer)?;
-    for (number, entry) in (1..).zip(&report.results) {
+    for (number, entry) in (1..).zip(report.results.iter().filter(|it| it.suite.is_none() || it.is_time())) {
         let mut histogram = Histogram::<u64>::new(4).map_err(io::Error::other)?;
-        entry.series.wall_ns.iter().try_for_each(|&ns| histogram.record(ns)).map_err(io::Error::other)?;
+        for seconds in &entry.times {
+            histogram.record((seconds * 1e9).round() as u64).map_err(io::Error::other)?;
+        }
         let tag = format!("{number}:{}", escape_control(&entry.label()))
             .replace(|it: char| it == ',' || it.is_whitespace(), "_");
         let start = Duration::from_secs(entry.environment.started);

@@ -1,4 +1,12 @@
-//! `kaon bench`.
+//! `kaon bench`: comparisons of commands here, and the rest in the modules.
+
+mod harnesses;
+mod history;
+mod hyperfine;
+mod metrics;
+mod revisions;
+mod suites;
+mod tasks;
 
 use std::fs;
 use std::process::Command;
@@ -8,7 +16,7 @@ use kaon_testbed::Cluster;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{KAON, Ran, Runnable, Scratch, Sleep, cluster, kaon};
+use crate::harness::{KAON, Ran, Runnable, Scratch, Sleep, cluster, kaon, sh};
 
 /// On an embedded cluster, in the scratch directory, with flags that are split at spaces.
 #[track_caller]
@@ -19,6 +27,19 @@ fn bench(scratch: &Scratch, flags: &str, rest: &[&str]) -> Ran {
 #[track_caller]
 fn results(ran: Ran) -> Vec<Value> {
     ran.exits(0).json()[0]["results"].as_array().unwrap().clone()
+}
+
+/// One key of each result.
+fn column(results: &[Value], key: &str) -> Value {
+    results.iter().map(|result| result[key].clone()).collect()
+}
+
+/// Runs shell code in the scratch directory, with a git that knows its user and has no other settings.
+#[track_caller]
+fn in_scratch(scratch: &Scratch, script: &str) -> String {
+    let who =
+        "GIT_AUTHOR_NAME=a GIT_AUTHOR_EMAIL=a@a.invalid GIT_COMMITTER_NAME=a GIT_COMMITTER_EMAIL=a@a.invalid";
+    sh(&format!("cd {}; export GIT_CONFIG_GLOBAL=/dev/null {who}; {script}", scratch.file(""))).stdout
 }
 
 fn read(scratch: &Scratch, name: &str) -> String {
@@ -74,7 +95,8 @@ fn a_failure_stops_its_own_comparison_and_shows_the_end_of_its_output() {
     let third =
         "echo >> {n}; seq 300000 >&2; echo oops >&2; [ {n} = good ] || [ $(wc -l < {n}) -lt 3 ] || exit 7";
     let ran = bench(&scratch, "--json --shell -r 5 --param n=bad,good -n it", &[third]).exits(1);
-    let ran = ran.says("with n=bad on ").says("`it` exited with code 7").says("300000\n  oops");
+    let ran =
+        ran.says("with n=bad on ").says("`it` exited with code 7 in timed run 2").says("300000\n  oops");
     let report = ran.json().remove(0);
     assert_eq!(report["results"].as_array().unwrap().len(), 1);
     assert_eq!(report["results"][0]["parameters"], json!({"n": "good"}));
@@ -123,6 +145,19 @@ fn bad_usage_is_refused_before_anything_runs() {
         ("--baseline absent", "true", "can't use absent"),
         ("--export-csv absent/out.csv", "true", "can't write absent/out.csv"),
         ("-n a -n b", "true", "more names"),
+        ("-r 3 -m 2", "true", "no room"),
+        ("-m 3 -M 2", "true", "swap them"),
+        ("-C a -C b", "true", "--conclude is given 2 times"),
+        ("--output out", "true", "such as ./out"),
+        ("-P n 0.1 1", "true", "add -D"),
+        ("-D 2", "true", "add -P"),
+        ("-L n 1 --param n=2", "true", "given twice"),
+        ("--env KAON_UNSET", "true", "not set here"),
+        ("--metric joules", "true", "give time, cpu"),
+        ("--metric memory --harness json", "true", "drop --metric"),
+        ("--build make", "true", "add --revisions"),
+        ("--revisions a,b", "true", "git"),
+        ("--record absent/history", "true", "can't write absent/history"),
         ("--on name=absent", "true", "meet --on"),
         ("--cpus 5000", "true", "lower --cpus"),
     ] {
@@ -170,15 +205,45 @@ fn a_baseline_is_matched_by_name_parameters_and_cpu_however_it_was_saved() {
 }
 
 #[test]
+fn the_json_of_the_first_release_is_a_baseline() {
+    let scratch = Scratch::new();
+    let model = results(bench(&scratch, "--json -r 1", &["true"]))[0]["environment"]["cpu_model"].to_string();
+    scratch.write("base", include_str!("version-1.json").replace(r#""MODEL""#, &model));
+    for metric in ["time", "cpu", "memory"] {
+        let found = results(bench(
+            &scratch,
+            "--json -r 6 --baseline base -n it --param n=1 --metric",
+            &[metric, "true"],
+        ));
+        assert!(
+            found[0]["ratio"]["against"].is_null() && found[0]["ratio"]["interval"].is_array(),
+            "{metric}"
+        );
+    }
+    let counted = bench(&scratch, "--baseline base -n it --param n=1 --metric instructions", &["true"]);
+    counted.exits(2).says("samples of its instruction count");
+    scratch.write("base", r#"{"version": 2, "results": []}"#);
+    bench(&scratch, "--baseline base", &["true"]).exits(2).says("a newer kaon");
+}
+
+#[test]
 fn a_name_stays_text_in_every_export() {
     let (scratch, name) = (Scratch::new(), "=1+1, <b>|*x*\x1b[2J\n&");
-    let flags = "-r 6 --export-csv csv --export-markdown md --export-svg svg --export-hdr hdr";
+    let flags = "-r 6 --export-csv csv --export-markdown md --export-svg svg --export-hdr hdr \
+        --export-asciidoc adoc --export-orgmode org";
     let shown = bench(&scratch, flags, &["-n", name, "true", "true"]).exits(0).stdout;
     assert!(shown.contains(r"*x*\u{1b}[2J\n&") && !shown.contains('\x1b'), "{shown}");
     let rows: Vec<_> =
         csv::Reader::from_path(scratch.path("csv")).unwrap().records().map(Result::unwrap).collect();
     assert_eq!([&rows[0][0], &rows[1][0]], [&format!("'{name}"), "true"]);
     assert!(read(&scratch, "md").contains(r"| =1+1, \<b\>\|\*x\*\\u{1b}\[2J\\n\& | "));
+    assert!(read(&scratch, "adoc").contains("| =1&#43;1, &#60;b&#62;&#124;&#42;x&#42;"));
+    assert!(
+        read(&scratch, "org")
+            .lines()
+            .filter(|it| it.starts_with("| "))
+            .all(|it| it.matches('|').count() == 8)
+    );
     let svg = read(&scratch, "svg");
     assert!(svg.contains(r">=1+1, &lt;b&gt;|*x*\u{1b}[2J\n&amp;</text>") && !svg.contains("<b>"), "{svg}");
     let log = read(&scratch, "hdr");
@@ -271,7 +336,7 @@ fn ctrl_c_ends_the_command_that_is_measured() {
 }
 
 #[test]
-fn a_flame_graph_has_a_tower_for_the_command() {
+fn a_flame_graph_has_a_tower_for_the_command_and_a_difference_is_red() {
     let scratch = Scratch::new();
     let probe = Command::new("perf").args(["record", "-N", "-o", &scratch.file("probe"), "true"]).output();
     if !probe.is_ok_and(|ran| ran.status.success()) {
@@ -281,6 +346,17 @@ fn a_flame_graph_has_a_tower_for_the_command() {
     bench(&scratch, "-w 0 -r 1 -n <busy> --flamegraph svg", &[busy]).exits(0);
     let svg = read(&scratch, "svg");
     assert!(svg.contains("<title>1: &lt;busy&gt; on ") && svg.contains("<title>dd ("), "{svg:.3000}");
+
+    let code = "volatile long n; void same(void) { for (n = 0; n < 9000000; n++); }
+        void added(void) { for (n = 0; n < MORE; n++); } int main(void) { same(); added(); }";
+    scratch.write("main.c", code);
+    in_scratch(&scratch, "cc -DMORE=0 -o old main.c; cc -DMORE=30000000 -o new main.c");
+    bench(&scratch, "-w 0 -r 1 --diff-flamegraph svg ./old ./new", &[]).exits(0);
+    let svg = read(&scratch, "svg");
+    let (_, frame) = svg.split_once("<title>added (").unwrap();
+    assert!(frame.split_once("fill=").unwrap().1.starts_with("\"rgb(255,"), "{frame:.400}");
+    assert_eq!(svg.matches("<title>same (").count(), 1);
+    bench(&scratch, "--diff-flamegraph svg ./old", &[]).exits(2).says("compares two commands");
 }
 
 #[test]
