@@ -105,7 +105,7 @@ fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
     let mut task_command = take_task_command(&mut words);
     if words.first().is_some_and(|word| word == "bench") {
         join_negative_values(&mut words);
-        bench::fill_bare_shell_flag(&mut words)?;
+        bench::normalize(&mut words)?;
     }
     // Building the parsers of all the other commands would add a millisecond to every `kaon run`.
     let is_run = words.first().is_some_and(|word| word == "run");

@@ -18,14 +18,10 @@ pub fn explain(message: String, words: &[OsString], had_dashes: bool) -> Failure
     {
         return Failure::usage(with_flag_name(message, words)).hint(way);
     }
-    let names_dash_n = message.contains("`-N`");
     let lacks_value = message.contains("requires an argument");
     Failure::usage(with_flag_name(message, words)).hint(match verb_with_command(words) {
         Some(verb) if !had_dashes && !lacks_value => {
             format!("put the command after --, as in: kaon {verb} -- echo hello")
-        }
-        None if words.first().is_some_and(|word| word == "bench") && names_dash_n => {
-            "the -N of hyperfine is `-S none` here, which is the default".into()
         }
         _ => "add --help to list this command's flags".into(),
     })

@@ -36,5 +36,5 @@ fn bench_runs_a_script_with_no_interpreter_line_by_sh() {
 #[test]
 fn bench_explains_the_shell_flags_of_hyperfine() {
     kaon(&["bench", "--shell", "bash --norc", "true"]).finish().exits(2).says("--shell='bash --norc'");
-    kaon(&["bench", "-N", "true"]).finish().exits(2).says("-S none");
+    kaon(&["bench", "-N", "-S", "bash", "true"]).finish().exits(2).says("contradict each other");
 }

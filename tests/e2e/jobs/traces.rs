@@ -73,7 +73,7 @@ fn flags_that_would_overwrite_or_confuse_are_refused() {
     for (words, hint) in [
         ("run --out x -- true", "--trace"),
         ("trace 1 --out -", "/dev/stdout"),
-        ("bench true --export-json -", "/dev/stdout"),
+        ("bench history x --html -", "/dev/stdout"),
         ("bench true --export-json x --export-csv ./x", "twice"),
         ("bench true --baseline x --export-json x", "twice"),
         ("bench -n a -n a true false --baseline x", "--command-name"),
