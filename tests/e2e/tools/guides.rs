@@ -28,6 +28,7 @@ const SLURM: &str = include_str!("../../../docs/guides/slurm.md");
 const USERS: &str = include_str!("../../../docs/guides/users.md");
 const MIGRATING: &str = include_str!("../../../docs/guides/migrating.md");
 const FROM_SLURM: &str = include_str!("../../../docs/guides/from-slurm.md");
+const PERF_LAB: &str = include_str!("../../../docs/guides/perf-lab.md");
 const WORKFLOWS: &str = include_str!("../../../docs/guides/workflows.md");
 
 /// Each block's fence, and its lines that aren't blank.
@@ -170,6 +171,13 @@ fn make_snakemake_and_pytest_run_their_work_on_kaon() {
     }
 }
 
+#[test]
+fn the_commands_of_a_perf_lab_work() {
+    if !lacks_program("make") && !lacks_root() {
+        Reader::follow(PERF_LAB);
+    }
+}
+
 /// The parser reports the first argument that it doesn't know. So it reports an extra last one only if all others are valid.
 fn parses(words: &[String]) -> bool {
     let own = words.iter().take_while(|word| !["--", "|", "||", "&&"].contains(&word.as_str()));
@@ -178,7 +186,9 @@ fn parses(words: &[String]) -> bool {
 
 #[test]
 fn kaons_commands_that_cant_run_here_are_parsed() {
-    let all = [README, TUTORIAL, CLUSTER, OPERATIONS, SLURM, USERS, MIGRATING].into_iter().flat_map(blocks);
+    let all = [README, TUTORIAL, CLUSTER, OPERATIONS, SLURM, USERS, MIGRATING, PERF_LAB]
+        .into_iter()
+        .flat_map(blocks);
     let mut count = 0;
     for line in all.filter(|(fence, _)| *fence == "sh not-run").flat_map(|(_, lines)| lines) {
         let words = shell_words::split(&line.replace("cargo run --release --", "kaon")).unwrap();
