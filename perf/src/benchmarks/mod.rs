@@ -11,6 +11,7 @@ mod detached;
 mod etcd;
 mod footprint;
 mod graphs;
+mod lab;
 mod latency;
 mod mesos;
 mod reloads;
@@ -282,6 +283,41 @@ pub const ALL: &[Benchmark] = &[
         name: "bench",
         about: "kaon bench: its verdicts, and its readings beside hyperfine's",
         run: bench::all,
+    },
+    Benchmark {
+        name: "lab-bisect",
+        about: "kaon bench bisect: a 2% step among 64 commits",
+        run: |settings, report| lab::bisect(settings, report, "time"),
+    },
+    Benchmark {
+        name: "lab-bisect-cpu",
+        about: "the same by cpu time",
+        run: |settings, report| lab::bisect(settings, report, "cpu"),
+    },
+    Benchmark {
+        name: "lab-history",
+        about: "change points in histories of 200 commits",
+        run: |settings, report| lab::history(settings, report, "time"),
+    },
+    Benchmark {
+        name: "lab-history-cpu",
+        about: "the same by cpu time",
+        run: |settings, report| lab::history(settings, report, "cpu"),
+    },
+    Benchmark {
+        name: "lab-instructions",
+        about: "--metric instructions: 0% and 0.5%",
+        run: lab::instructions,
+    },
+    Benchmark {
+        name: "lab-busy",
+        about: "those five, with a busy neighbour on every cpu",
+        run: lab::with_neighbours,
+    },
+    Benchmark {
+        name: "lab-analysis",
+        about: "a history of 1,000 benchmarks and 1,000 commits",
+        run: lab::analysis,
     },
 ];
 
