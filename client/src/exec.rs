@@ -60,14 +60,14 @@ pub enum ExecEvent {
 /// A connection, and the fields that name one command.
 struct ExecLink {
     connection: RetryingConnection,
-    names: message::Exec,
+    base_request: message::Exec,
 }
 
 impl ExecLink {
-    fn open(beside: &RetryingConnection, names: message::Exec) -> Result<Self, Error> {
+    fn open(beside: &RetryingConnection, base_request: message::Exec) -> Result<Self, Error> {
         let mut connection = RetryingConnection::open(beside.connector().clone())?;
         connection.set_reconnect_timeout(RECONNECT_TIMEOUT);
-        Ok(Self { connection, names })
+        Ok(Self { connection, base_request })
     }
 
     fn ask(&mut self, request: message::Exec) -> Result<ExecState, Error> {
@@ -126,21 +126,21 @@ impl Services {
             );
             return Err(Error::Denied { kind: Denial::Conflict, message });
         };
-        let names = message::Exec {
+        let base_request = message::Exec {
             job: info.service,
             index,
             agent: member.agent,
             lease: member.lease,
             ..Default::default()
         };
-        Exec::start(self, names, command)
+        Exec::start(self, base_request, command)
     }
 }
 
 impl Exec {
     fn start(
         beside: &RetryingConnection,
-        names: message::Exec,
+        base_request: message::Exec,
         command: &ExecCommand,
     ) -> Result<Self, Error> {
         if command.words.iter().any(|word| word.as_bytes().contains(&0)) {
@@ -151,9 +151,9 @@ impl Exec {
         }
         let words = command.words.iter().flat_map(|word| word.as_bytes().iter().chain(&[0])).copied();
         let start = Some(ExecStart { command: words.collect(), term: command.term.clone() });
-        let mut link = ExecLink::open(beside, message::Exec { key: fastrand::u64(..), ..names })?;
-        link.names.lease =
-            link.ask(message::Exec { start, terminal: command.terminal, ..link.names.clone() })?.lease;
+        let mut link = ExecLink::open(beside, message::Exec { key: fastrand::u64(..), ..base_request })?;
+        link.base_request.lease =
+            link.ask(message::Exec { start, terminal: command.terminal, ..link.base_request.clone() })?.lease;
         Ok(Self { link, next_piece: 0 })
     }
 
@@ -164,13 +164,17 @@ impl Exec {
 
     /// Opens its stdin. Call this once.
     pub fn input(&self) -> Result<ExecInput, Error> {
-        Ok(ExecInput { link: ExecLink::open(&self.link.connection, self.link.names.clone())?, sent_bytes: 0 })
+        Ok(ExecInput {
+            link: ExecLink::open(&self.link.connection, self.link.base_request.clone())?,
+            sent_bytes: 0,
+        })
     }
 
     /// Waits for its next output, or its end. Nothing is lost or repeated if the master restarts.
     pub fn read(&mut self) -> Result<ExecEvent, Error> {
-        let state =
-            self.link.ask(message::Exec { piece: Some(self.next_piece), ..self.link.names.clone() })?;
+        let state = self
+            .link
+            .ask(message::Exec { piece: Some(self.next_piece), ..self.link.base_request.clone() })?;
         self.next_piece += u64::from(!state.stdout.is_empty() || !state.stderr.is_empty());
         Ok(match state.end {
             Some(report) => ExecEvent::Ended(Box::new(report)),
@@ -205,7 +209,8 @@ impl Drop for Exec {
     fn drop(&mut self) {
         let deadline = Instant::now() + CLOSE_TIMEOUT;
         self.link.connection.on_pause(move |_| Instant::now() < deadline);
-        let _ = self.link.connection.exchange(message::Exec { closes: true, ..self.link.names.clone() });
+        let _ =
+            self.link.connection.exchange(message::Exec { closes: true, ..self.link.base_request.clone() });
     }
 }
 
@@ -236,6 +241,6 @@ impl ExecInput {
     }
 
     fn request(&self) -> message::Exec {
-        message::Exec { input_offset: self.sent_bytes, ..self.link.names.clone() }
+        message::Exec { input_offset: self.sent_bytes, ..self.link.base_request.clone() }
     }
 }

@@ -117,3 +117,5 @@ pub const NESTED_WINDOW_BYTES: u64 = 8 * MIB as u64;
 pub const EXEC_PIECE_BYTES: usize = 256 << 10;
 /// The most tasks in one `TaskUsages`.
 pub const TASK_USAGES: usize = 16_384;
+/// How long an agent has for that answer. A listing goes on without a slow agent's figures.
+pub const TASK_USAGE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(1);

@@ -348,7 +348,7 @@ impl AgentShard {
             Message::ReadLog(read) if is_store() => self.workers.logs.push(LogRequest::Read(read)),
             Message::Exec(exec) if is_store() => self.leases.on_exec(exec, io),
             Message::AskTaskUsage(ask) if is_store() && self.workers.has_collector => {
-                self.workers.collector.push(UsageEvent::Measure(ask))
+                self.workers.collector.push(UsageEvent::Measure(ask, io.now()))
             }
             Message::AskTaskUsage(ask) if is_store() => {
                 io.send(conn, TaskUsages { ticket: ask.ticket, tasks: Vec::new() })

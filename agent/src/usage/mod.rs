@@ -48,8 +48,8 @@ pub enum UsageEvent {
     BatchCpus(MilliCpus),
     /// The address of the master that the agent has joined.
     JoinedMaster(String),
-    /// A client asks what tasks use now.
-    Measure(AskTaskUsage),
+    /// A client asked at this time what tasks use.
+    Measure(AskTaskUsage, Instant),
     /// From the extension, for its publisher.
     Extension(Box<dyn Any + Send>),
     /// The agent is about to reload, and waits until the collector has come this far.
@@ -211,7 +211,7 @@ impl UsageCollector {
             event,
             UsageEvent::LauncherStarted
                 | UsageEvent::BatchCpus(_)
-                | UsageEvent::Measure(_)
+                | UsageEvent::Measure(..)
                 | UsageEvent::Flush(_)
                 | UsageEvent::Save(_)
         );
@@ -221,7 +221,9 @@ impl UsageCollector {
             UsageEvent::LeaseLost(lost) => self.watched.retain(|&(lease, _), _| lease != lost),
             UsageEvent::LauncherStarted => self.has_new_launcher = true,
             UsageEvent::BatchCpus(cpus) => self.batch_cpus = cpus,
-            UsageEvent::Measure(ask) => {
+            // Nobody waits for it any more. So requests can't pile up on a slow host.
+            UsageEvent::Measure(_, asked_at) if asked_at.elapsed() > limits::TASK_USAGE_TIMEOUT => {}
+            UsageEvent::Measure(ask, _) => {
                 primary_shard.send_blocking(AgentEvent::TaskUsages(self.measure(&ask)))
             }
             UsageEvent::Save(answer) => _ = answer.send(self.save()),

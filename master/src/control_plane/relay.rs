@@ -4,19 +4,17 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::ConnId;
-use kaon_schema::AgentId;
 use kaon_schema::message::{
     AskTaskUsage, Denial, Denied, Exec, LogPiece, MasterToAgent, MasterToClient, ReadLog, RelayedAnswer,
     RelayedRequest, TaskUsages,
 };
+use kaon_schema::{AgentId, limits};
 
 use crate::effects::Effect;
 use crate::holders::ShardState;
 use crate::pending::PendingRequests;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// A listing goes on without a slow agent's figures.
-const USAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct OpenRequest {
     client: ConnId,
@@ -48,15 +46,16 @@ impl AgentRelay {
             RelayedRequest::Exec(it) => &it.agent,
             RelayedRequest::AskTaskUsage(it) => &it.agent,
         };
-        // A command goes on while its agent finds a new master.
-        let may_repeat =
-            matches!(&request, RelayedRequest::Exec(exec) if exec.start.is_none() && !exec.closes);
+        let exec = if let RelayedRequest::Exec(exec) = &request { Some(exec) } else { None };
+        let may_repeat = exec.is_some_and(|exec| !exec.closes);
         let Some(agent) = shard.agents.named(name).and_then(|id| shard.agents.get(id)) else {
-            return pending.answer(client, no_answer(name, "is not up", may_repeat));
+            // A command that has started goes on while its agent finds a new master.
+            let has_started = exec.is_some_and(|exec| exec.start.is_none());
+            return pending.answer(client, no_answer(name, "is not up", may_repeat && has_started));
         };
         // Such an agent has no logs and no stored tasks, and no connection to be asked on.
         let has_nothing = agent.can_attach_later && !shard.agent_conns.contains_key(&agent.id);
-        // An older agent would hang up on a message that it doesn't know.
+        // The last release's agents keep no runs, and would hang up on the newer requests.
         let is_older = !agent.keeps_runs;
         let (agent, ticket) = (agent.id, self.last_ticket + 1);
         let (message, timeout): (MasterToAgent, _) = match request {
@@ -72,8 +71,10 @@ impl AgentRelay {
                 return pending.answer(client, TaskUsages::default());
             }
             RelayedRequest::ReadLog(read) => (ReadLog { ticket, ..read }.into(), TIMEOUT),
-            RelayedRequest::Exec(exec) => (Exec { ticket, ..exec }.into(), TIMEOUT),
-            RelayedRequest::AskTaskUsage(ask) => (AskTaskUsage { ticket, ..ask }.into(), USAGE_TIMEOUT),
+            RelayedRequest::Exec(exec) => (Exec { ticket, task: None, ..exec }.into(), TIMEOUT),
+            RelayedRequest::AskTaskUsage(ask) => {
+                (AskTaskUsage { ticket, ..ask }.into(), limits::TASK_USAGE_TIMEOUT)
+            }
         };
         self.last_ticket = ticket;
         self.open.insert(ticket, OpenRequest { client, agent, deadline: shard.now + timeout, may_repeat });

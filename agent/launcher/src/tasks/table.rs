@@ -244,7 +244,7 @@ impl<'a> TaskTable<'a> {
         (task_id, init): (u64, Pid),
         now: Instant,
     ) -> io::Result<()> {
-        if self.execs.is_full() || !self.starter.has_descriptors(DescriptorUse::Task(3)) {
+        if self.execs.is_full_for(request.job) || !self.starter.has_descriptors(DescriptorUse::Task(3)) {
             return Err(io::Error::other("its agent has too many open; end one, or try again"));
         }
         let RunningTask { assignment, resources, .. } = &self.running[&task_id];

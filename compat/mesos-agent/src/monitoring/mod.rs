@@ -111,7 +111,7 @@ impl UsagePublisher for MesosPages {
             },
             UsageEvent::LauncherStarted
             | UsageEvent::BatchCpus(_)
-            | UsageEvent::Measure(_)
+            | UsageEvent::Measure(..)
             | UsageEvent::Flush(_)
             | UsageEvent::Save(_) => return,
         }

@@ -18,7 +18,7 @@ use crate::sys::syscalls::Exit;
 
 /// The poller's token for all of their streams.
 pub(crate) const TOKEN: u64 = u64::MAX - 7;
-const MAX_SESSIONS: usize = 64;
+const MAX_SESSIONS_OF_JOB: usize = 64;
 /// The longest that a request waits for its answer.
 const WAIT: Duration = Duration::from_secs(2);
 /// A command is killed once its client has sent nothing for this long.
@@ -59,8 +59,8 @@ impl ExecSessions {
         self.sessions.contains_key(&(request.job, request.key))
     }
 
-    pub fn is_full(&self) -> bool {
-        self.sessions.len() >= MAX_SESSIONS
+    pub fn is_full_for(&self, job: JobId) -> bool {
+        self.sessions.range((job, 0)..=(job, u64::MAX)).count() >= MAX_SESSIONS_OF_JOB
     }
 
     pub fn is_any_beside(&self, task: u64) -> bool {
