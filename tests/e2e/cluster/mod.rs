@@ -1,5 +1,6 @@
 //! Masters, agents, users, and how they share the work.
 
+pub mod accounting;
 mod addresses;
 mod backends;
 pub mod calls;
@@ -12,8 +13,10 @@ pub mod hosts;
 mod membership;
 mod nested;
 mod placement;
+mod policy;
 mod scheduling;
 mod security;
 mod sharing;
 mod users;
 pub mod values;
+mod work;

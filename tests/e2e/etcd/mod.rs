@@ -7,6 +7,7 @@ mod library;
 mod limits;
 mod reloads;
 mod transfer;
+mod usage;
 
 use kaon_testbed::{Cluster, Etcd, Process};
 

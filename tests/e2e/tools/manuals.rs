@@ -32,7 +32,7 @@ fn help_on_a_command_that_there_is_not_says_so() {
 }
 
 /// The commands that `--help` lists below these words, at every depth, and the words themselves.
-fn commands(path: Vec<String>) -> Vec<(Vec<String>, String)> {
+pub fn commands(path: Vec<String>) -> Vec<(Vec<String>, String)> {
     let help = kaon(&[]).args(&path).arg("--help").finish().exits(0).stdout;
     let listing = help.split_once("Available commands:\n").map_or("", |it| it.1);
     let names = listing.lines().filter_map(|line| line.strip_prefix("    ")?.split(' ').next());

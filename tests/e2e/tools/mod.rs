@@ -4,6 +4,7 @@ mod api;
 mod bench;
 mod doctor;
 mod guides;
+mod hints;
 mod manuals;
 mod monitoring;
 mod packaging;

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod lending;
+mod long_waits;
 mod scale;
 mod shared_items;
 mod sharing;

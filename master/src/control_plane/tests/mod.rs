@@ -3,6 +3,7 @@
 mod administration;
 mod jobs;
 mod recovery;
+mod search;
 mod services;
 
 use std::sync::Arc;

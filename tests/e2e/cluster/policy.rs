@@ -1,0 +1,54 @@
+//! The limits that a master and a token put on time, and preemption.
+
+use kaon_testbed::Cluster;
+use serde_json::json;
+
+use super::calls::job;
+use super::work::listed;
+use crate::harness::*;
+
+#[test]
+fn the_masters_time_limit_ends_tasks_and_calls_and_a_token_overrides_it() {
+    let (mut cluster, sleep) = (Cluster::start(KAON, &["--max-time", "200ms"]), Sleep::new());
+    cluster.add_agent("a", &["--cpus", "4"]);
+    let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", "--max-time 1h"));
+    ada.shell("service start web", &sleep).finish().exits(0);
+    let long = bob.submitted("", &sleep);
+    sleep.wait_for(2);
+
+    for words in ["run", "run --direct"] {
+        assert_eq!(
+            ada.shell(&format!("{words} --json"), "sleep 600").finish().column("state"),
+            ["timed_out"]
+        );
+    }
+    let job_id = ada.submitted("", "sleep 600");
+    ada.about(&format!("wait {job_id}"));
+    assert_eq!(ada.about(&format!("results {job_id} --json")).column("state"), ["timed_out"]);
+    assert!(cluster.client().into_pool(&job()).unwrap().call("sh sleep 600").wait().is_err());
+    for words in ["run", "run --direct", "submit"] {
+        ada.shell(&format!("{words} --timeout 1s"), "true").finish().exits(125).says("at most 200ms");
+        bob.shell(&format!("{words} --timeout 2h"), "true").finish().exits(125).says("at most 1h");
+        bob.shell(&format!("{words} --timeout 1h"), "true").finish().exits(0);
+    }
+    listed(&cluster, "web", json!({"running": 1}));
+    assert_eq!((sleep.running(), &status(&cluster, &long)["state"]), (2, &json!("running")));
+
+    bob.about("token update bob --max-time 9h").exits(125);
+    cluster.restart_master();
+    assert_eq!(bob.about("whoami --json").column("max_time_us"), [3_600_000_000u64]);
+    about(&cluster, "token update bob --max-time none").exits(0);
+    bob.shell("submit --timeout 2h", "true").finish().exits(0);
+}
+
+#[test]
+fn a_long_task_is_preempted_for_another_user_and_then_runs_again() {
+    let (mut cluster, scratch) = (Cluster::start(KAON, &["--preempt-after", "100ms"]), Scratch::shared());
+    cluster.add_agent("a", &["--cpus", "1"]);
+    let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""));
+    let job = ada.submitted("", format!("echo >> {}; {}", scratch.file("starts"), scratch.gate("go")));
+    scratch.wait_for("starts");
+    bob.shell("run", format!("touch {}", scratch.file("go"))).finish().exits(0);
+    ada.about(&format!("wait {job}")).exits(0);
+    assert_eq!(scratch.lines("starts").len(), 2);
+}
