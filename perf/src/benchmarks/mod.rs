@@ -12,6 +12,7 @@ mod etcd;
 mod footprint;
 mod graphs;
 mod latency;
+mod listings;
 mod mesos;
 mod reloads;
 mod revocable;
@@ -134,6 +135,13 @@ pub const ALL: &[Benchmark] = &[
         about: "the states of all running tasks, on 100 light agents, over TLS",
         run: detached::reconcile,
     },
+    Benchmark {
+        name: "ps-agents",
+        about: "ps and the dashboard's pages, with 10,000 agents",
+        run: listings::agents,
+    },
+    Benchmark { name: "ps-jobs", about: "the same with 100,000 jobs", run: listings::jobs },
+    Benchmark { name: "ps-tasks", about: "the same with a job of 1,000,000 tasks", run: listings::tasks },
     Benchmark { name: "submit", about: "what storing a job and its results costs", run: detached::submit },
     Benchmark {
         name: "restart",
