@@ -192,3 +192,57 @@ fn date(day: u64) -> String {
     let start = SystemTime::UNIX_EPOCH + Duration::from_micros(day.min(LAST_DAY) * DAY_US);
     format!("{:.10}", humantime::format_rfc3339_seconds(start).to_string())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn record(table: &mut UsageTable, day: u64, names: impl IntoIterator<Item = impl AsRef<str>>) {
+        let users = Vec::from_iter(names.into_iter().map(|name| (name.as_ref().into(), 10)));
+        table.record(UsageReading { users, agents: Vec::new() }, day * DAY_US, &mut Journal::default());
+    }
+
+    fn rows(table: &UsageTable, today: u64, ask: AskUsage) -> Vec<String> {
+        let list = table.list(&ask, today * DAY_US + 1).unwrap();
+        list.rows.iter().map(|row| format!("{} {}", row.key, row.cpu_us)).collect()
+    }
+
+    #[test]
+    fn it_is_summed_by_name_or_by_day_from_the_day_that_is_asked_for() {
+        let mut table = UsageTable::load(vec![([0, 30], vec![("bob".into(), 5)])]);
+        record(&mut table, 31, ["ann", "bob"]);
+        record(&mut table, 32, ["ann", "ann"]);
+        let by_day = AskUsage { by: UsageKey::Day, ..AskUsage::default() };
+        assert_eq!(rows(&table, 32, AskUsage::default()), ["ann 30", "bob 15"]);
+        assert_eq!(
+            rows(&table, 32, AskUsage { since_us: Some(DAY_US), ..AskUsage::default() }),
+            ["ann 30", "bob 10"]
+        );
+        assert_eq!(rows(&table, 32, AskUsage { after: "ann".into(), ..AskUsage::default() }), ["bob 15"]);
+        assert_eq!(
+            rows(&table, 32, AskUsage { user: "bob".into(), ..by_day }),
+            ["1970-01-31 5", "1970-02-01 10"]
+        );
+    }
+
+    #[test]
+    fn old_days_go() {
+        let mut table = UsageTable::load(Vec::new());
+        record(&mut table, 1, ["ann"]);
+        record(&mut table, KEPT_DAYS, ["bob"]);
+        assert_eq!(rows(&table, KEPT_DAYS, AskUsage::default()), ["ann 10", "bob 10"]);
+        record(&mut table, KEPT_DAYS + 1, ["bob"]);
+        assert_eq!(rows(&table, KEPT_DAYS + 1, AskUsage::default()), ["bob 20"]);
+    }
+
+    #[test]
+    fn any_number_of_names_is_bounded_and_still_counts() {
+        let mut table = UsageTable::load(Vec::new());
+        record(&mut table, 1, ["ann"]);
+        record(&mut table, 2, (0..MAX_ENTRIES + 5).map(|number| number.to_string()));
+        assert_eq!(table.users.by_name.len(), MAX_ENTRIES + 1);
+        let by_day = AskUsage { by: UsageKey::Day, ..AskUsage::default() };
+        assert_eq!(rows(&table, 2, by_day), [format!("1970-01-03 {}", (MAX_ENTRIES + 5) * 10)]);
+        assert_eq!(rows(&table, 2, AskUsage::default())[0], "(others) 50");
+    }
+}

@@ -89,7 +89,9 @@ fn gives_way(tier: &TierState, giver: ClaimId, taker: ClaimId) -> bool {
         return rich.terms.priority <= poor.terms.priority || rich.unmet() == 0;
     }
     // A preemptible task that took a user's last slots, or a poorer one's, would be evicted for their next task.
-    if poor.terms.is_preemptible && !rich.terms.is_preemptible && takes_all {
+    // So would one that has been preempted for running long.
+    let is_evictable = |it: &TierClaim| it.terms.is_preemptible || it.was_preempted;
+    if is_evictable(poor) && !is_evictable(rich) && takes_all {
         return false;
     }
     if rich.unmet() > 0 || poor.terms.is_preemptible {

@@ -116,6 +116,19 @@ fn two_long_tasks_on_one_cpu_do_not_evict_each_other_without_end() {
 }
 
 #[test]
+fn a_preempted_task_does_not_take_its_slot_back_only_to_lose_it_again() {
+    let mut world = World::new(&[size(1, 0)]);
+    world.allocator.set_preempt_after(Some(Duration::from_secs(5)));
+    world.open_long(1, repeatable(1), 1);
+    world.open_on(2, repeatable(2), 1000);
+    world.pass_seconds(50);
+    assert_eq!((world.held(2), &world.evicted[..]), (1, &[1][..]));
+    world.allocator.on_claim_closed(ClaimId(2));
+    world.settle();
+    assert_eq!(world.held(1), 1);
+}
+
+#[test]
 fn a_lease_is_metered_until_it_is_freed_or_its_agent_is_lost() {
     let mut world = World::new(&[size(4, 0)]);
     world.open_long(1, terms(1, size(1, 0)), 3);

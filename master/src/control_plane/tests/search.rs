@@ -14,7 +14,7 @@ fn list(master: &mut PlaneFixture, request: ListJobs) -> JobList {
 #[test]
 fn pages_in_either_direction_have_each_match_once() {
     let mut master = PlaneFixture::new();
-    let names = ["Build-1", "test", "build-2", "other", "rebuild", "build-3", "last"];
+    let names = ["Build-1", "test", "build-2", "other", "rebuild", "build-3", "lint"];
     let ids = names.map(|name| master.submit(1, Detach { name: name.into(), ..Detach::default() }));
     for (newest_first, expected) in [(false, [0, 2, 4, 5]), (true, [5, 4, 2, 0])] {
         let mut request = ListJobs { newest_first, limit: 3, search: "BUILD".into(), ..ListJobs::default() };
