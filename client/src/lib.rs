@@ -70,6 +70,7 @@ mod connection;
 pub mod detached;
 mod direct;
 mod error;
+pub mod exec;
 pub mod executor;
 pub mod images;
 pub mod json;
@@ -86,11 +87,12 @@ pub mod work;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use kaon_schema::message::{
-    AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, Unfit,
+    AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, TaskUsage,
+    Unfit,
 };
 pub use kaon_schema::{
-    Chunk, Constraint, Durations, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, Range, Report,
-    Resources, Row, Stream, TaskState, is_batch, limits, lines_of_batch,
+    Chunk, Constraint, Durations, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, PortMapping, Range,
+    Report, Resources, Row, Stream, TaskState, Transport, is_batch, limits, lines_of_batch,
 };
 
 pub use crate::calls::{Actor, BadOption, Blob, Call, CallError, CallOptions, Pool, Submitter, Value};
@@ -100,8 +102,8 @@ pub use crate::error::Error;
 pub use crate::result::TaskResult;
 pub use crate::run::{Event, Remote, Rest, Run};
 pub use crate::spec::{
-    ArgumentList, BadJob, Batch, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source,
-    TaskSpec, Tasks, Variable, Volume, fold_name, shell_operator, values,
+    ArgumentList, BadJob, Batch, Dialect, Inputs, Job, Network, OutputFiles, Param, Preview, ScriptBinder,
+    Source, TaskSpec, Tasks, Variable, Volume, fold_name, shell_operator, values,
 };
 pub use crate::stores::ValueBytes;
 

@@ -4,8 +4,8 @@
 
 use kaon_schema::Quota;
 use kaon_schema::message::{
-    BlobRequest, DrainRequest, JobRequest, MasterToClient, PutUser, ServiceRequest, ServiceVerb, UserInfo,
-    UserRequest, Verb, WorkRequest,
+    BlobRequest, DrainRequest, JobRequest, MasterToClient, PutUser, ServiceRequest, ServiceVerb, TaskRequest,
+    UserInfo, UserRequest, Verb, WorkRequest,
 };
 
 use crate::control_plane::ControlRequest;
@@ -65,6 +65,10 @@ impl AuditEntry {
                     (control.verb == ServiceVerb::Scale).then(|| format!("instances={}", control.instances));
                 entry(&action, &control.name, instances.unwrap_or_default())
             }
+            ControlRequest::Task(TaskRequest::Exec(exec)) => {
+                let command = String::from_utf8_lossy(&exec.start.as_ref()?.command).replace('\0', " ");
+                entry("exec", &exec.job.0, format!("index {}: {}", exec.index, command.trim_end()))
+            }
             ControlRequest::User(UserRequest::PutUser(PutUser { user, fingerprint, is_new })) => {
                 let action = match (is_new, fingerprint.is_empty()) {
                     (true, _) => "token create",
@@ -104,6 +108,9 @@ impl AuditEntry {
                     self.details = format!("{name}: {}", self.details);
                 }
                 "done".into()
+            }
+            Some(MasterToClient::ExecState(state)) if !state.error.is_empty() => {
+                format!("refused: {:.SHOWN_CHARS$}", state.error)
             }
             Some(_) => "done".into(),
         };

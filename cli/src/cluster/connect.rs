@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bpaf::Bpaf;
+use bpaf::{Bpaf, Parser};
 use kaon_client::{Error, Options, Pause, RetryingConnection};
 
 use crate::failure::Failure;
@@ -16,12 +16,17 @@ const WARN_AFTER: Duration = Duration::from_secs(1);
 
 #[derive(Bpaf)]
 pub struct ClusterFlags {
-    /// The cluster's access file [default: $KAON_ACCESS, else access.toml in the default state directory]
-    #[bpaf(long, argument("FILE"))]
+    #[bpaf(external)]
     pub access: Option<PathBuf>,
     /// Print JSON, one object per line
     #[bpaf(long)]
     pub json: bool,
+}
+
+pub fn access() -> impl Parser<Option<PathBuf>> {
+    let help =
+        "The cluster's access file [default: $KAON_ACCESS, else access.toml in the default state directory]";
+    bpaf::long("access").help(help).argument("FILE").optional()
 }
 
 impl ClusterFlags {
@@ -36,14 +41,18 @@ impl ClusterFlags {
 
 /// Connects to a configured cluster, never an embedded one. `what` names the thing that needs it, such as "a service".
 pub fn connect(options: &Options, what: &str) -> Result<RetryingConnection, Failure> {
-    let connection = RetryingConnection::connect(options).map_err(|error| match error {
+    RetryingConnection::connect(options).map(warn_when_disconnected).map_err(|error| explain(error, what))
+}
+
+/// Adds a hint to an error of connecting for `what`.
+pub fn explain(error: Error, what: &str) -> Failure {
+    match error {
         Error::NoCluster => Failure::cluster(format!(
             "no cluster is configured, and {what} needs a master to keep it"
         ))
         .hint("start `kaon master` and `kaon agent`, or name an access file with --access or KAON_ACCESS"),
         other => other.into(),
-    })?;
-    Ok(warn_when_disconnected(connection))
+    }
 }
 
 /// The client's options for `--access` and `--local`.

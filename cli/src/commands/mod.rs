@@ -8,7 +8,9 @@ mod doctor;
 mod drain;
 mod embedded;
 mod etcd;
+mod exec;
 mod image;
+mod java_driver;
 mod jobs;
 mod man;
 mod master;
@@ -47,6 +49,9 @@ enum CliCommand {
     /// Show the cpu time that was leased, by user, agent or day
     #[bpaf(command)]
     Usage(#[bpaf(external(usage::usage_args))] usage::UsageArgs),
+    /// Run a command inside a running task of a submitted job
+    #[bpaf(command, usage("Usage: kaon exec JOB INDEX -- COMMAND [ARGUMENTS]"), footer(exec::DETAILS))]
+    Exec(#[bpaf(external(exec::job_exec_args))] exec::JobExecArgs),
     /// Benchmark and compare commands on dedicated cores
     #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
     Bench(#[bpaf(external(bench::bench_args))] bench::BenchArgs),
@@ -78,6 +83,9 @@ enum CliCommand {
     /// Check this host and its cluster for problems, and suggest fixes
     #[bpaf(command)]
     Doctor(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// Write the jar that lets Spark 3 and other Java frameworks for Mesos run without libmesos
+    #[bpaf(command("java-driver"), footer(java_driver::EXAMPLES))]
+    JavaDriver(#[bpaf(external(java_driver::java_driver_args))] java_driver::JavaDriverArgs),
     /// Print a shell's completion script
     #[bpaf(command, footer(completions::EXAMPLES))]
     Completions(#[bpaf(external(completions::completions_args))] completions::CompletionsArgs),
@@ -154,6 +162,7 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
     match parsed {
         CliCommand::Run(args) => run::run(*args, task_command).map_err(Failure::offer_local),
         CliCommand::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
+        CliCommand::Exec(args) => Sink::with(|sink| exec::in_task(args, task_command, sink)),
         CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)).map_err(Failure::offer_local),
         CliCommand::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
         CliCommand::Image(command) => Sink::with(|sink| image::run(command, sink)),
@@ -167,6 +176,7 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
         CliCommand::Agent(args) => agent::serve(args),
         CliCommand::Etcd(command) => Sink::with(|sink| etcd::run(command, sink)),
         CliCommand::Doctor(args) => Sink::with(|sink| doctor::run(args, sink)),
+        CliCommand::JavaDriver(args) => java_driver::write(args),
         CliCommand::Completions(args) => completions::print_script(args),
         CliCommand::Man(args) => man::write(args, &cli_command()),
     }
@@ -175,7 +185,11 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
 /// Removes `--` and the task's command after it. If bpaf saw that command, it would mistake the value of a misspelt flag
 /// for its start, and report the wrong error.
 fn take_task_command(words: &mut Vec<OsString>) -> Option<Vec<OsString>> {
-    verb_with_command(words)?;
+    let is_exec = matches!(&words[..], [verb, ..] if verb == "exec")
+        || matches!(&words[..], [noun, verb, ..] if noun == "service" && verb == "exec");
+    if !is_exec {
+        verb_with_command(words)?;
+    }
     let dashes = words.iter().position(|word| word == "--")?;
     Some(words.drain(dashes..).skip(1).collect())
 }

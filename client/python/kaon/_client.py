@@ -12,7 +12,7 @@ from kaon import _exit, _flags
 from kaon._job import Job, Reason, Status, Task
 from kaon._keywords import ServiceFlags
 from kaon._native import Connection
-from kaon._service import Service, ServiceStatus, status_of
+from kaon._service import Service, ServicePlan, ServiceStatus, status_of
 from kaon._tasks import Step, TaskFlags, describe
 from kaon._values import Text, Time, Word
 from kaon._work import Usage, User, Work
@@ -49,6 +49,7 @@ class Agent(NamedTuple):
     http: str
     resources: dict[str, int]
     leased_resources: dict[str, float]
+    load: float | None = None
 
 
 class Client:
@@ -144,7 +145,7 @@ class Client:
 
     def tasks(self) -> list[Task]:
         """The tasks that run, of every job."""
-        return [Task(*task) for task in self._connection.tasks(None, None)]
+        return [Task(**task) for task in self._connection.tasks(None, None)]
 
     def start_service(
         self, name: str, command: Sequence[Word] | str = (), **flags: "Unpack[ServiceFlags]"
@@ -158,6 +159,10 @@ class Client:
     def apply_service(self, file: Text) -> Service:
         """Starts or updates the service that a TOML file describes."""
         return Service(self._connection, self._connection.apply_service(os.fsdecode(file)))
+
+    def plan_service(self, file: Text) -> ServicePlan:
+        """Says what `apply_service` would change, and changes nothing."""
+        return ServicePlan(**self._connection.plan_service(os.fsdecode(file)))
 
     def service(self, name: str) -> Service:
         """A service that was started earlier."""

@@ -1,17 +1,21 @@
 //! A connection to a cluster, and its detached jobs, services and images.
 
 use std::cell::Cell;
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
-use kaon_client::detached::{Changes, Files, Graph, JobFilter, JobRef, Jobs, Logs, Results, TaskStatus};
+use kaon_client::detached::{Changes, Files, Graph, JobFilter, JobRef, Jobs, Logs, Results};
+use kaon_client::exec::{Exec, ExecCommand};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
 use kaon_client::users::Users;
 use kaon_client::work::{Work, WorkFilter, WorkInfo};
-use kaon_client::{AgentState, Client, Error, Job, JobId, JobInfo, Options, RetryingConnection, values};
+use kaon_client::{
+    AgentState, Client, Denial, Error, Job, JobId, JobInfo, Options, Pause, RetryingConnection, values,
+};
 use pyo3::prelude::*;
 
 use crate::job::{JobKeywords, StepFlags, constraints, invalid, parse};
@@ -44,8 +48,8 @@ impl ClusterKeywords {
     }
 }
 
-/// A job, an index, a state, the attempts and an agent.
-type TaskRow = (u64, u64, &'static str, u32, Option<String>);
+/// An exit status as `subprocess` gives it, stdout and stderr.
+type ExecRow = (i32, Vec<u8>, Vec<u8>);
 
 /// A name, an id, the layers, the bytes, and when it was imported.
 type ImageRow = (String, String, usize, u64, f64);
@@ -72,10 +76,7 @@ impl Connection {
                 Ok(line) => line,
                 Err(error) => return Some(Err(error)),
             };
-            line.on_pause(|_| {
-                Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))).is_ok())
-                    == Some(true)
-            });
+            line.on_pause(has_no_interrupt);
             let mut client = C::from(line);
             let outcome = requests(&mut client);
             let mut idle = locked(&self.idle);
@@ -252,12 +253,9 @@ impl Connection {
         canceled.iter().map(|info| work_fields(py, info)).collect()
     }
 
-    fn cancel_tasks(&self, py: Python<'_>, job: u64, indexes: Vec<u64>) -> PyResult<Vec<TaskRow>> {
-        Ok(self
-            .with(py, |jobs: &mut Jobs| jobs.cancel_tasks(JobId(job), &indexes))?
-            .into_iter()
-            .map(task_row)
-            .collect())
+    fn cancel_tasks<'py>(&self, py: Python<'py>, job: u64, indexes: Vec<u64>) -> PyResult<Bound<'py, PyAny>> {
+        let tasks = self.with(py, |jobs: &mut Jobs| jobs.cancel_tasks(JobId(job), &indexes))?;
+        to_python(py, &tasks.iter().map(kaon_client::json::task).collect())
     }
 
     fn usage(
@@ -332,12 +330,46 @@ impl Connection {
         self.with(py, |jobs: &mut Jobs| jobs.forget(JobId(job)))
     }
 
-    fn tasks(&self, py: Python<'_>, job: Option<u64>, indexes: Option<Vec<u64>>) -> PyResult<Vec<TaskRow>> {
-        let tasks = self.with(py, |jobs: &mut Jobs| match (job.map(JobId), indexes) {
-            (Some(job), Some(indexes)) => jobs.tasks(job, &indexes),
-            (job, _) => jobs.running(job),
+    fn tasks<'py>(
+        &self,
+        py: Python<'py>,
+        job: Option<u64>,
+        indexes: Option<Vec<u64>>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let tasks = self.with(py, |jobs: &mut Jobs| {
+            let mut tasks = match (job.map(JobId), indexes) {
+                (Some(job), Some(indexes)) => jobs.tasks(job, &indexes),
+                (job, _) => jobs.running(job),
+            }?;
+            jobs.measure(&mut tasks).map(|()| tasks)
         })?;
-        Ok(tasks.into_iter().map(task_row).collect())
+        to_python(py, &tasks.iter().map(kaon_client::json::task).collect())
+    }
+
+    fn exec(
+        &self,
+        py: Python<'_>,
+        job: u64,
+        index: u64,
+        words: Vec<OsString>,
+        input: &[u8],
+    ) -> PyResult<ExecRow> {
+        self.with(py, |jobs: &mut Jobs| {
+            communicate(jobs.exec(JobId(job), index, &ExecCommand::new(words))?, input)
+        })
+    }
+
+    fn service_exec(
+        &self,
+        py: Python<'_>,
+        name: &str,
+        index: u64,
+        words: Vec<OsString>,
+        input: &[u8],
+    ) -> PyResult<ExecRow> {
+        self.with(py, |services: &mut Services| {
+            communicate(services.exec(name, index, &ExecCommand::new(words))?, input)
+        })
     }
 
     fn results(this: Py<Self>, job: u64, has_all: bool) -> ResultReader {
@@ -364,6 +396,28 @@ impl Connection {
     fn apply_service(&self, py: Python<'_>, file: PathBuf) -> PyResult<String> {
         let service = py.detach(|| kaon_marathon::read_service_file(&file)).map_err(invalid)?;
         Ok(self.with(py, |services: &mut Services| services.start(&service))?.name)
+    }
+
+    fn plan_service<'py>(&self, py: Python<'py>, file: PathBuf) -> PyResult<Bound<'py, PyAny>> {
+        let service = py.detach(|| kaon_marathon::read_service_file(&file)).map_err(invalid)?;
+        let plan = self.with(py, |services: &mut Services| services.plan(&service))?;
+        to_python(py, &kaon_client::json::service_plan(&plan))
+    }
+
+    fn service_addresses<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        port_index: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        services::address_fields(
+            py,
+            &self.with(py, |services: &mut Services| services.addresses(name, port_index))?,
+        )
+    }
+
+    fn rollback_service(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |services: &mut Services| services.rollback(name).map(drop))
     }
 
     fn services<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
@@ -406,8 +460,12 @@ impl Connection {
         name: &str,
         index: Option<u64>,
         follows: bool,
+        tail: Option<u64>,
     ) -> PyResult<LogReader> {
-        let logs = this.get().with(py, |services| ServiceLogs::open(services, name, index, follows))?;
+        let mut logs = this.get().with(py, |services| ServiceLogs::open(services, name, index, follows))?;
+        if let Some(lines) = tail {
+            logs.tail(lines);
+        }
         Ok(LogReader { connection: this, logs: AnyLogs::Service(logs) })
     }
 
@@ -462,6 +520,20 @@ impl Connection {
     }
 }
 
+fn has_no_interrupt(_: Pause) -> bool {
+    Python::try_attach(|py| py.check_signals().map_err(|raised| RAISED.set(Some(raised))).is_ok())
+        == Some(true)
+}
+
+fn communicate(mut exec: Exec, input: &[u8]) -> Result<ExecRow, Error> {
+    exec.on_pause(has_no_interrupt);
+    let report = exec.communicate(input)?;
+    match report.exit_code.map(i32::from).or(report.signal.map(|signal| -i32::from(signal))) {
+        Some(status) => Ok((status, report.stdout, report.stderr)),
+        None => Err(Error::Denied { kind: Denial::Conflict, message: report.message }),
+    }
+}
+
 /// A remark that can't be written fails nothing.
 fn say(py: Python<'_>, words: &str) {
     let stderr = py.import("sys").and_then(|sys| sys.getattr("stderr"));
@@ -478,10 +550,6 @@ fn time(seconds: f64) -> Option<Duration> {
 
 fn duration(keyword: &str, text: Option<String>) -> PyResult<Option<Duration>> {
     text.map(|text| parse(keyword, text, values::duration)).transpose()
-}
-
-fn task_row(task: TaskStatus) -> TaskRow {
-    (task.job.0, task.index, task.state.word(), task.attempts, task.agent.as_deref().map(String::from))
 }
 
 /// A row of `kaon ps --json`, with its time in seconds since 1970.

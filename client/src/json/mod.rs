@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 pub use self::result::{InputJson, from_base64, input, line, preview, text};
 use crate::detached::TaskStatus;
-use crate::services::{Instance, ServiceInfo};
+use crate::services::{Address, Instance, ServiceInfo, ServicePlan};
 use crate::users::{Amount, UserInfo};
 use crate::work::{CallStats, UsageKey, UsageRow, WorkInfo, WorkKind};
 use crate::{AgentInfo, AgentState, Isolation, JobInfo, MilliCpus, Named, Reason, TaskState};
@@ -35,8 +35,12 @@ fn dependency(dependency: &crate::Dependency) -> Value {
 }
 
 /// Where a task stands.
-pub fn task(TaskStatus { job, index, state, attempts, agent }: &TaskStatus) -> Value {
-    json!({"job": job.0, "index": index, "state": state.word(), "attempts": attempts, "agent": agent.as_deref()})
+pub fn task(TaskStatus { job, index, state, attempts, agent, usage }: &TaskStatus) -> Value {
+    json!({
+        "job": job.0, "index": index, "state": state.word(), "attempts": attempts, "agent": agent.as_deref(),
+        "run_us": usage.map(|it| it.run_us), "cpu_us": usage.map(|it| it.cpu_us),
+        "rss_bytes": usage.map(|it| it.rss_bytes),
+    })
 }
 
 /// An agent.
@@ -46,7 +50,7 @@ pub fn agent(agent: &AgentInfo) -> Value {
         "mem_bytes": agent.resources.mem_bytes, "leased_cpus": cpus(agent.leased.milli_cpus),
         "leased_mem_bytes": agent.leased.mem_bytes, "labels": agent.labels,
         "enforces": enforces(agent), "http": agent.http, "resources": named(&agent.resources.named),
-        "leased_resources": named(&agent.leased.named),
+        "leased_resources": named(&agent.leased.named), "load": agent.milli_load.map(|it| f64::from(it) / 1000.0),
     })
 }
 
@@ -80,6 +84,20 @@ pub fn service_status(info: &ServiceInfo) -> Value {
     let mut status = service(info);
     status["members"] = info.members.iter().map(member).collect();
     status
+}
+
+/// Where one instance of a service is reached.
+pub fn service_address(it: &Address) -> Value {
+    json!({"index": it.index, "agent": it.agent, "host": it.host, "port": it.port, "ports": it.ports})
+}
+
+/// What applying a service would do.
+pub fn service_plan(plan: &ServicePlan) -> Value {
+    json!({
+        "name": plan.name, "action": crate::services::action(plan).word(), "changes": plan.changes,
+        "version": (plan.version > 0).then_some(plan.version), "new_version": plan.new_version,
+        "instances": plan.instances, "new_instances": plan.new_instances, "note": present(&plan.note),
+    })
 }
 
 /// A token, without its secret.
@@ -176,6 +194,7 @@ fn member(it: &Instance) -> Value {
     json!({
         "index": it.index, "version": it.version, "agent": it.agent, "state": it.state.word(), "ports": it.ports,
         "health": it.health.word(), "restarts": it.restarts, "message": present(&it.message),
+        "address": present(&it.address),
     })
 }
 

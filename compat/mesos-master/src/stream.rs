@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use kaon_mesos::scheduler::{self, SchedulerEvent, UpdateEvent};
-use kaon_mesos::transport::RecordIoBuffer;
+use kaon_mesos::transport::{Encoding, RecordIoBuffer};
 use kaon_mesos::{MesosId, MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
 use kaon_runtime::{ConnId, HttpAnswer, Io};
 
@@ -35,13 +35,14 @@ pub(crate) struct StatusFromMaster<'a> {
     pub state: MesosTaskState,
     pub reason: StatusReason,
     pub message: &'a str,
+    pub healthy: Option<bool>,
 }
 
 impl EventStream {
-    pub fn open(&mut self, conn: ConnId, now: Instant) {
+    pub fn open(&mut self, conn: ConnId, encoding: Encoding, now: Instant) {
         self.open = Some(OpenEventStream {
             conn,
-            records: RecordIoBuffer::default(),
+            records: RecordIoBuffer::new(encoding),
             backlog: 0,
             heartbeat_due: now,
         });
@@ -60,7 +61,7 @@ impl EventStream {
 
     pub fn tell(
         &mut self,
-        StatusFromMaster { task, agent, state, reason, message }: StatusFromMaster<'_>,
+        StatusFromMaster { task, agent, state, reason, message, healthy }: StatusFromMaster<'_>,
         timestamp: f64,
     ) {
         let status = MesosTaskStatus {
@@ -73,6 +74,8 @@ impl EventStream {
             executor_id: None,
             uuid: None,
             timestamp,
+            healthy,
+            container_status: None,
         };
         self.send(&SchedulerEvent::Update { update: UpdateEvent::Own { status } });
     }

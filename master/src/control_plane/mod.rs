@@ -7,6 +7,7 @@
 //! It is on one shard because the store has one writer, which is slower than a shard. So names, ids and recovery need no
 //! agreement between shards, and `--shards` may change at a restart.
 
+mod relay;
 #[cfg(test)]
 mod tests;
 
@@ -17,10 +18,11 @@ use std::time::{Duration, Instant};
 use kaon_runtime::ConnId;
 use kaon_schema::JobId;
 use kaon_schema::message::{
-    BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, UserRequest,
-    WorkRequest,
+    BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, TaskRequest,
+    UserRequest, WorkRequest,
 };
 
+use self::relay::AgentRelay;
 use crate::allocator;
 use crate::audit::AuditEntry;
 use crate::auth::{TOKEN_OUTDATED, User, UserTable};
@@ -49,6 +51,7 @@ pub(crate) enum ControlRequest {
     Inputs(Inputs),
     Job(JobRequest),
     Service(ServiceRequest),
+    Task(TaskRequest),
     Blob(BlobRequest),
     User(UserRequest),
     Drain(DrainRequest),
@@ -60,6 +63,7 @@ pub(crate) struct ControlPlane {
     pub pending: PendingRequests,
     pub jobs: DetachedJobs,
     pub services: ServiceTable,
+    pub relay: AgentRelay,
     users: UserRegistry,
     drains: Drains,
     usage: UsageTable,
@@ -87,6 +91,7 @@ impl ControlPlane {
             journal,
             pending: PendingRequests::default(),
             services: ServiceTable::load(loaded.services)?,
+            relay: AgentRelay::default(),
             users: UserRegistry { current: users.clone() },
             drains: Drains { names: loaded.drained },
             usage: UsageTable::load(loaded.usage),
@@ -124,6 +129,7 @@ impl ControlPlane {
 
     fn answer(&mut self, conn: ConnId, served: Result<Served, Denied>) {
         match served {
+            Ok(Served::ByAgent(request)) => self.relay.unsent.push((conn, request)),
             Ok(Served::Now(answer)) => self.pending.answer(conn, answer),
             Ok(Served::WhenStored(answer)) => self.journal.hold_answer(conn, answer),
             Ok(Served::Later) => {}
@@ -172,7 +178,16 @@ impl ControlPlane {
             }
             ControlRequest::Job(request) => self.jobs.serve(conn, user, users, request, cx),
             ControlRequest::Service(request) => {
-                self.services.serve(conn, user, users, request, cx.journal, cx.shard)
+                self.services.serve(user, users, request, cx.journal, cx.shard)
+            }
+            ControlRequest::Task(TaskRequest::AskTaskUsage(ask)) => Ok(Served::ByAgent(ask.into())),
+            ControlRequest::Task(TaskRequest::Exec(exec)) => {
+                match self.jobs.has(exec.job) {
+                    true => self.jobs.check_owner(user, exec.job)?,
+                    false => self.services.check_owner(user, exec.job)?,
+                }
+                exec.check().map_err(|why| Denied::new(Denial::Invalid, why))?;
+                Ok(Served::ByAgent(exec.into()))
             }
             ControlRequest::Drain(DrainRequest::Drain(drain)) => {
                 self.drains.serve(drain, &cx.shard.agents, cx.journal)
@@ -315,7 +330,8 @@ impl ControlPlane {
     pub fn end_turn(&mut self, dispatchers: &mut Dispatchers, shard: &mut ShardState) -> Option<Instant> {
         let jobs_due = self.jobs.end_turn(&mut JobContext { dispatchers, journal: &mut self.journal, shard });
         let services_due = self.services.end_turn(shard);
-        self.services.flush(&mut self.journal, &mut self.pending, &mut shard.effects);
+        self.services.flush(&mut self.journal);
+        let relay_due = self.relay.end_turn(&mut self.pending, shard);
 
         let is_last_turn = self.is_stopping && self.journal.is_idle();
         let has_unwritten = self.jobs.write_changes(&mut self.journal, shard.now);
@@ -345,6 +361,9 @@ impl ControlPlane {
             &JobContext { dispatchers, journal: &mut self.journal, shard },
         );
         self.pending.flush(&mut shard.effects);
-        [jobs_due, services_due, watches_due, self.journal.next_deadline()].into_iter().flatten().min()
+        [jobs_due, services_due, relay_due, watches_due, self.journal.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }

@@ -7,8 +7,8 @@
 //! none until they have. [`rollout`] turns the two into starts and stops: an update, a halt, a lost agent and a duplicate
 //! are all the same step. [`leases`] finds the slots, on agents where [`ports`] shows the service's fixed ports free.
 
+mod changes;
 mod leases;
-mod logs;
 mod ports;
 mod requests;
 mod rollout;
@@ -21,21 +21,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use kaon_schema::message::{
-    ControlService, HolderToAgent, Instance, InstanceState, Instances, Kill, Leased, LogPiece, Returned,
-    ServiceVerb,
+    ControlService, HolderToAgent, Instance, InstanceState, Instances, Kill, Leased, Returned, ServiceVerb,
 };
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId};
 
-use self::logs::LogReads;
 use self::ports::FixedPorts;
 use self::service::{ManagedService, StepContext};
 use crate::cluster::agent_index::AgentIndex;
 use crate::cluster::agent_table::AgentTable;
-use crate::effects::{Effect, Effects};
+use crate::effects::Effect;
 use crate::holders::{ClusterEvent, LeaseHolder, ShardState};
 use crate::journal::Journal;
 use crate::mailbox::member::JoinedAgent;
-use crate::pending::PendingRequests;
 use crate::store::{LoadedService, StoreChange};
 
 /// What a service has decided. It goes through the journal at the end of the turn.
@@ -59,7 +56,8 @@ pub(crate) struct ServiceTable {
     supply_changed: bool,
     /// The services from before a restart, while agents that may have their instances are awaited.
     awaiting_reports: BTreeSet<JobId>,
-    log_reads: LogReads,
+    /// How many steps services have taken. Every change of one ends in a step.
+    revision: u64,
     decisions: Vec<ServiceDecision>,
 }
 
@@ -82,9 +80,19 @@ impl ServiceTable {
         }
     }
 
-    /// The ids of the imported images in use, each with the name of one service that uses it.
-    pub fn images(&self) -> BTreeMap<String, String> {
-        self.all.values().flat_map(|it| it.images().map(|id| (id.to_owned(), it.name.clone()))).collect()
+    /// The ids of the imported images to keep, each with the name of one service that runs it. An image that only a
+    /// rollback would need has no name.
+    pub fn images(&self) -> BTreeMap<String, Option<String>> {
+        let mut images = BTreeMap::new();
+        for service in self.all.values() {
+            for (id, is_run) in service.images() {
+                let user: &mut Option<String> = images.entry(id.to_owned()).or_default();
+                if is_run {
+                    *user = Some(service.name.clone());
+                }
+            }
+        }
+        images
     }
 
     /// Whether a message about this lease is for a service, or for an instance of one that was removed.
@@ -118,19 +126,14 @@ impl ServiceTable {
         }
     }
 
-    pub fn on_log_piece(&mut self, agent: AgentId, piece: LogPiece) {
-        self.log_reads.on_piece(agent, piece);
-    }
-
     /// Passes on what the services have decided in this turn.
-    pub fn flush(&mut self, journal: &mut Journal, pending: &mut PendingRequests, out: &mut Effects) {
+    pub fn flush(&mut self, journal: &mut Journal) {
         for decision in self.decisions.drain(..) {
             match decision {
                 ServiceDecision::Write(change) => journal.write_row(change),
                 ServiceDecision::Effect(effect) => journal.hold(effect),
             }
         }
-        self.log_reads.flush(pending, out);
     }
 
     fn on_agent_lost(&mut self, agent: AgentId) {
@@ -215,6 +218,8 @@ impl LeaseHolder for ServiceTable {
             let due = service.step(cx, &mut || shard.ids.new_claim_id(), &mut self.decisions);
             self.ports.set(id, &service.name, service.held_ports());
             service.set_start_times(shard.now_us());
+            self.revision += 1;
+            service.revision = self.revision;
             self.by_claim.extend(service.leases.claims().map(|claim| (claim, id)));
             if let Some(old) = std::mem::replace(&mut service.due, due) {
                 self.deadlines.remove(&(old, id));
@@ -223,8 +228,7 @@ impl LeaseHolder for ServiceTable {
                 self.deadlines.insert((due, id));
             }
         }
-        let logs_due = self.log_reads.expire(&shard.agents, now);
-        [self.deadlines.first().map(|&(due, _)| due), logs_due].into_iter().flatten().min()
+        self.deadlines.first().map(|&(due, _)| due)
     }
 }
 

@@ -17,6 +17,7 @@ use crate::holders::Caller;
 
 const AGENTS_PER_FRAME: usize = 1000;
 const NOT_FOR_TASKS: &str = "a task's own token only runs attached jobs and calls; give the task an access file, and name it in KAON_ACCESS";
+const NOT_FOR_INSTANCES: &str = "an instance's own token only finds the addresses of services; give the service an access file, and name it in KAON_ACCESS";
 
 /// A request, by who serves it.
 #[allow(clippy::large_enum_variant)]
@@ -39,6 +40,9 @@ impl MasterShard {
             ClientToMaster::try_from(message).map_err(|unexpected| LinkError::Unexpected(unexpected.0))?;
         let (right, role) = (request.right(), caller.user.info.role);
         let refusal = match caller.parent {
+            Some(parent) if parent.only_finds_services && !request.is_open_to_instances() => {
+                Some(NOT_FOR_INSTANCES)
+            }
             Some(_) if !request.is_open_to_tasks() => Some(NOT_FOR_TASKS),
             _ => (!right.is_given_to(role)).then(|| right.refusal(role)),
         };
@@ -94,6 +98,7 @@ impl MasterShard {
             ClientToMaster::Direct(request) => return RoutedRequest::DirectClaims(request),
             ClientToMaster::Job(request) => ControlRequest::Job(request),
             ClientToMaster::Service(request) => ControlRequest::Service(request),
+            ClientToMaster::Task(request) => ControlRequest::Task(request),
             ClientToMaster::Blob(request) => ControlRequest::Blob(request),
             ClientToMaster::User(request) => ControlRequest::User(request),
             ClientToMaster::Work(request) => ControlRequest::Work(request),

@@ -14,6 +14,7 @@ mod leases;
 mod links;
 mod requests;
 mod resumption;
+mod running;
 mod services;
 mod streams;
 mod usage;
@@ -36,6 +37,7 @@ pub use self::leases::*;
 pub use self::links::*;
 pub use self::requests::*;
 pub use self::resumption::*;
+pub use self::running::*;
 pub use self::services::*;
 pub use self::streams::*;
 pub use self::usage::*;
@@ -215,4 +217,10 @@ messages! {
     UsageList: body_as_usage_list,
     AskCaller: body_as_ask_caller,
     RemoveAgent: body_as_remove_agent,
+    Exec: body_as_exec,
+    ExecState: body_as_exec_state,
+    AskTaskUsage: body_as_ask_task_usage,
+    TaskUsages: body_as_task_usages,
+    PlanService: body_as_plan_service,
+    ServicePlan: body_as_service_plan,
 }
