@@ -103,7 +103,7 @@ impl AgentTasks {
 
     pub fn container_status(&self, started: &Started) -> Raw {
         let id = MesosId::new(format!("{}-C{}", self.agent, started.lease.0 - FIRST_EXTENSION_LEASE.0));
-        kaon_mesos::container_status(id, started.pid, self.ip)
+        kaon_mesos::container_status(id, started.pid, started.address.parse().ok().or(self.ip))
     }
 
     pub fn on_command_started(&mut self, framework: &FrameworkKey, id: &MesosId, started: &Started) {

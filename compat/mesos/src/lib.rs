@@ -10,6 +10,7 @@ pub mod executor;
 mod health;
 mod json;
 pub mod monitoring;
+mod network;
 mod process;
 pub mod protobuf;
 mod resources;

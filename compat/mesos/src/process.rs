@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use kaon_schema::{Container, Template, Volume, Word};
+use kaon_schema::{Bridge, Container, Template, Volume, Word};
 
 use crate::json::{Given, refuse_any};
 use crate::task::{self, CommandInfo, ContainerInfo, Docker, DurationInfo, Parsed, TaskInfo};
-use crate::{TaskHealthCheck, Uri};
+use crate::{ResourceSet, TaskHealthCheck, Uri};
 
 const MAX_URIS: usize = 256;
 
@@ -33,7 +33,11 @@ impl TaskInfo {
         if let Some(Parsed { fields: executor, .. }) = &self.executor {
             let command =
                 executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
-            return MesosProcess::new(command, executor.container.as_ref());
+            let container = executor.container.as_ref();
+            if container.is_some_and(|it| !matches!(it.bridge(&ResourceSet::default()), Ok(None))) {
+                return Err("an executor calls its agent on the host's loopback, so its `network` must be HOST".into());
+            }
+            return MesosProcess::new(command, container, None);
         }
         refuse_any([
             (self.check, "`check` on a command task", "use `health_check`"),
@@ -42,12 +46,16 @@ impl TaskInfo {
         let command = self.command.as_ref().ok_or("a task has exactly one of `command` and `executor`")?;
         let time_limit = self.max_completion_time.map(DurationInfo::get).filter(|time| !time.is_zero());
         let health_check = self.health_check.as_deref().map(TaskHealthCheck::parse).transpose()?.flatten();
-        Ok(MesosProcess { time_limit, health_check, ..MesosProcess::new(command, self.container.as_ref())? })
+        let bridge = match &self.container {
+            Some(container) => container.bridge(&ResourceSet::of(&self.resources)?)?,
+            None => None,
+        };
+        Ok(MesosProcess { time_limit, health_check, ..MesosProcess::new(command, self.container.as_ref(), bridge)? })
     }
 }
 
 impl MesosProcess {
-    fn new(command: &CommandInfo, container: Option<&ContainerInfo>) -> Result<Self, String> {
+    fn new(command: &CommandInfo, container: Option<&ContainerInfo>, bridge: Option<Bridge>) -> Result<Self, String> {
         let is_docker =
             container.is_some_and(|it| it.docker.is_some() && it.kind.as_deref() != Some("MESOS"));
         let mut container = container.map(container_of).transpose()?.flatten();
@@ -90,6 +98,8 @@ impl MesosProcess {
             argv: argv.into_iter().map(Word::literal).collect(),
             env: env.into_values().collect(),
             container,
+            ports: bridge.as_ref().map_or(0, |it| it.mappings.len() as u32),
+            bridge,
             ..Template::default()
         };
         template.check().map_err(|invalid| invalid.to_string())?;
@@ -131,19 +141,11 @@ impl Uri {
 }
 
 fn container_of(info: &ContainerInfo) -> Result<Option<Container>, String> {
-    const HOST_NETWORK: &str = "containers share their host's network, so use the offered ports";
     const PULL: &str = "name the image by its digest, or import it anew";
     let (absent, image) = (Docker::default(), info.mesos.as_ref().and_then(|it| it.image.as_ref()));
     let (docker, named) = (info.docker.as_ref().unwrap_or(&absent), image.and_then(|it| it.docker.as_ref()));
     refuse_any([
-        (
-            Given(docker.network.as_deref().is_some_and(|it| it != "HOST")),
-            "a `network` other than HOST",
-            HOST_NETWORK,
-        ),
-        (docker.port_mappings, "`port_mappings`", HOST_NETWORK),
-        (info.network_infos, "`network_infos`", HOST_NETWORK),
-        (info.hostname, "a container's `hostname`", HOST_NETWORK),
+        (info.hostname, "a container's `hostname`", "leave it out"),
         (docker.privileged, "`privileged`", "run the task without an image"),
         (docker.parameters, "Docker's `parameters`", "leave them out"),
         (docker.force_pull_image, "`force_pull_image`", PULL),

@@ -8,6 +8,7 @@ use serde_json::Value;
 use twox_hash::XxHash3_128;
 
 use crate::json::{Given, nullable, signed};
+use crate::network::{NetworkInfo, PortMappingInfo};
 use crate::{MesosId, Raw, Resource, ResourceSet};
 
 /// The fields of a message that kaon reads, and the whole message as it came.
@@ -36,7 +37,7 @@ pub struct TaskInfo {
     pub task_id: MesosId,
     pub agent_id: MesosId,
     #[serde(default, deserialize_with = "nullable")]
-    resources: Vec<Resource>,
+    pub(crate) resources: Vec<Resource>,
     pub(crate) command: Option<CommandInfo>,
     pub executor: Option<Parsed<ExecutorInfo>>,
     pub(crate) container: Option<ContainerInfo>,
@@ -111,7 +112,8 @@ pub(crate) struct ContainerInfo {
     #[serde(deserialize_with = "nullable")]
     pub volumes: Vec<VolumeInfo>,
     pub hostname: Given,
-    pub network_infos: Given,
+    #[serde(deserialize_with = "nullable")]
+    pub network_infos: Vec<NetworkInfo>,
     pub linux_info: Given,
     pub rlimit_info: Given,
     pub tty_info: Given,
@@ -122,7 +124,8 @@ pub(crate) struct ContainerInfo {
 pub(crate) struct Docker {
     pub image: String,
     pub network: Option<String>,
-    pub port_mappings: Given,
+    #[serde(deserialize_with = "nullable")]
+    pub port_mappings: Vec<PortMappingInfo>,
     pub privileged: Given,
     pub parameters: Given,
     pub force_pull_image: Given,

@@ -8,6 +8,7 @@ mod health;
 mod java;
 mod marathon;
 mod monitoring;
+mod networks;
 mod offers;
 mod reloads;
 mod roles;

@@ -94,7 +94,7 @@ fn a_bad_task_or_a_field_that_is_not_honoured_is_an_error_that_says_which() {
             json!({"command": {"value": "true", "uris": [{"value": "/a", "output_file": "../b"}]}}),
             "output_file",
         ),
-        (json!({"container": {"type": "DOCKER", "docker": {"image": "a", "network": "BRIDGE"}}}), "network"),
+        (json!({"container": {"type": "DOCKER", "docker": {"image": "a", "network": "USER"}}}), "network"),
     ] {
         assert_says(&end_of(&mut scheduler, fields), "TASK_ERROR REASON_TASK_INVALID", words);
     }
