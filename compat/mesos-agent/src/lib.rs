@@ -10,6 +10,7 @@ mod health;
 mod monitoring;
 mod orders;
 mod processes;
+mod status_change;
 mod tasks;
 mod turn;
 
@@ -36,7 +37,8 @@ use serde::{Deserialize, Serialize};
 pub use crate::conventions::TASK_CONVENTIONS;
 use crate::executors::{ExecutorApi, ExecutorConnection};
 use crate::monitoring::{ExecutorMemory, ExecutorsStatePage, MesosPages, MesosView, UsageReporter};
-use crate::processes::{FrameworkProcesses, ProcessEvent, StatusChange};
+use crate::processes::{FrameworkProcesses, ProcessEvent};
+use crate::status_change::StatusChange;
 use crate::tasks::AgentTasks;
 use crate::turn::ExtensionTurn;
 

@@ -10,7 +10,8 @@ use kaon_schema::ClaimId;
 use kaon_schema::message::Account;
 
 use crate::executors::{CustomExecutor, ExecutorApi};
-use crate::processes::{ProcessOwner, ProcessSpec, StatusChange, killed_early};
+use crate::processes::{ProcessOwner, ProcessSpec};
+use crate::status_change::{StatusChange, killed_early};
 use crate::turn::ExtensionTurn;
 
 /// From SIGTERM or a shutdown event to SIGKILL, as in Mesos.

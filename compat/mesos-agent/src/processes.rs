@@ -11,13 +11,12 @@ use kaon_runtime::saved::{As, Monotonic, Same};
 use kaon_schema::message::{
     Account, AgentToLauncher, Assign, Checked, Kill, LauncherToAgent, Resize, Started, Task, Tasks,
 };
-use kaon_schema::{
-    CheckKind, JobId, LeaseId, Outcome, Report, Resources, Supervision, Template, Word, limits,
-};
+use kaon_schema::{CheckKind, JobId, LeaseId, Outcome, Resources, Supervision, Template, Word, limits};
 use serde::{Deserialize, Serialize};
 
 use crate::fetcher;
 use crate::health::{HealthChecks, HealthVerdict};
+use crate::status_change::{StatusChange, ending_of, killed_early};
 
 /// Mesos adds this to a command's limit, for its own executor. A custom executor gets it too.
 const SPARE_MEM_BYTES: u64 = 32 << 20;
@@ -44,29 +43,6 @@ pub(crate) struct ProcessSpec {
     pub grace: Duration,
     /// As `NAME=VALUE`, unless the command sets them itself.
     pub variables: Vec<String>,
-}
-
-/// What a task's next status update says. A process's end is one too.
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct StatusChange {
-    pub state: MesosTaskState,
-    pub reason: Option<StatusReason>,
-    pub message: String,
-    /// As `wait` gives it, or -1.
-    pub status: i32,
-    #[serde(default)]
-    pub healthy: Option<bool>,
-}
-
-impl StatusChange {
-    pub fn new(state: MesosTaskState, reason: StatusReason, message: impl ToString) -> Self {
-        Self { state, reason: Some(reason), message: message.to_string(), status: -1, healthy: None }
-    }
-
-    /// For a live state, which needs no reason.
-    pub fn plain(state: MesosTaskState) -> Self {
-        Self { state, reason: None, message: String::new(), status: -1, healthy: None }
-    }
 }
 
 pub(crate) enum ProcessEvent {
@@ -446,41 +422,10 @@ impl FrameworkProcesses {
     }
 }
 
-pub(crate) fn killed_early() -> StatusChange {
-    StatusChange::new(
-        MesosTaskState::Killed,
-        StatusReason::TaskKilledDuringLaunch,
-        "it was killed before it began",
-    )
-}
-
-fn ending_of(report: &Report) -> StatusChange {
-    let (state, reason, message) = match (report.outcome, report.exit_code) {
-        (Outcome::Exited, Some(code)) => (
-            if code == 0 { MesosTaskState::Finished } else { MesosTaskState::Failed },
-            None,
-            format!("Command exited with status {code}"),
-        ),
-        (Outcome::Canceled, _) => (MesosTaskState::Killed, None, "Command was killed".into()),
-        (Outcome::OutOfMemory, _) => {
-            let message = "Memory limit exceeded: it used more than its mem resource".into();
-            (MesosTaskState::Failed, Some(StatusReason::ContainerLimitationMemory), message)
-        }
-        (outcome, _) => (
-            MesosTaskState::Failed,
-            outcome.is_launch_failure().then_some(StatusReason::ContainerLaunchFailed),
-            report.sentence(),
-        ),
-    };
-    let status =
-        report.signal.map(i32::from).or(report.exit_code.map(|code| i32::from(code) << 8)).unwrap_or(-1);
-    StatusChange { state, reason, message, status, healthy: None }
-}
-
 #[cfg(test)]
 mod tests {
-    use kaon_schema::MilliCpus;
     use kaon_schema::message::Reports;
+    use kaon_schema::{MilliCpus, Report};
 
     use super::*;
 

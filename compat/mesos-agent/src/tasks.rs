@@ -14,7 +14,7 @@ use kaon_schema::LeaseId;
 use kaon_schema::message::Started;
 use serde::{Deserialize, Serialize};
 
-use crate::processes::StatusChange;
+use crate::status_change::StatusChange;
 
 const MAX_UPDATES: usize = 1024;
 const MAX_HELD_BYTES: usize = 1 << 30;

@@ -4,7 +4,8 @@ use kaon_agent::extension::BulkLeases;
 use kaon_mesos::tunnel::FrameworkKey;
 use kaon_mesos::{MesosId, MesosTaskState};
 
-use crate::processes::{FrameworkProcesses, StatusChange};
+use crate::processes::FrameworkProcesses;
+use crate::status_change::StatusChange;
 use crate::tasks::AgentTasks;
 
 pub(crate) struct ExtensionTurn<'a> {

@@ -46,7 +46,8 @@ impl ContainerInfo {
             (None | Some("HOST"), []) => return Err("`port_mappings` need the `network` BRIDGE".into()),
             (Some("BRIDGE"), []) => {}
             (None | Some("BRIDGE" | "USER"), [network]) if network.name.as_deref() == Some(BRIDGE_NAME) => {
-                let is_special = |it: &AddressRequest| it.ip_address.0 || it.protocol.as_deref() == Some("IPv6");
+                let is_special =
+                    |it: &AddressRequest| it.ip_address.0 || it.protocol.as_deref() == Some("IPv6");
                 refuse_any([
                     (network.groups, "a network's `groups`", "leave them out"),
                     (
@@ -72,7 +73,10 @@ impl PortMappingInfo {
     fn mapping(&self, needs: &ResourceSet) -> Result<PortMapping, String> {
         let host_port = u32::try_from(self.host_port).ok().filter(|port| needs.ports.contains(port));
         let host_port = host_port.ok_or_else(|| {
-            format!("the `host_port` {} is not among the task's `ports`; add an offered port to those", self.host_port)
+            format!(
+                "the `host_port` {} is not among the task's `ports`; add an offered port to those",
+                self.host_port
+            )
         })?;
         let transport = match self.protocol.as_deref().unwrap_or_default().to_ascii_lowercase().as_str() {
             "" | "tcp" => Transport::Tcp,
@@ -94,7 +98,8 @@ mod tests {
 
     fn template(container: Value, is_executor: bool) -> Result<Template, String> {
         let ports = json!({"name": "ports", "ranges": {"range": [{"begin": 31000, "end": 31001}]}});
-        let mut task = json!({"name": "t", "task_id": {"value": "t"}, "agent_id": {"value": "a"}, "resources": [ports]});
+        let mut task =
+            json!({"name": "t", "task_id": {"value": "t"}, "agent_id": {"value": "a"}, "resources": [ports]});
         let launch = if is_executor { &mut task["executor"] } else { &mut task };
         (launch["command"], launch["container"]) = (json!({"value": "true"}), container);
         launch["executor_id"] = json!({"value": "e"});
@@ -114,7 +119,11 @@ mod tests {
         let network = json!({"name": "mesos-bridge", "port_mappings": mappings, "ip_addresses": [{"protocol": "IPv4"}]});
         for container in [docker("BRIDGE", mappings), json!({"type": "MESOS", "network_infos": [network]})] {
             let Template { bridge, ports, .. } = template(container, false).unwrap();
-            let found = bridge.unwrap().mappings.into_iter().map(|it| (it.host_port, it.container_port, it.transport));
+            let found = bridge
+                .unwrap()
+                .mappings
+                .into_iter()
+                .map(|it| (it.host_port, it.container_port, it.transport));
             assert_eq!(Vec::from_iter(found), [(31000, 53, Transport::Tcp), (31000, 53, Transport::Udp)]);
             assert_eq!(ports, 2);
         }
@@ -134,7 +143,10 @@ mod tests {
             (docker("BRIDGE", json!([port(31000 + (1 << 32), 22)])), "is not among"),
             (docker("BRIDGE", json!([port(31000, 1 << 32)])), "65535"),
             (docker("BRIDGE", json!([port(31000, 1), port(31000, 2)])), "twice"),
-            (docker("BRIDGE", json!([{"host_port": 31000, "container_port": 1, "protocol": "sctp"}])), "sctp"),
+            (
+                docker("BRIDGE", json!([{"host_port": 31000, "container_port": 1, "protocol": "sctp"}])),
+                "sctp",
+            ),
         ] {
             assert!(template(container, false).unwrap_err().contains(cause), "{cause}");
         }

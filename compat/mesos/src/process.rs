@@ -35,7 +35,10 @@ impl TaskInfo {
                 executor.command.as_ref().ok_or("kaon has no default executor; give `executor.command`")?;
             let container = executor.container.as_ref();
             if container.is_some_and(|it| !matches!(it.bridge(&ResourceSet::default()), Ok(None))) {
-                return Err("an executor calls its agent on the host's loopback, so its `network` must be HOST".into());
+                return Err(
+                    "an executor calls its agent on the host's loopback, so its `network` must be HOST"
+                        .into(),
+                );
             }
             return MesosProcess::new(command, container, None);
         }
@@ -50,12 +53,20 @@ impl TaskInfo {
             Some(container) => container.bridge(&ResourceSet::of(&self.resources)?)?,
             None => None,
         };
-        Ok(MesosProcess { time_limit, health_check, ..MesosProcess::new(command, self.container.as_ref(), bridge)? })
+        Ok(MesosProcess {
+            time_limit,
+            health_check,
+            ..MesosProcess::new(command, self.container.as_ref(), bridge)?
+        })
     }
 }
 
 impl MesosProcess {
-    fn new(command: &CommandInfo, container: Option<&ContainerInfo>, bridge: Option<Bridge>) -> Result<Self, String> {
+    fn new(
+        command: &CommandInfo,
+        container: Option<&ContainerInfo>,
+        bridge: Option<Bridge>,
+    ) -> Result<Self, String> {
         let is_docker =
             container.is_some_and(|it| it.docker.is_some() && it.kind.as_deref() != Some("MESOS"));
         let mut container = container.map(container_of).transpose()?.flatten();

@@ -15,7 +15,7 @@ use kaon_schema::LeaseId;
 use kaon_schema::message::Started;
 use serde::{Deserialize, Serialize};
 
-use crate::processes::StatusChange;
+use crate::status_change::StatusChange;
 
 /// How long it has to subscribe, at its start and when its stream breaks.
 pub(crate) const SUBSCRIBE_TIME: Duration = Duration::from_secs(60);

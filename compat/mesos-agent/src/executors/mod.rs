@@ -26,7 +26,7 @@ pub(crate) use self::executor::CustomExecutor;
 use self::executor::SUBSCRIBE_TIME;
 pub(crate) use self::listener::ExecutorConnection;
 use self::listener::{ExecutorListener, ExecutorPeer};
-use crate::processes::StatusChange;
+use crate::status_change::StatusChange;
 use crate::turn::ExtensionTurn;
 
 /// An executor's last update may be read after the launcher has reported its exit.
