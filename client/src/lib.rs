@@ -87,8 +87,8 @@ pub use kaon_schema::message::{
     AgentInfo, AgentState, Denial, Dependency, Isolation, JobInfo, JobState, Obstacle, Reason, Unfit,
 };
 pub use kaon_schema::{
-    Chunk, Constraint, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, Range, Report, Resources, Row,
-    Stream, TaskState, is_batch, limits, lines_of_batch,
+    Chunk, Constraint, JobId, Kind, MilliCpus, MilliItems, Named, Outcome, PortMapping, Range, Report,
+    Resources, Row, Stream, TaskState, Transport, is_batch, limits, lines_of_batch,
 };
 
 pub use crate::calls::{Actor, BadOption, Blob, Call, CallError, CallOptions, Pool, Submitter, Value};
@@ -98,8 +98,8 @@ pub use crate::error::Error;
 pub use crate::result::TaskResult;
 pub use crate::run::{Event, Remote, Rest, Run};
 pub use crate::spec::{
-    ArgumentList, BadJob, Batch, Dialect, Inputs, Job, OutputFiles, Param, Preview, ScriptBinder, Source,
-    TaskSpec, Tasks, Variable, Volume, fold_name, shell_operator, values,
+    ArgumentList, BadJob, Batch, Dialect, Inputs, Job, Network, OutputFiles, Param, Preview, ScriptBinder,
+    Source, TaskSpec, Tasks, Variable, Volume, fold_name, shell_operator, values,
 };
 pub use crate::stores::ValueBytes;
 

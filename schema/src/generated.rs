@@ -199,6 +199,95 @@ impl<'a> ::flatbuffers::Verifiable for Form {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Form {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_TRANSPORT: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_TRANSPORT: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_TRANSPORT: [Transport; 3] = [
+  Transport::Tcp,
+  Transport::Udp,
+  Transport::Both,
+];
+
+/// What a published port carries.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Transport(pub u8);
+#[allow(non_upper_case_globals)]
+impl Transport {
+  pub const Tcp: Self = Self(0);
+  pub const Udp: Self = Self(1);
+  pub const Both: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Tcp,
+    Self::Udp,
+    Self::Both,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Tcp => Some("Tcp"),
+      Self::Udp => Some("Udp"),
+      Self::Both => Some("Both"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Transport {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Transport {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Transport {
+    type Output = Transport;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Transport {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Transport {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Transport {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CHECK_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_CHECK_KIND: u8 = 2;
@@ -4184,6 +4273,255 @@ impl ::core::fmt::Debug for Container<'_> {
       ds.finish()
   }
 }
+pub enum PortMappingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A port of the agent's host that leads to a port in a task's own network.
+pub struct PortMapping<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PortMapping<'a> {
+  type Inner = PortMapping<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PortMapping<'a> {
+  pub const VT_CONTAINER_PORT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HOST_PORT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TRANSPORT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PortMapping { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PortMappingArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PortMapping<'bldr>> {
+    let mut builder = PortMappingBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_host_port(args.host_port);
+    builder.add_container_port(args.container_port);
+    builder.add_transport(args.transport);
+    builder.finish()
+  }
+
+
+  /// The port in the task's network. With 0, it has the number of the host's port.
+  #[inline]
+  pub fn container_port(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(PortMapping::VT_CONTAINER_PORT, Some(0)).unwrap()}
+  }
+  /// With 0, it is any free port.
+  #[inline]
+  pub fn host_port(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(PortMapping::VT_HOST_PORT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn transport(&self) -> Transport {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Transport>(PortMapping::VT_TRANSPORT, Some(Transport::Tcp)).unwrap()}
+  }
+  /// If not empty, the host's port is also in the variable PORT_NAME, in capitals.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PortMapping::VT_NAME, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PortMapping<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("container_port", Self::VT_CONTAINER_PORT, false)?
+     .visit_field::<u32>("host_port", Self::VT_HOST_PORT, false)?
+     .visit_field::<Transport>("transport", Self::VT_TRANSPORT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PortMappingArgs<'a> {
+    pub container_port: u32,
+    pub host_port: u32,
+    pub transport: Transport,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for PortMappingArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PortMappingArgs {
+      container_port: 0,
+      host_port: 0,
+      transport: Transport::Tcp,
+      name: None,
+    }
+  }
+}
+
+pub struct PortMappingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PortMappingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_container_port(&mut self, container_port: u32) {
+    self.fbb_.push_slot::<u32>(PortMapping::VT_CONTAINER_PORT, container_port, 0);
+  }
+  #[inline]
+  pub fn add_host_port(&mut self, host_port: u32) {
+    self.fbb_.push_slot::<u32>(PortMapping::VT_HOST_PORT, host_port, 0);
+  }
+  #[inline]
+  pub fn add_transport(&mut self, transport: Transport) {
+    self.fbb_.push_slot::<Transport>(PortMapping::VT_TRANSPORT, transport, Transport::Tcp);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PortMapping::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PortMappingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PortMappingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PortMapping<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PortMapping<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PortMapping");
+      ds.field("container_port", &self.container_port());
+      ds.field("host_port", &self.host_port());
+      ds.field("transport", &self.transport());
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+pub enum BridgeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Gives each task a network namespace and an address of its own.
+pub struct Bridge<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Bridge<'a> {
+  type Inner = Bridge<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Bridge<'a> {
+  pub const VT_MAPPINGS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Bridge { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BridgeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Bridge<'bldr>> {
+    let mut builder = BridgeBuilder::new(_fbb);
+    if let Some(x) = args.mappings { builder.add_mappings(x); }
+    builder.finish()
+  }
+
+
+  /// The nth is for PORTn. Any further port of the template has the same number inside, for TCP and UDP.
+  #[inline]
+  pub fn mappings(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PortMapping<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PortMapping>>>>(Bridge::VT_MAPPINGS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Bridge<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PortMapping>>>>("mappings", Self::VT_MAPPINGS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BridgeArgs<'a> {
+    pub mappings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PortMapping<'a>>>>>,
+}
+impl<'a> Default for BridgeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BridgeArgs {
+      mappings: None,
+    }
+  }
+}
+
+pub struct BridgeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BridgeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_mappings(&mut self, mappings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PortMapping<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Bridge::VT_MAPPINGS, mappings);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BridgeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BridgeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Bridge<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Bridge<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Bridge");
+      ds.field("mappings", &self.mappings());
+      ds.finish()
+  }
+}
 pub enum HealthCheckOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5169,6 +5507,7 @@ impl<'a> Template<'a> {
   pub const VT_STDOUT_HANDOVER: ::flatbuffers::VOffsetT = 76;
   pub const VT_HAS_WIDE_WINDOWS: ::flatbuffers::VOffsetT = 78;
   pub const VT_BLOCK_HANDOVER: ::flatbuffers::VOffsetT = 80;
+  pub const VT_BRIDGE: ::flatbuffers::VOffsetT = 82;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5182,6 +5521,7 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.bridge { builder.add_bridge(x); }
     if let Some(x) = args.block_handover { builder.add_block_handover(x); }
     if let Some(x) = args.stdout_handover { builder.add_stdout_handover(x); }
     if let Some(x) = args.fork_server { builder.add_fork_server(x); }
@@ -5530,6 +5870,14 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Handover>>(Template::VT_BLOCK_HANDOVER, None)}
   }
+  /// If absent, tasks use the host's network.
+  #[inline]
+  pub fn bridge(&self) -> Option<Bridge<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Bridge>>(Template::VT_BRIDGE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -5577,6 +5925,7 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("stdout_handover", Self::VT_STDOUT_HANDOVER, false)?
      .visit_field::<bool>("has_wide_windows", Self::VT_HAS_WIDE_WINDOWS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("block_handover", Self::VT_BLOCK_HANDOVER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Bridge>>("bridge", Self::VT_BRIDGE, false)?
      .finish();
     Ok(())
   }
@@ -5621,6 +5970,7 @@ pub struct TemplateArgs<'a> {
     pub stdout_handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
     pub has_wide_windows: bool,
     pub block_handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
+    pub bridge: Option<::flatbuffers::WIPOffset<Bridge<'a>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -5665,6 +6015,7 @@ impl<'a> Default for TemplateArgs<'a> {
       stdout_handover: None,
       has_wide_windows: false,
       block_handover: None,
+      bridge: None,
     }
   }
 }
@@ -5831,6 +6182,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Handover>>(Template::VT_BLOCK_HANDOVER, block_handover);
   }
   #[inline]
+  pub fn add_bridge(&mut self, bridge: ::flatbuffers::WIPOffset<Bridge<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Bridge>>(Template::VT_BRIDGE, bridge);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -5887,6 +6242,7 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("stdout_handover", &self.stdout_handover());
       ds.field("has_wide_windows", &self.has_wide_windows());
       ds.field("block_handover", &self.block_handover());
+      ds.field("bridge", &self.bridge());
       ds.finish()
   }
 }
@@ -22470,6 +22826,7 @@ impl<'a> Instance<'a> {
   pub const VT_AGENT: ::flatbuffers::VOffsetT = 24;
   pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 26;
   pub const VT_FIXED_PORTS: ::flatbuffers::VOffsetT = 28;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22485,6 +22842,7 @@ impl<'a> Instance<'a> {
     builder.add_index(args.index);
     builder.add_lease(args.lease);
     builder.add_service(args.service);
+    if let Some(x) = args.address { builder.add_address(x); }
     if let Some(x) = args.fixed_ports { builder.add_fixed_ports(x); }
     if let Some(x) = args.agent { builder.add_agent(x); }
     if let Some(x) = args.message { builder.add_message(x); }
@@ -22594,6 +22952,14 @@ impl<'a> Instance<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Instance::VT_FIXED_PORTS, None)}
   }
+  /// Its IPv4 address, if it has a network of its own.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_ADDRESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Instance<'_> {
@@ -22615,6 +22981,7 @@ impl ::flatbuffers::Verifiable for Instance<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
      .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("fixed_ports", Self::VT_FIXED_PORTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .finish();
     Ok(())
   }
@@ -22633,6 +23000,7 @@ pub struct InstanceArgs<'a> {
     pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub since_us: u64,
     pub fixed_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for InstanceArgs<'a> {
   #[inline]
@@ -22651,6 +23019,7 @@ impl<'a> Default for InstanceArgs<'a> {
       agent: None,
       since_us: 0,
       fixed_ports: None,
+      address: None,
     }
   }
 }
@@ -22713,6 +23082,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstanceBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_FIXED_PORTS, fixed_ports);
   }
   #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_ADDRESS, address);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstanceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InstanceBuilder {
@@ -22743,6 +23116,7 @@ impl ::core::fmt::Debug for Instance<'_> {
       ds.field("agent", &self.agent());
       ds.field("since_us", &self.since_us());
       ds.field("fixed_ports", &self.fixed_ports());
+      ds.field("address", &self.address());
       ds.finish()
   }
 }
@@ -26069,6 +26443,7 @@ impl<'a> Watch<'a> {
   pub const VT_OUTSIDE: ::flatbuffers::VOffsetT = 28;
   pub const VT_PID: ::flatbuffers::VOffsetT = 30;
   pub const VT_UID: ::flatbuffers::VOffsetT = 32;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 34;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26086,6 +26461,7 @@ impl<'a> Watch<'a> {
     builder.add_index(args.index);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
+    if let Some(x) = args.address { builder.add_address(x); }
     builder.add_uid(args.uid);
     builder.add_pid(args.pid);
     if let Some(x) = args.outside { builder.add_outside(x); }
@@ -26210,6 +26586,14 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Watch::VT_UID, Some(0)).unwrap()}
   }
+  /// Its IPv4 address, if it has a network of its own.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Watch::VT_ADDRESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Watch<'_> {
@@ -26233,6 +26617,7 @@ impl ::flatbuffers::Verifiable for Watch<'_> {
      .visit_field::<u32>("outside", Self::VT_OUTSIDE, false)?
      .visit_field::<u32>("pid", Self::VT_PID, false)?
      .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .finish();
     Ok(())
   }
@@ -26253,6 +26638,7 @@ pub struct WatchArgs<'a> {
     pub outside: Option<u32>,
     pub pid: u32,
     pub uid: u32,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for WatchArgs<'a> {
   #[inline]
@@ -26273,6 +26659,7 @@ impl<'a> Default for WatchArgs<'a> {
       outside: None,
       pid: 0,
       uid: 0,
+      address: None,
     }
   }
 }
@@ -26343,6 +26730,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Watch::VT_UID, uid, 0);
   }
   #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Watch::VT_ADDRESS, address);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WatchBuilder {
@@ -26375,6 +26766,7 @@ impl ::core::fmt::Debug for Watch<'_> {
       ds.field("outside", &self.outside());
       ds.field("pid", &self.pid());
       ds.field("uid", &self.uid());
+      ds.field("address", &self.address());
       ds.finish()
   }
 }
@@ -26398,6 +26790,7 @@ impl<'a> Started<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_PID: ::flatbuffers::VOffsetT = 6;
   pub const VT_UID: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26406,10 +26799,11 @@ impl<'a> Started<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args StartedArgs
+    args: &'args StartedArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Started<'bldr>> {
     let mut builder = StartedBuilder::new(_fbb);
     builder.add_lease(args.lease);
+    if let Some(x) = args.address { builder.add_address(x); }
     builder.add_uid(args.uid);
     builder.add_pid(args.pid);
     builder.finish()
@@ -26438,6 +26832,14 @@ impl<'a> Started<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Started::VT_UID, Some(0)).unwrap()}
   }
+  /// Its IPv4 address, if it has a network of its own.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Started::VT_ADDRESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Started<'_> {
@@ -26449,22 +26851,25 @@ impl ::flatbuffers::Verifiable for Started<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u32>("pid", Self::VT_PID, false)?
      .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .finish();
     Ok(())
   }
 }
-pub struct StartedArgs {
+pub struct StartedArgs<'a> {
     pub lease: u64,
     pub pid: u32,
     pub uid: u32,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for StartedArgs {
+impl<'a> Default for StartedArgs<'a> {
   #[inline]
   fn default() -> Self {
     StartedArgs {
       lease: 0,
       pid: 0,
       uid: 0,
+      address: None,
     }
   }
 }
@@ -26487,6 +26892,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StartedBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Started::VT_UID, uid, 0);
   }
   #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Started::VT_ADDRESS, address);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StartedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StartedBuilder {
@@ -26507,6 +26916,7 @@ impl ::core::fmt::Debug for Started<'_> {
       ds.field("lease", &self.lease());
       ds.field("pid", &self.pid());
       ds.field("uid", &self.uid());
+      ds.field("address", &self.address());
       ds.finish()
   }
 }

@@ -7,6 +7,7 @@
 mod generated;
 
 mod batch;
+mod bridge;
 mod container;
 mod envelope;
 mod fit;
@@ -27,6 +28,7 @@ mod stream;
 mod supervision;
 mod thousandths;
 
+pub use bridge::{Bridge, PortMapping, Transport};
 pub use container::{Container, Volume};
 pub use envelope::{Envelope, Item};
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};

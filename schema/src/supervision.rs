@@ -1,7 +1,5 @@
 //! How an agent keeps a service's tasks running.
 
-use std::collections::BTreeSet;
-
 use crate::pack::{choice, table};
 use crate::{InvalidJob, limits};
 
@@ -57,16 +55,14 @@ table! {
 
 impl Supervision {
     /// The number that an instance's `PORTn` must have, unless any free port will do.
-    pub fn required_port(&self, n: u32) -> Option<u16> {
+    pub(crate) fn required_port(&self, n: u32) -> Option<u16> {
         let declared = self.declared_ports.get(n as usize).filter(|&&port| self.requires_ports && port > 0);
         declared.and_then(|&port| port.try_into().ok())
     }
 
-    /// The ports that every instance needs on its host, in order.
-    pub fn fixed_ports(&self) -> Vec<u32> {
-        let checked = self.checks.iter().filter(|it| it.kind != CheckKind::Command).filter_map(|it| it.port);
-        let required = self.declared_ports.iter().copied().filter(|&port| self.requires_ports && port > 0);
-        BTreeSet::from_iter(checked.chain(required)).into_iter().collect()
+    /// The ports that its checks name.
+    pub(crate) fn checked_ports(&self) -> impl Iterator<Item = u32> {
+        self.checks.iter().filter(|it| it.kind != CheckKind::Command).filter_map(|it| it.port)
     }
 
     /// For a template with that many ports.
@@ -111,7 +107,9 @@ impl HealthCheck {
             CheckKind::Http if !is_path => {
                 "its path must start with /, and have spaces and the like percent-encoded"
             }
-            _ if !has_port => "it has no port; give the service --ports, or the check a port from 1 to 65535",
+            _ if !has_port => {
+                "it has no port; give the service --ports or --publish, or the check a port from 1 to 65535"
+            }
             _ => return None,
         })
     }

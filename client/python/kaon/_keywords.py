@@ -17,6 +17,8 @@ class CommonFlags(TypedDict, total=False):
     pids: int | None
     resources: Resources | None
     ports: int | None
+    network: str | None
+    publish: Iterable[int | str] | int | str
     env: Environment | None
     clean_env: bool
     cwd: Text | None
@@ -89,6 +91,8 @@ CONVERTERS: dict[str, Converter] = {
     "pids": _values.integer,
     "resources": _values.counts,
     "ports": _values.integer,
+    "network": _values.text,
+    "publish": _values.ports,
     "env": _values.variables,
     "clean_env": _values.switch,
     "cwd": _values.path,

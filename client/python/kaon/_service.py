@@ -21,6 +21,7 @@ class Instance(NamedTuple):
     health: str
     restarts: int
     message: str | None
+    address: str | None = None
 
 
 class ServiceStatus(NamedTuple):

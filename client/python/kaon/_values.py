@@ -54,6 +54,12 @@ def paths(values: Iterable[Text] | Text) -> list[str]:
     return [os.fsdecode(value) for value in each]
 
 
+def ports(values: Iterable[int | str] | int | str) -> list[str]:
+    if isinstance(values, Mapping):
+        raise TypeError(f'give a list such as ["8080:80"], and not the dict {values!r:.80}')
+    return [str(value) for value in ([values] if isinstance(values, int | str) else values)]
+
+
 def counts(values: Resources) -> list[str]:
     """A share such as 1/3 is rounded down to thousandths, so that three of them fit."""
     if isinstance(values, str):

@@ -133,6 +133,7 @@ fn member(it: &Instance) -> Value {
     json!({
         "index": it.index, "version": it.version, "agent": it.agent, "state": it.state.word(), "ports": it.ports,
         "health": it.health.word(), "restarts": it.restarts, "message": present(&it.message),
+        "address": present(&it.address),
     })
 }
 

@@ -8,7 +8,7 @@ use kaon_schema::message::{
     AgentInfo, ApplyService, ControlService, EndRun, Health, Instance, InstanceState, Kill, Returned,
     ServiceInfo, ServiceState, ServiceVerb, ServiceVersion,
 };
-use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, Supervision, limits};
+use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits};
 
 use super::leases::{PlacementRequest, ServiceLeases};
 use super::ports::{FixedPorts, HeldPorts};
@@ -223,7 +223,10 @@ impl ManagedService {
         let had_any = self.leases.on_agent_lost(agent) || !lost.is_empty() || kept_any;
         for info in lost {
             let (state, message) = (InstanceState::Stopped, "its agent was lost".into());
-            self.on_instance(agent, Instance { state, message, ports: Vec::new(), ..info });
+            self.on_instance(
+                agent,
+                Instance { state, message, ports: Vec::new(), address: String::new(), ..info },
+            );
         }
         had_any
     }
@@ -435,7 +438,7 @@ impl ManagedService {
         members.sort_by_key(|member| member.info.index);
         let mut bytes = 0;
         let fits = |it: &Instance| {
-            bytes += 136 + it.message.len() + it.agent.len() + 4 * (it.ports.len() + it.fixed_ports.len());
+            bytes += 160 + it.message.len() + it.agent.len() + 4 * (it.ports.len() + it.fixed_ports.len());
             bytes < MEMBERS_BYTES
         };
         members.into_iter().map(|member| member.info.clone()).take_while(fits).collect()
@@ -629,11 +632,11 @@ impl ManagedService {
 /// The agents that can't run this version's container. If no agent can, they are tried anyway, and report the
 /// error.
 fn unable_agents<'a>(description: &ApplyService, agents: &'a AgentTable) -> Option<&'a BTreeSet<AgentId>> {
-    description.template.container.as_ref().and(agents.agents_without_containers())
+    agents.agents_without_containers().filter(|_| description.template.needs_namespaces())
 }
 
 fn fixed_ports(version: &ApplyService) -> Vec<u32> {
-    version.template.service.as_ref().map(Supervision::fixed_ports).unwrap_or_default()
+    version.template.fixed_ports()
 }
 
 fn made_us(version: &ApplyService) -> u64 {

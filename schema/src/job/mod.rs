@@ -145,6 +145,8 @@ pub enum InvalidJob {
     Volume,
     #[error("`ports` is how many free ones a task gets: up to {most} ports, and not {0}", most = limits::PORTS)]
     Ports(u32),
+    #[error("the network is wrong: {0}")]
+    Network(&'static str),
     #[error("`pids` must be a limit of 1 to {} processes", limits::PIDS)]
     Pids,
     #[error("give up to {} conditions on agents, each as KEY=VALUE or KEY!=VALUE", limits::LABELS)]

@@ -3,7 +3,7 @@
 use super::{Filler, Filling, Handover, InvalidJob, Policy, ProcessAttributes, Range, Stdin, Word};
 use crate::message::{Class, ImageBlob};
 use crate::pack::table;
-use crate::{Constraint, Container, JobId, Resources, Row, Supervision, limits};
+use crate::{Bridge, Constraint, Container, JobId, Resources, Row, Supervision, limits};
 
 table! {
     /// What all tasks of a job share.
@@ -23,7 +23,7 @@ table! {
         executor: bool,
         /// If set, `argv` may be empty, `base_dir` is unused, and the image supplies defaults for unset fields.
         container: Option<Container>,
-        /// How many free ports each task gets, as `PORT0` and so on.
+        /// How many of the host's ports each task gets, as `PORT0` and so on. Published ports are among them.
         ports: u32,
         /// The most processes and threads in one task.
         pids: Option<u32>,
@@ -84,6 +84,8 @@ table! {
         has_wide_windows: bool,
         /// How an agent on the client's own host gives the client each task's stdin, for it to write the block to.
         block_handover: Option<Handover>,
+        /// If absent, tasks use the host's network.
+        bridge: Option<Bridge>,
     }
 }
 
@@ -131,6 +133,7 @@ impl Template {
         if self.ports > limits::PORTS {
             return Err(InvalidJob::Ports(self.ports));
         }
+        self.bridge.as_ref().map_or(Ok(()), |bridge| bridge.check(self))?;
         if self.pids.is_some_and(|pids| !(1..=limits::PIDS).contains(&pids)) {
             return Err(InvalidJob::Pids);
         }

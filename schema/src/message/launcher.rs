@@ -100,6 +100,8 @@ table! {
         pid: u32,
         /// The uid that it was started with.
         uid: u32,
+        /// Its IPv4 address, if it has a network of its own.
+        address: String,
     }
 }
 
@@ -144,5 +146,7 @@ table! {
         pid: u32,
         /// The uid that it runs with.
         uid: u32,
+        /// Its IPv4 address, if it has a network of its own.
+        address: String,
     }
 }

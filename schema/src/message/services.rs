@@ -94,6 +94,8 @@ table! {
         since_us: u64,
         /// The ports that no other instance on its agent may need, until it has stopped.
         fixed_ports: Vec<u32>,
+        /// Its IPv4 address, if it has a network of its own.
+        address: String,
     }
 }
 
