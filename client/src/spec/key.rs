@@ -32,6 +32,8 @@ pub enum ValueType {
     TextList,
     /// Any number of paths.
     PathList,
+    /// Any number of ports, each a number or a text such as `8080:80`.
+    PortList,
     /// Any number of `NAME=N`, or a table of them.
     Counts,
     /// Any number of `NAME=VALUE` or `NAME`, or a table of them.
@@ -41,7 +43,7 @@ pub enum ValueType {
 impl ValueType {
     /// Whether the key takes several values. Its setter is then called for each.
     pub fn is_repeatable(self) -> bool {
-        matches!(self, Self::TextList | Self::PathList | Self::Counts | Self::Variables)
+        matches!(self, Self::TextList | Self::PathList | Self::PortList | Self::Counts | Self::Variables)
     }
 }
 

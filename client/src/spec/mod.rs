@@ -9,7 +9,7 @@
 //! | `task` | [`TaskSpec`], its keys, and its conversion to the wire's template. A new setting goes here |
 //! | `key`, `values`, `toml_values` | How a key's value is written and parsed |
 //! | `job`, `tasks`, `source`, `graph` | A job: a spec, and which tasks there are. A graph of jobs |
-//! | `process` | A task's arguments, environment and container |
+//! | `process` | A task's arguments, environment, container and network |
 //! | `files` | What is sent to a task, and what it returns |
 //! | `warm` | The interpreter that forks the tasks of `--warm` |
 //! | `placeholders`, `shell` | Placeholders, and how their values enter a script as data |
@@ -48,6 +48,7 @@ pub use self::process::container::Volume;
 pub(crate) use self::process::container::image_name;
 pub use self::process::environment::Variable;
 pub(crate) use self::process::inheritance::Inheritance;
+pub use self::process::network::Network;
 pub use self::shell::{Dialect, ScriptBinder, shell_operator};
 pub use self::source::{ArgumentList, Batch, Param, SOURCE_KEYS, Source};
 pub(crate) use self::source::{place_of_block, split_block};

@@ -19,6 +19,7 @@ fn python_type(value_type: ValueType) -> (&'static str, &'static str) {
         ValueType::Path => ("Text | None", "path"),
         ValueType::TextList => ("Iterable[str] | str", "paths"),
         ValueType::PathList => ("Iterable[Text] | Text", "paths"),
+        ValueType::PortList => ("Iterable[int | str] | int | str", "ports"),
         ValueType::Counts => ("Resources | None", "counts"),
         ValueType::Variables => ("Environment | None", "variables"),
     }

@@ -13,13 +13,15 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use kaon_schema::{Constraint, MilliCpus, Named, Policy, Resources, Template, Word};
+use kaon_schema::{Constraint, MilliCpus, Named, Policy, PortMapping, Resources, Template, Word};
 
-use super::ValueType::{Counts, Integer, Number, Path, PathList, Size, Text, TextList, Time, Variables};
+use super::ValueType::{
+    Counts, Integer, Number, Path, PathList, PortList, Size, Text, TextList, Time, Variables,
+};
 use super::key::{push, set, text};
-use super::process::{command, container, environment};
+use super::process::{command, container, environment, network};
 use super::values::{self, micros};
-use super::{BadJob, Inheritance, InputKind, SpecKey, Variable, Volume, files, placeholders, warm};
+use super::{BadJob, Inheritance, InputKind, Network, SpecKey, Variable, Volume, files, placeholders, warm};
 
 /// What a task runs, what it needs, and how it is retried. A [`Job`](crate::Job) and a
 /// [`Service`](crate::services::Service) each dereference to one.
@@ -41,8 +43,12 @@ pub struct TaskSpec {
     pub needs: Resources,
     /// The most processes and threads in one task.
     pub pids: Option<u32>,
-    /// How many free ports each task gets, as `PORT0` and so on.
+    /// How many free ports each task gets, as `PORT0` and so on. They come after those that it publishes.
     pub ports: u32,
+    /// Whose network each task uses. By default the host's, unless it publishes a port.
+    pub network: Option<Network>,
+    /// The ports in each task's own network that the host's ports lead to. The latter are its `PORT0` and so on.
+    pub publish: Vec<PortMapping>,
     /// Variables on top of those that are inherited. If a name comes twice, the last value counts.
     pub env: Vec<Variable>,
     /// Whether tasks inherit none of this process's variables.
@@ -117,6 +123,10 @@ pub static KEYS: &[SpecKey] = &[
         add_resource).plural("resources"),
     TaskKey::new("ports", Integer, "N", "N free ports, as $PORT0 and so on",
         |spec, value| set(&mut spec.ports, values::count(text(value))?)),
+    TaskKey::new("network", Text, "MODE", "host, or bridge for a network and an address of its own [default: host; with --publish, bridge]",
+        |spec, value| set(&mut spec.network, Some(network::parse(&text(value))?))),
+    TaskKey::new("publish", PortList, "[HOST:]PORT", "Make its PORT reachable at a port of the host, by default a free one; add /udp for UDP; repeatable",
+        |spec, value| push(&mut spec.publish, network::parse_mapping(&text(value))?)),
     TaskKey::new("env", Variables, "K=V", "Set a variable, or give only K to forward yours; repeatable",
         |spec, value| push(&mut spec.env, values::variable(value))),
     TaskKey::switch("clean-env", "Don't inherit your variables; a service never does",
@@ -264,7 +274,8 @@ impl TaskSpec {
             container,
             timeout_us: self.timeout.map(micros),
             grace_us: self.kill_grace.map(micros),
-            ports: self.ports,
+            ports: self.ports.saturating_add(self.publish.len() as u32),
+            bridge: network::bridge_of(self)?,
             pids: self.pids,
             revocable: self.revocable,
             preemptible: self.preemptible,
@@ -298,8 +309,9 @@ mod tests {
         let mut seen = vec![TaskSpec::new(["true"])];
         for key in KEYS {
             let mut spec = TaskSpec::new(["true"]);
-            let is_set =
-                ["2", "2MiB", "a=2", "/a:/b"].iter().any(|value| key.set(&mut spec, value.as_ref()).is_ok());
+            let is_set = ["2", "2MiB", "a=2", "/a:/b", "bridge"]
+                .iter()
+                .any(|value| key.set(&mut spec, value.as_ref()).is_ok());
             assert!(is_set && !seen.contains(&spec), "{}", key.flag);
             assert_eq!(spec.has_job_settings(), key.scope == KeyScope::Jobs, "{}", key.flag);
             seen.push(spec);

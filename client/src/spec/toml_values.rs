@@ -51,7 +51,7 @@ impl Visitor<'_> for ScalarVisitor {
     }
 }
 
-/// A list, or one string that stands for a list of it.
+/// A list, or one value that stands for a list of it.
 pub(crate) struct List<T>(pub Vec<T>);
 
 impl<T> Default for List<T> {
@@ -87,6 +87,10 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
 
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
                 T::deserialize(text.into_deserializer()).map(OneOrMany::One)
+            }
+
+            fn visit_i64<E: de::Error>(self, number: i64) -> Result<Self::Value, E> {
+                T::deserialize(number.into_deserializer()).map(OneOrMany::One)
             }
 
             fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Self::Value, A::Error> {
@@ -376,6 +380,9 @@ impl<'de, T> DeserializeSeed<'de> for KeyValue<'_, T> {
                 self.set(&value.deserialize_any(ScalarVisitor { takes_fractions: true })?)
             }
             ValueType::Text | ValueType::Path => self.set(&String::deserialize(value)?),
+            ValueType::PortList => {
+                List::<Text>::deserialize(value)?.0.iter().try_for_each(|port| self.set(&port.0))
+            }
             ValueType::TextList | ValueType::PathList => {
                 List::<String>::deserialize(value)?.0.iter().try_for_each(|text| self.set(text))
             }

@@ -117,7 +117,7 @@ impl<'a> Starter<'a> {
         Queued { assignment, slot, shared_item, .. }: &Queued,
         isolator: &mut Isolator,
     ) -> io::Result<(TaskResources, Option<ContainerDevices>)> {
-        let port = |n| match assignment.template.service.as_ref().and_then(|it| it.required_port(n)) {
+        let port = |n| match assignment.template.required_port(n) {
             Some(number) => Ok(ReservedPort::fixed(number)),
             None => isolator.ports.take(),
         };

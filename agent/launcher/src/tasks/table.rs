@@ -512,7 +512,7 @@ impl<'a> TaskTable<'a> {
         let (process, resources, started) = self.starter.start(queued, streams, &mut self.isolator, now)?;
         if !assignment.template.sandbox.is_empty() {
             let (lease, pid, uid) = (queued.lease, process.pid.as_raw_pid() as u32, assignment.uid());
-            queues.outbox.push(Started { lease, pid, uid }.into());
+            queues.outbox.push(Started { lease, pid, uid, address: String::new() }.into());
         }
         let id = self.register(queued, process, resources, started);
         if let Some(pipe) = stdin_pipe {

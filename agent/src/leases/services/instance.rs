@@ -123,6 +123,7 @@ impl SupervisedInstance {
             self.phase = InstancePhase::Up { since: now, checks: checks.collect() };
             self.process = FirstProcess { pid: watch.pid, uid: watch.uid };
             self.status.ports.clone_from(&watch.ports);
+            self.status.address.clone_from(&watch.address);
         }
     }
 
@@ -179,6 +180,7 @@ impl SupervisedInstance {
 
     pub fn on_ended(&mut self, report: &Report, supervision: &Supervision, now: Instant) {
         self.status.ports.clear();
+        self.status.address.clear();
         match self.phase {
             InstancePhase::Stopping => {
                 self.status.state = InstanceState::Stopped;

@@ -179,7 +179,7 @@ impl ServiceLease {
                 version: self.supervision.version,
                 lease,
                 index,
-                fixed_ports: self.supervision.fixed_ports(),
+                fixed_ports: self.assign.template.fixed_ports(),
                 ..Instance::default()
             };
             self.instances.insert(index, SupervisedInstance::new(status));

@@ -4,3 +4,4 @@ pub(super) mod command;
 pub(super) mod container;
 pub(super) mod environment;
 pub(super) mod inheritance;
+pub(super) mod network;
