@@ -27,6 +27,7 @@ mod values;
 pub use kaon_launcher as launcher;
 pub use kaon_launcher::cgroups::{CgroupTree, NoCgroups};
 pub use kaon_launcher::inventory::{DeviceList, Inventory, ResourceOffer};
+pub use kaon_launcher::{BridgeRange, ContainerSettings};
 
 pub use crate::daemon::{
     Agent, AgentConfig, AgentDaemon, AgentHost, AgentHostConfig, AgentPorts, AgentServeError, AgentSetup,

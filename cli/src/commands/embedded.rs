@@ -111,6 +111,7 @@ fn start(cpus: Option<MilliCpus>, own_dir: &Path) -> Result<(MasterHandle, Agent
         cgroups: CgroupTree::find(false).ok(),
         items: inventory.items,
         images_dir: images.as_ref().map(|images| images.cache_dir.clone()),
+        containers: Default::default(),
         scratch_dir: task_environments.scratch_dir.clone(),
         ports: AgentPorts { acceptor, http: None },
         extension: None,
