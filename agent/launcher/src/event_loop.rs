@@ -25,11 +25,11 @@ use crate::process::variables::LeaseVariables;
 use crate::setup::{SETUP_VARIABLE, Setup};
 use crate::sys::descriptors::DescriptorUse;
 use crate::sys::{PROCESS_NAME, syscalls};
-use crate::task_files;
 use crate::tasks::queues::Queues;
 use crate::tasks::starter::Starter;
 use crate::tasks::table::{SHORTAGE_PAUSE, TaskTable};
 use crate::tasks::{fork_servers, stdin};
+use crate::{network, task_files};
 
 /// The poller's tokens for the agent's socket and for signals.
 const LINK: u64 = u64::MAX;
@@ -136,6 +136,7 @@ impl<'a> LauncherLoop<'a> {
                     LINK => self.read_link(now)?,
                     SIGNALS => self.read_signals(now),
                     task_files::TOKEN => self.tasks.files.on_readable(),
+                    network::TOKEN => self.tasks.on_networks(now),
                     token @ OOM_TOKENS.. => {
                         if let Some(cgroups) = &mut self.tasks.isolator.cgroups {
                             cgroups.on_oom_event(token, now);

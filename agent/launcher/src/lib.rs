@@ -14,15 +14,17 @@
 //! | `isolation/` | Decides what cgroup and container a task gets, and guards the agent's memory |
 //! | `process/` | Builds a command, clones, and runs the child up to its exec |
 //! | `environment/` | The image, account and scratch folder that a job's tasks start with |
-//! | `resources/` | What one task has to itself: ports, cores, devices and a cgroup |
+//! | `resources/` | What one task has to itself: ports, cores, devices, a network and a cgroup |
+//! | `network/` | The bridge, its packet rules, and a namespace for each task |
 //! | `devices/`, `cgroups/` | GPUs and other named resources; cgroups of either version |
-//! | `sys/` | System calls, descriptors and orphans |
+//! | `sys/` | System calls, the seccomp filter, descriptors and orphans |
 
 pub mod cgroups;
 mod devices;
 mod environment;
 mod event_loop;
 mod isolation;
+mod network;
 mod process;
 mod resources;
 mod setup;
@@ -35,8 +37,9 @@ pub use self::devices::locks::new_device_locks;
 pub use self::environment::conventions::{AppInstance, TaskConventions};
 pub use self::environment::images::TaskRoot;
 pub use self::event_loop::run;
+pub use self::network::{BridgeRange, in_network};
 pub use self::process::assignment::Assignment;
-pub use self::setup::{SETUP_VARIABLE, SUBCOMMAND, Setup};
+pub use self::setup::{ContainerSettings, SETUP_VARIABLE, SUBCOMMAND, Setup};
 pub use self::sys::features::{NoContainers, NoThreads, check_containers, check_threads};
 pub use self::sys::orphans;
 pub use self::tasks::queues::{Queued, Queues};

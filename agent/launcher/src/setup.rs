@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroups::CgroupTree;
 use crate::devices::inventory::DeviceList;
+use crate::network::BridgeRange;
 
 /// The argument that makes this program a launcher.
 pub const SUBCOMMAND: &str = "internal-launcher";
@@ -37,4 +38,16 @@ pub struct Setup {
     /// agent's shards own their cores.
     #[serde(default)]
     pub dedicated_cpus: usize,
+    /// What its containers and networks are made with.
+    #[serde(default)]
+    pub containers: ContainerSettings,
+}
+
+/// What an agent's containers and networks are made with.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct ContainerSettings {
+    /// Where tasks' own addresses come from.
+    pub bridge_range: BridgeRange,
+    /// Whether containers have no seccomp filter.
+    pub is_unfiltered: bool,
 }

@@ -45,6 +45,7 @@ pub struct AgentHostConfig {
     pub http_insecure: bool,
     pub cores: AgentCores,
     pub isolation: IsolationMode,
+    pub containers: kaon_launcher::ContainerSettings,
     /// Those of `resources` that have names.
     pub items: Vec<DeviceList>,
     pub scratch_dir: Option<PathBuf>,
@@ -204,6 +205,7 @@ impl UnstartedAgent {
             http_insecure,
             cores,
             isolation,
+            containers,
             items,
             scratch_dir,
             extension,
@@ -255,6 +257,7 @@ impl UnstartedAgent {
             cgroups: find_cgroups(isolation)?,
             items,
             images_dir: (isolation != IsolationMode::None).then(|| state_dir.join(ImageConfig::DIR)),
+            containers,
             scratch_dir,
             ports: AgentPorts { acceptor, http: Some(listener) },
             extension,

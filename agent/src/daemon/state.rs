@@ -30,6 +30,8 @@ pub struct AgentHost {
     pub items: Vec<DeviceList>,
     /// The image cache. With this, it runs containers if it can.
     pub images_dir: Option<PathBuf>,
+    /// What those containers, and tasks' own networks, are made with.
+    pub containers: kaon_launcher::ContainerSettings,
     /// Where scratch folders go.
     pub scratch_dir: PathBuf,
     /// What it listens on.
@@ -135,6 +137,7 @@ fn launcher_setup(join: &Join, host: &AgentHost) -> kaon_launcher::Setup {
         cgroups: host.cgroups.clone(),
         watches: host.ports.http.is_some(),
         roots: host.images_dir.as_ref().map(|dir| Cache::new(dir).roots_dir().into()),
+        containers: host.containers,
         open_files: kaon_runtime::raise_descriptor_limit(),
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use bpaf::{Bpaf, Parser};
 use kaon_agent::{
-    AgentConfig, AgentHostConfig, AgentServeError, ImageConfig, Inventory, IsolationMode, ResourceOffer,
-    RetirementPolicy, TaskEnvironmentConfig, UnstartedAgent,
+    AgentConfig, AgentHostConfig, AgentServeError, BridgeRange, ContainerSettings, ImageConfig, Inventory,
+    IsolationMode, ResourceOffer, RetirementPolicy, TaskEnvironmentConfig, UnstartedAgent,
 };
 use kaon_runtime::Access;
 use kaon_runtime::{DialError, LinkError};
@@ -57,6 +57,12 @@ pub struct AgentArgs {
     /// How to isolate tasks: auto does what the host allows, cgroups fails without cgroups, and none does nothing [default: auto]
     #[bpaf(long, argument::<String>("MODE"), parse(isolation_mode), fallback(IsolationMode::Auto))]
     isolation: IsolationMode,
+    /// Run containers without the filter that refuses rare and risky system calls
+    #[bpaf(long)]
+    no_seccomp: bool,
+    /// The addresses for tasks with --network bridge; it skips the parts that the host has routes for
+    #[bpaf(long, argument("CIDR"), fallback(BridgeRange::default()), display_fallback)]
+    bridge_range: BridgeRange,
     /// How long an unused image stays unpacked [default: 7d]
     #[bpaf(long, argument::<String>("TIME"), parse(values::duration), fallback(ImageConfig::KEEP))]
     keep_images: Duration,
@@ -131,6 +137,8 @@ fn begin_new(args: &AgentArgs) -> Result<(Daemon, UnstartedAgent), Failure> {
         advertise,
         http,
         isolation,
+        no_seccomp,
+        bridge_range,
         scratch_dir,
         common,
         ..
@@ -165,6 +173,7 @@ fn begin_new(args: &AgentArgs) -> Result<(Daemon, UnstartedAgent), Failure> {
         http_insecure: common.http_insecure,
         cores,
         isolation: *isolation,
+        containers: ContainerSettings { bridge_range: *bridge_range, is_unfiltered: *no_seccomp },
         items,
         scratch_dir: scratch_dir.clone(),
         extension: Some(kaon_mesos_agent::new_extension),

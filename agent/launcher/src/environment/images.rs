@@ -16,7 +16,7 @@ use super::ProcessIdentity;
 use super::conventions::TaskConventions;
 use super::mount_template::MountTemplate;
 use crate::sys::descriptors::CountedLock;
-use crate::sys::features::check_containers;
+use crate::sys::features::why_no_containers;
 
 /// How long an image is cached for the next job, after which the agent is asked again.
 const KEEP_TIME: Duration = Duration::from_secs(2);
@@ -94,9 +94,7 @@ impl ImageCache {
     /// Also returns a request for the agent, if one is needed.
     pub fn root_for(&mut self, lease: LeaseId, container: &Container) -> (TaskRoot, Option<WantImage>) {
         if self.roots.is_none() {
-            let why = check_containers().err().map(|why| why.to_string());
-            let why =
-                why.as_deref().unwrap_or("that takes a state directory, and an --isolation other than none");
+            let why = why_no_containers();
             return (TaskRoot::Missing(format!("this agent runs no containers: {why}")), None);
         }
         if let Some((image, _)) = self.cached.get(&container.pinned) {

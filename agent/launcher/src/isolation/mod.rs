@@ -9,6 +9,7 @@ pub(crate) mod warm_container;
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::rc::Rc;
 use std::time::Instant;
 
 use kaon_schema::message::Class;
@@ -21,12 +22,14 @@ use crate::devices::container::ContainerDevices;
 use crate::devices::pool::DevicePool;
 use crate::environment::images::{ImageCache, TaskRoot};
 use crate::environment::workdirs::WorkdirCache;
+use crate::network::{NetworkPool, TaskNetwork};
 use crate::process::assignment::Assignment;
 use crate::process::child::{Confinement, ContainerPlan, HostMounts, NamespaceSource};
 use crate::resources::TaskResources;
 use crate::resources::cores::CorePool;
 use crate::resources::ports::PortPool;
 use crate::setup::Setup;
+use crate::sys::seccomp::SeccompFilter;
 
 /// The pools and caches from which tasks are equipped.
 pub(crate) struct Isolator {
@@ -36,7 +39,9 @@ pub(crate) struct Isolator {
     pub workdirs: WorkdirCache,
     pub devices: DevicePool,
     pub ports: PortPool,
+    pub networks: NetworkPool,
     pub cores: CorePool,
+    filter: Option<Rc<SeccompFilter>>,
 }
 
 impl Isolator {
@@ -47,13 +52,17 @@ impl Isolator {
         {
             cgroups.enter_plain_cgroup()?;
         }
+        let has_filter = setup.roots.is_some() && !setup.containers.is_unfiltered;
         Ok(Self {
             cgroups,
             images: ImageCache::new(setup.roots.clone().map(Into::into)),
             workdirs: WorkdirCache::new(),
             devices: DevicePool::new(device_locks, &setup.items),
             ports: PortPool::new(),
+            networks: NetworkPool::new(setup),
             cores: CorePool::detect(setup.agent_pid)?,
+            filter: has_filter
+                .then(|| Rc::new(SeccompFilter::new(u64::from_le_bytes(kaon_runtime::tls::random())))),
         })
     }
 
@@ -66,7 +75,7 @@ impl Isolator {
     ) -> io::Result<(TaskResources, Option<Confinement>)> {
         let template = &assignment.template;
         let has_limits = needs.mem_bytes > 0 || template.pids.is_some();
-        if !has_limits && template.container.is_none() && template.class() == Class::Batch {
+        if !has_limits && !template.needs_namespaces() && template.class() == Class::Batch {
             return Ok((TaskResources::default(), None));
         }
         if template.container.is_some()
@@ -81,6 +90,7 @@ impl Isolator {
             is_service: template.service.is_some(),
         };
         let resources = TaskResources {
+            network: template.bridge.as_ref().map(|_| self.networks.take().map(Box::new)).transpose()?,
             cgroup: self
                 .cgroups
                 .as_mut()
@@ -146,7 +156,10 @@ impl Isolator {
     /// Releases what has been unused for a while, and returns when more is due.
     pub fn clean_up(&mut self, now: Instant) -> Option<Instant> {
         let cgroups_due = self.cgroups.as_mut().and_then(|cgroups| cgroups.clean_up(now));
-        [cgroups_due, self.images.expire(now), self.workdirs.expire(now)].into_iter().flatten().min()
+        [cgroups_due, self.images.expire(now), self.workdirs.expire(now), self.networks.clean_up(now)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     fn confinement(
@@ -167,13 +180,20 @@ impl Isolator {
                 let cgroup = self.cgroups.as_ref().zip(resources.cgroup.as_ref());
                 let cgroups = cgroup.map(|(cgroups, cgroup)| cgroups.mounts(cgroup)).unwrap_or_default();
                 let host = HostMounts { volumes: &container.volumes, devices, cgroups: &cgroups };
-                Some(ContainerPlan::new(namespace, image.clone(), host, mount_template.capabilities))
+                Some(ContainerPlan::new(
+                    namespace,
+                    image.clone(),
+                    host,
+                    mount_template.capabilities,
+                    self.filter.clone(),
+                ))
             }
             _ => None,
         };
         Confinement::new(
             resources.cgroup.as_ref().map(|cgroup| cgroup.entry.clone()),
             container,
+            resources.network.as_deref().map(TaskNetwork::entry),
             assignment.template.revocable,
         )
     }

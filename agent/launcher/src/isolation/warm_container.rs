@@ -37,7 +37,8 @@ impl ContainerShape {
         let (TaskRoot::Image(ours), TaskRoot::Image(theirs)) = (&self.assignment.root, &other.root) else {
             return false;
         };
-        let limits = |it: &Assignment| (it.template.pids, it.template.revocable);
+        let limits =
+            |it: &Assignment| (it.template.pids, it.template.revocable, it.template.bridge.is_some());
         let is_for_same_user =
             (&self.assignment.user, self.assignment.account()) == (&other.user, other.account());
         is_for_same_user

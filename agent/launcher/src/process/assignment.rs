@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{Filling, ForkServer, JobId, Outcome, Template, Word, limits};
+use kaon_schema::{Filling, ForkServer, JobId, Outcome, PortMapping, Template, Word, limits};
 
 use super::child::{AttributeChanges, ChildOutputs, OutputLocation, WriteMode};
 use super::variables::{THREADS, sets};
@@ -100,7 +100,12 @@ impl Assignment {
                 .split(|&byte| byte == b'=')
                 .next()
                 .and_then(|name| name.strip_prefix(b"PORT"));
-            let is_port = name.is_some_and(|rest| rest == b"S" || rest.iter().all(u8::is_ascii_digit));
+            let mappings = template.bridge.iter().flat_map(|bridge| &bridge.mappings);
+            let is_port = name.is_some_and(|rest| {
+                let is_named =
+                    || mappings.filter_map(PortMapping::variable).any(|it| sets(entry.to_bytes(), &it));
+                rest == b"S" || rest.iter().all(u8::is_ascii_digit) || is_named()
+            });
             match entry.to_bytes().strip_prefix(b"PWD=").filter(|_| template.cwd != Word::default()) {
                 Some(pwd) => old_pwd = Some(pwd.to_vec()),
                 None if is_port && template.ports > 0 => {}

@@ -71,7 +71,7 @@ impl ExecCommand {
         let input = if template.has_batches { &[][..] } else { &task.input };
         strings.push(|out| out.extend(b"KAON_INPUT=".iter().chain(input)));
         // The job's own variables override these, and these override inherited ones.
-        let mut defaults = port_variables(&ports);
+        let mut defaults = port_variables(&ports, template.bridge.as_ref());
         if let Some(app) = template.service.as_ref().filter(|it| it.is_app) {
             let instance =
                 AppInstance { app, job: assignment.job, agent: &assignment.agent, task, ports: &ports };

@@ -19,6 +19,7 @@ use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 use super::capture::OutputPipe;
 use super::child::{ChildPlan, ChildPurpose, Confinement, NamespaceSource};
 use super::command::ExecCommand;
+use crate::network::in_network;
 use crate::sys::features::has_close_range;
 use crate::sys::syscalls::{self, Exit, Stack};
 
@@ -136,6 +137,8 @@ impl ChildSpawner {
             }
             _ => None,
         };
+        let network =
+            confinement.as_ref().and_then(|it| it.network.as_ref()).map(|it| [it.namespace, it.host]);
         let plan = ChildPlan::new(command, confinement, purpose, self.open_files, self.shares_descriptors);
         let stack = NonNull::from(Box::leak(self.stacks.pop().unwrap_or_else(Box::new_uninit)));
         let child = UnreapedChild { id, plan: NonNull::from(Box::leak(Box::new(plan))), stack };
@@ -143,8 +146,14 @@ impl ChildSpawner {
             | if matches!(namespace, Some(NamespaceSource::Template(_))) { libc::CLONE_NEWPID } else { 0 };
         // SAFETY: the stack and the plan stay allocated and unchanged until the child is reaped. The child
         // touches no other memory, not even `errno`.
-        let pid = unsafe {
-            syscalls::clone(flags, None, stack.as_ptr().cast(), ChildPlan::begin, child.plan.as_ptr())
+        let clone = || unsafe {
+            syscalls::clone(flags, None, 0, stack.as_ptr().cast(), ChildPlan::begin, child.plan.as_ptr())
+        };
+        // SAFETY: the caller has the task's network.
+        let pid = match network.map(|both| both.map(|it| unsafe { BorrowedFd::borrow_raw(it) })) {
+            Some([namespace, host]) => in_network(namespace, host, clone)
+                .unwrap_or_else(|error| -error.raw_os_error().unwrap_or(libc::EINVAL) as isize),
+            None => clone(),
         };
         if let Some(own) = own_pids {
             move_into_thread_name_spaces(own.as_fd(), ThreadNameSpaceType::PROCESS_ID)

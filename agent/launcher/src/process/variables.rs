@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use kaon_runtime::lease_token::{self, MASTER_VARIABLE, TOKEN_VARIABLE};
 use kaon_schema::message::{Credential, Resize};
-use kaon_schema::{Template, Word};
+use kaon_schema::{Bridge, Template, Word};
 
 /// The start of the entry that tells a task how many cpus it has.
 pub(super) const THREADS: &[u8] = b"OMP_NUM_THREADS=";
@@ -14,10 +14,13 @@ pub(super) fn sets(entry: &[u8], name: &str) -> bool {
     entry.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.starts_with(b"="))
 }
 
-pub(super) fn port_variables(ports: &[u32]) -> Vec<(String, String)> {
+pub(super) fn port_variables(ports: &[u32], bridge: Option<&Bridge>) -> Vec<(String, String)> {
     let Some(first) = ports.first() else { return Vec::new() };
     let all = Vec::from_iter(ports.iter().map(u32::to_string));
     let mut variables = vec![("PORT".into(), first.to_string()), ("PORTS".into(), all.join(","))];
+    let mappings = bridge.into_iter().flat_map(|bridge| &bridge.mappings);
+    variables
+        .extend(mappings.zip(&all).filter_map(|(mapping, port)| Some((mapping.variable()?, port.clone()))));
     variables.extend(all.into_iter().enumerate().map(|(n, port)| (format!("PORT{n}"), port)));
     variables
 }

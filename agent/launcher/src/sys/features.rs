@@ -54,6 +54,12 @@ pub fn check_containers() -> Result<(), NoContainers> {
     })
 }
 
+/// For a launcher whose agent has said that it runs none.
+pub(crate) fn why_no_containers() -> String {
+    let by_choice = "that takes a state directory, and an --isolation other than none";
+    check_containers().err().map_or(by_choice.into(), |why| why.to_string())
+}
+
 /// glibc tries `clone3` from 2.34 on, and falls back to `clone` only on `ENOSYS`.
 pub fn check_threads() -> Result<(), NoThreads> {
     let is_denied = |error: io::Error| error.raw_os_error() == Some(libc::EPERM);

@@ -49,13 +49,14 @@ pub(crate) unsafe fn syscall<const N: usize>(number: c_long, args: [usize; N]) -
 pub(crate) struct Stack(#[allow(dead_code)] [u8; 16 << 10]);
 
 /// Makes a process that shares this one's memory, and exits with what `entry` returns. With a `cgroup`, which is a
-/// directory of version 2, it is born in that. Returns its id, or the negated error.
+/// directory of version 2, it is born in that. Returns its id, or the negated error. Only a seccomp filter reads `pass`.
 ///
 /// # Safety
 /// The stack and `argument` must outlast its use of them. `entry` must not allocate, panic or use thread-local storage.
 pub(crate) unsafe fn clone<T>(
     flags: i32,
     cgroup: Option<usize>,
+    pass: u64,
     stack: *mut Stack,
     entry: extern "C" fn(&T) -> i32,
     argument: *const T,
@@ -88,7 +89,7 @@ pub(crate) unsafe fn clone<T>(
             "syscall", "test rax, rax", "jnz 2f",
             "mov rdi, r12", "call r13", "mov edi, eax", "mov eax, {exit}", "syscall",
             "2:", exit = const libc::SYS_exit, inlateout("rax") number as isize => result,
-            in("rdi") first, in("rsi") second, in("r12") argument, in("r13") entry,
+            in("rdi") first, in("rsi") second, in("rdx") pass, in("r12") argument, in("r13") entry,
             lateout("rcx") _, lateout("r11") _, options(nostack),
         );
     }
@@ -99,7 +100,7 @@ pub(crate) unsafe fn clone<T>(
             "svc 0", "cbnz x0, 2f",
             "mov x0, x9", "blr x10", "mov x8, {exit}", "svc 0",
             "2:", exit = const libc::SYS_exit, in("x8") number, inlateout("x0") first => result,
-            in("x1") second, in("x9") argument, in("x10") entry, options(nostack),
+            in("x1") second, in("x2") pass, in("x9") argument, in("x10") entry, options(nostack),
         );
     }
     result

@@ -224,7 +224,7 @@ impl RunningTask {
             outside: self.pid.filter(|_| is_outside).map(|pid| pid.as_raw_pid() as u32),
             pid: self.pid.map_or(0, |pid| pid.as_raw_pid() as u32),
             uid: self.assignment.uid(),
-            address: String::new(),
+            address: self.resources.address(),
         }
     }
 

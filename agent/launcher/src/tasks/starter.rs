@@ -22,7 +22,6 @@ use crate::process::child::{ChildDescriptor, ChildOutputs, Confinement};
 use crate::process::command::ExecCommand;
 use crate::process::spawn::{ChildSpawner, SpawnedProcess};
 use crate::resources::TaskResources;
-use crate::resources::ports::ReservedPort;
 use crate::sys::descriptors::{CountedFd, DescriptorBudget, DescriptorUse};
 
 /// An instant, and the same on the clock that other processes can read.
@@ -112,16 +111,12 @@ impl<'a> Starter<'a> {
         self.next_id
     }
 
-    /// All that a task has to itself but its cgroup.
+    /// All that a task has to itself but its cgroup and its network, which a warm container has already.
     fn take_resources(
         Queued { assignment, slot, shared_item, .. }: &Queued,
         isolator: &mut Isolator,
     ) -> io::Result<(TaskResources, Option<ContainerDevices>)> {
-        let port = |n| match assignment.template.required_port(n) {
-            Some(number) => Ok(ReservedPort::fixed(number)),
-            None => isolator.ports.take(),
-        };
-        let ports = (0..assignment.template.ports).map(port).collect::<io::Result<Vec<_>>>()?;
+        let ports = isolator.ports.take_all(&assignment.template)?;
         let wanted_cores = assignment.template.exclusive.then(|| slot.milli_cpus.0.div_ceil(1000) as usize);
         let grants = isolator.devices.take(&slot.named, *shared_item)?;
         let devices = match &assignment.template.container {
@@ -132,6 +127,7 @@ impl<'a> Starter<'a> {
         };
         let own = TaskResources {
             cgroup: None,
+            network: None,
             ports,
             variables: isolator.devices.variables(&grants, devices.as_ref()),
             _devices: grants,
@@ -159,21 +155,34 @@ impl<'a> Starter<'a> {
         let is_ready = |it: &mut WarmContainer| {
             it.until.is_some() && shape.as_ref().is_some_and(|shape| shape.matches(&it.shape))
         };
+        let publish =
+            |resources: &mut TaskResources| match (&mut resources.network, &assignment.template.bridge) {
+                (Some(network), Some(bridge)) => network.publish(bridge, &own.port_numbers()),
+                _ => Ok(()),
+            };
         let (process, resources) = match self.warm_container.take_if(is_ready) {
-            Some(WarmContainer { process, resources, .. }) => {
-                self.spawner.send_command(process.pid, command);
-                (process, resources)
+            Some(mut warm) => {
+                if let Err(error) = publish(&mut warm.resources) {
+                    self.warm_container = Some(warm);
+                    return Err(error);
+                }
+                self.spawner.send_command(warm.process.pid, command);
+                (warm.process, warm.resources)
             }
             None => {
-                let isolated = isolator.for_task(assignment, *slot, devices.as_ref())?;
-                self.spawn_isolated(command, isolated, isolator, now)?
+                let (mut resources, confinement) = isolator.for_task(assignment, *slot, devices.as_ref())?;
+                if let Err(error) = publish(&mut resources) {
+                    isolator.put_back(resources, true, now);
+                    return Err(error);
+                }
+                self.spawn_isolated(command, (resources, confinement), isolator, now)?
             }
         };
         if let Some(cores) = &own.cores {
             cores.pin(process.pid);
         }
         self.next_shape = shape.or(self.next_shape.take());
-        Ok((process, TaskResources { cgroup: resources.cgroup, ..own }, started))
+        Ok((process, TaskResources { cgroup: resources.cgroup, network: resources.network, ..own }, started))
     }
 
     fn start_by_fork(

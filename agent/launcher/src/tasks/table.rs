@@ -24,6 +24,7 @@ use crate::cgroups::tree::MemoryReservation;
 use crate::devices::container::NoDevice;
 use crate::isolation::Isolator;
 use crate::isolation::memory_monitor::{self, MemoryMonitor};
+use crate::network::NoNetwork;
 use crate::process::assignment::Assignment;
 use crate::process::capture::READ_BYTES;
 use crate::process::child::{ChildDescriptor, ChildOutputs};
@@ -64,7 +65,7 @@ pub(crate) struct TaskTable<'a> {
     /// TaskTable that were reaped, and wait for the orphans to die.
     exited: Vec<u64>,
     orphans_due: Option<Instant>,
-    /// When tasks that wait for cores or devices try again.
+    /// When tasks that wait for cores, devices, a port or a network try again.
     parked_until: Option<Instant>,
     /// The tokens of pipes that may hold output.
     backlog: VecDeque<u64>,
@@ -134,6 +135,12 @@ impl<'a> TaskTable<'a> {
         self.change(id, |task| task.on_exit(exit, None, now));
         self.short_so_far.remove(&id);
         self.exited.push(id);
+    }
+
+    /// Namespaces have been made, which tasks may be waiting for.
+    pub fn on_networks(&mut self, now: Instant) {
+        self.isolator.networks.on_readable();
+        self.parked_until = self.parked_until.and(Some(now));
     }
 
     pub fn reap(&mut self, now: Instant) {
@@ -275,7 +282,7 @@ impl<'a> TaskTable<'a> {
         self.isolator.clean_up(now).into_iter().chain(starter_due).min()
     }
 
-    /// Kills every descendant, waits for them, and removes their cgroups.
+    /// Kills every descendant, waits for them, and removes their cgroups and their bridge.
     pub fn clear(mut self) {
         self.kill(|_, _| true, false, Instant::now());
         self.starter.dismiss_warm_container();
@@ -286,6 +293,7 @@ impl<'a> TaskTable<'a> {
             self.reap(Instant::now());
         }
         self.orphans.clear();
+        self.isolator.networks.close();
         if let Some(cgroups) = self.isolator.cgroups {
             cgroups.close();
         }
@@ -430,6 +438,10 @@ impl<'a> TaskTable<'a> {
             }
             let (outcome, message) = match queued.assignment.admit(&queued.task) {
                 Err(refusal) => refusal,
+                Ok(_) if queued.assignment.template.bridge.is_some() && !self.isolator.networks.is_ready(self.starter.poller) => {
+                    self.park(queued, queues, now);
+                    continue;
+                }
                 Ok(outputs) => match self.start(&queued, outputs, queues, now) {
                     Ok(()) => continue,
                     Err(error) if error.kind() == io::ErrorKind::ResourceBusy && has_waited_too_long(&queued, now) => (
@@ -439,8 +451,7 @@ impl<'a> TaskTable<'a> {
                     ),
                     Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
                         self.starter.fork_servers.dismiss_all();
-                        queues.park(queued);
-                        self.parked_until.get_or_insert(now + SHORTAGE_PAUSE);
+                        self.park(queued, queues, now);
                         continue;
                     }
                     // The end of a task gives some back.
@@ -448,7 +459,7 @@ impl<'a> TaskTable<'a> {
                         queues.put_back(queued);
                         return Some(now + SHORTAGE_PAUSE);
                     }
-                    Err(error) if error.get_ref().is_some_and(|it| it.is::<NoDevice>()) => {
+                    Err(error) if error.get_ref().is_some_and(|it| it.is::<NoDevice>() || it.is::<NoNetwork>()) => {
                         (Outcome::BadContainer, error.to_string())
                     }
                     Err(error) if error.raw_os_error() == Some(libc::EMFILE) => (
@@ -470,7 +481,12 @@ impl<'a> TaskTable<'a> {
         Some(now)
     }
 
-    /// How many descriptors a task keeps open: its pipes, its cgroup's events, and the locks on its ports, devices and cores.
+    fn park(&mut self, queued: Queued, queues: &mut Queues, now: Instant) {
+        queues.park(queued);
+        self.parked_until.get_or_insert(now + SHORTAGE_PAUSE);
+    }
+
+    /// How many descriptors a task keeps open: its pipes, its cgroup's events, its network, and the locks on its ports, devices and cores.
     fn descriptors_for(&self, Queued { assignment, slot, .. }: &Queued) -> usize {
         let template = &assignment.template;
         let cores = if template.exclusive { slot.milli_cpus.0.div_ceil(1000) as usize } else { 0 };
@@ -480,6 +496,7 @@ impl<'a> TaskTable<'a> {
             + 2 * usize::from(template.fork_server.is_some())
             + usize::from(slot.mem_bytes > 0)
             + template.ports as usize
+            + template.bridge.as_ref().map_or(0, |_| 1 + 2 * template.ports as usize)
             + self.isolator.devices.count(&slot.named)
             + cores
     }
@@ -512,7 +529,7 @@ impl<'a> TaskTable<'a> {
         let (process, resources, started) = self.starter.start(queued, streams, &mut self.isolator, now)?;
         if !assignment.template.sandbox.is_empty() {
             let (lease, pid, uid) = (queued.lease, process.pid.as_raw_pid() as u32, assignment.uid());
-            queues.outbox.push(Started { lease, pid, uid, address: String::new() }.into());
+            queues.outbox.push(Started { lease, pid, uid, address: resources.address() }.into());
         }
         let id = self.register(queued, process, resources, started);
         if let Some(pipe) = stdin_pipe {

@@ -1,12 +1,14 @@
-//! Connects to a port on loopback, but only where the kernel would hand the connection to a given instance.
+//! Connects to a port on loopback, but only where the kernel would hand the connection to a given instance. For an
+//! instance with a network of its own, the connection is made inside that.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use kaon_launcher::cgroups::is_shortage;
+use kaon_launcher::in_network;
 use kaon_launcher::orphans::threads_of;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
@@ -52,10 +54,31 @@ pub(super) struct InstanceConnector {
 }
 
 impl InstanceConnector {
-    /// Begins a connection to the process `root` or a descendant, over IPv4 or else IPv6.
-    pub fn connect(&mut self, root: FirstProcess, port: u16) -> io::Result<(TcpStream, SocketAddr)> {
+    /// Begins a connection to the process `root` or a descendant, over IPv4 or else IPv6. `own` is its address, if it has a
+    /// network of its own.
+    pub fn connect(
+        &mut self,
+        root: FirstProcess,
+        own: Option<Ipv4Addr>,
+        port: u16,
+    ) -> io::Result<(TcpStream, SocketAddr)> {
+        let loopback = [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()];
+        let Some(own) = own else { return self.connect_to_any(root, &loopback, port) };
+        let inside = File::open(format!("/proc/{}/ns/net", root.pid))?;
+        let host = File::open("/proc/thread-self/ns/net")?;
+        in_network(inside.as_fd(), host.as_fd(), || {
+            self.connect_to_any(root, &[own.into(), loopback[0], loopback[1]], port)
+        })?
+    }
+
+    fn connect_to_any(
+        &mut self,
+        root: FirstProcess,
+        addresses: &[IpAddr],
+        port: u16,
+    ) -> io::Result<(TcpStream, SocketAddr)> {
         let mut foreign = FxHashSet::default();
-        for ip in [IpAddr::from(Ipv4Addr::LOCALHOST), Ipv6Addr::LOCALHOST.into()] {
+        for &ip in addresses {
             let target = SocketAddr::new(ip, port);
             match self.find_source(root, target, &mut foreign) {
                 Ok(Some(socket)) => {
@@ -188,9 +211,9 @@ fn has_sock_diag() -> io::Result<bool> {
 
 /// The listeners on the target's port, at any address that may take its connections.
 fn listeners_of(target: SocketAddr) -> io::Result<Vec<ListeningSocket>> {
-    let mut table = fs::read_to_string("/proc/net/tcp6").unwrap_or_default();
+    let mut table = fs::read_to_string("/proc/thread-self/net/tcp6").unwrap_or_default();
     if target.is_ipv4() {
-        table += &fs::read_to_string("/proc/net/tcp")?;
+        table += &fs::read_to_string("/proc/thread-self/net/tcp")?;
     }
     let port = format!(":{:04X}", target.port());
     let listener = |line: &str| match Vec::from_iter(line.split_whitespace())[..] {

@@ -150,7 +150,10 @@ impl ServiceLease {
                     let rule = &self.supervision.checks[check.check as usize];
                     self.effects.push(match rule.kind {
                         CheckKind::Command => LeaseEffect::ToLauncher(check.into()),
-                        _ => LeaseEffect::Probe(HealthProbe::new(check, rule, &self.instances[&index])),
+                        _ => {
+                            let bridge = self.assign.template.bridge.as_ref();
+                            LeaseEffect::Probe(HealthProbe::new(check, rule, &self.instances[&index], bridge))
+                        }
                     });
                 }
                 None => {}

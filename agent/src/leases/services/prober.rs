@@ -4,14 +4,14 @@
 //! thread for each check that hangs, and no thread can be started once tasks have used up the host's processes.
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use kaon_launcher::cgroups::is_shortage;
 use kaon_runtime::http::probe::{self, STATUS_BYTES};
 use kaon_runtime::{Mailbox, Sender};
 use kaon_schema::message::{Checked, RunCheck};
-use kaon_schema::{CheckKind, HealthCheck};
+use kaon_schema::{Bridge, CheckKind, HealthCheck};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::connector::{FirstProcess, InstanceConnector};
@@ -27,6 +27,8 @@ const SHORTAGE_PAUSE: Duration = Duration::from_millis(100);
 pub(crate) struct HealthProbe {
     check: RunCheck,
     process: FirstProcess,
+    /// The instance's address, if it has a network of its own. The port is then one in that network.
+    address: Option<Ipv4Addr>,
     port: u16,
     /// Absent for a TCP check.
     path: Option<String>,
@@ -34,11 +36,22 @@ pub(crate) struct HealthProbe {
 }
 
 impl HealthProbe {
-    pub(super) fn new(check: RunCheck, rule: &HealthCheck, instance: &SupervisedInstance) -> Self {
-        let port =
-            rule.port.or(instance.status.ports.get(rule.port_index as usize).copied()).unwrap_or(0) as u16;
-        let path = (rule.kind == CheckKind::Http).then(|| rule.target.clone());
-        Self { check, process: instance.process, port, path, timeout: Duration::from_micros(rule.timeout_us) }
+    pub(super) fn new(
+        check: RunCheck,
+        rule: &HealthCheck,
+        instance: &SupervisedInstance,
+        bridge: Option<&Bridge>,
+    ) -> Self {
+        let n = rule.port_index as usize;
+        let on_host = instance.status.ports.get(n).copied().unwrap_or(0);
+        Self {
+            check,
+            process: instance.process,
+            address: instance.status.address.parse().ok(),
+            port: rule.port.unwrap_or(bridge.map_or(on_host, |it| it.container_port(n, on_host))) as u16,
+            path: (rule.kind == CheckKind::Http).then(|| rule.target.clone()),
+            timeout: Duration::from_micros(rule.timeout_us),
+        }
     }
 
     fn result_event(&self, outcome: io::Result<()>) -> AgentEvent {
@@ -117,7 +130,7 @@ pub(crate) fn run(mailbox: &Mailbox<HealthProbe>, mut primary_shard: Sender<Agen
         }
         let new = std::iter::from_fn(|| mailbox.take()).flatten();
         for probe in std::mem::take(&mut postponed).into_iter().chain(new) {
-            match connector.connect(probe.process, probe.port) {
+            match connector.connect(probe.process, probe.address, probe.port) {
                 Ok((socket, address)) => {
                     let deadline = Instant::now() + probe.timeout;
                     in_flight.push(PendingProbe {

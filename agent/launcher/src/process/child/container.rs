@@ -12,11 +12,13 @@ use libc::{MS_BIND, MS_NODEV, MS_NOEXEC, MS_NOSUID, c_ulong};
 
 use super::failure::{ChildFailure, ChildStep};
 use super::identity::acting_as;
-use super::{CWD_FD, address, call, must, text};
+use super::{CWD_FD, address, call, must, network, text};
 use crate::devices::container::{ContainerDevices, covers_dev};
 use crate::environment::ProcessIdentity;
 use crate::environment::images::OpenImage;
 use crate::environment::mount_template::{DEVICE_LINKS, DEVICES};
+use crate::network::NameFiles;
+use crate::sys::seccomp::SeccompFilter;
 
 const NAMESPACES: usize = (libc::CLONE_NEWNS | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS) as usize;
 /// What root may do to the whole host through /proc, with no capability at all.
@@ -95,6 +97,7 @@ pub(crate) struct ContainerPlan {
     links: Vec<(MountTarget, CString)>,
     /// The capabilities that root keeps, as bits.
     capabilities: u64,
+    filter: Option<Rc<SeccompFilter>>,
 }
 
 impl ContainerPlan {
@@ -103,6 +106,7 @@ impl ContainerPlan {
         image: Rc<OpenImage>,
         host: HostMounts<'_>,
         capabilities: u64,
+        filter: Option<Rc<SeccompFilter>>,
     ) -> Self {
         let none = ContainerDevices::default();
         let ContainerDevices { nodes, mounts, links, .. } = host.devices.unwrap_or(&none);
@@ -137,6 +141,7 @@ impl ContainerPlan {
             nodes: nodes.collect(),
             links: links.collect(),
             capabilities,
+            filter,
         }
     }
 
@@ -165,8 +170,13 @@ impl ContainerPlan {
         self.volumes.get(at).map(name).unwrap_or_default()
     }
 
-    /// Builds or joins the container. It runs in the init, which has its pid namespace already.
-    pub(super) fn enter(&self, account: Option<&ProcessIdentity>) -> Result<(), ChildFailure> {
+    /// Builds or joins the container. It runs in the init, which has its pid namespace already. With `names`, it has a network of
+    /// its own too.
+    pub(super) fn enter(
+        &self,
+        account: Option<&ProcessIdentity>,
+        names: Option<&NameFiles>,
+    ) -> Result<(), ChildFailure> {
         let (step, namespace) = (ChildStep::Container("make namespaces"), self.descriptor() as usize);
         match self.namespace {
             NamespaceSource::Init(_) => {
@@ -188,7 +198,7 @@ impl ContainerPlan {
                 must(step, libc::SYS_setns, [namespace, libc::CLONE_NEWNS as usize])?;
                 must(step, libc::SYS_unshare, [NAMESPACES])?;
                 call(libc::SYS_umask, [0]);
-                self.make_root()?;
+                self.make_root(names)?;
                 renew_stdin()?;
                 // From here on, a link in the image leads nowhere but into the image, until there is a /proc.
                 for cgroup in &self.cgroups {
@@ -200,7 +210,26 @@ impl ContainerPlan {
             }
         }
         call(libc::SYS_umask, [0o022]);
-        Ok(())
+        self.install_filter()
+    }
+
+    /// In the init, so that a warm container has it before its task comes.
+    fn install_filter(&self) -> Result<(), ChildFailure> {
+        let Some(SeccompFilter { program, .. }) = self.filter.as_deref() else { return Ok(()) };
+        let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+        // Without this flag, Linux before 5.16 turns on mitigations that slow the whole task.
+        let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW as usize;
+        must(
+            ChildStep::Seccomp,
+            libc::SYS_seccomp,
+            [libc::SECCOMP_SET_MODE_FILTER as usize, flags, address(&program)],
+        )
+        .map(drop)
+    }
+
+    /// As [`SeccompFilter::pass`].
+    pub(super) fn pass(&self) -> u64 {
+        self.filter.as_deref().map_or(0, |filter| filter.pass)
     }
 
     /// A node is its task's user's, unless its CDI file names another.
@@ -237,12 +266,13 @@ impl ContainerPlan {
         })
     }
 
-    fn make_root(&self) -> Result<(), ChildFailure> {
+    fn make_root(&self, names: Option<&NameFiles>) -> Result<(), ChildFailure> {
         let step = ChildStep::Container("mount the root");
         mount(step, c"tmpfs", c"/own", MS_NOSUID | MS_NODEV, c"")?;
         for (dir, mode) in [(c"/own/upper", 0o755), (c"/own/work", 0o700), (c"/own/shm", 0o1777)] {
             must(step, libc::SYS_mkdirat, [CWD_FD, text(dir), mode])?;
         }
+        names.map_or(Ok(()), network::write_in_container)?;
         mount(step, c"overlay", c"/root", MS_NODEV, &self.image.overlay_options)?;
         if self.has_own_dev {
             make_own_dev()?;
@@ -258,6 +288,9 @@ impl ContainerPlan {
             c"ptmxmode=0666,mode=0620,gid=5",
         )?;
         mount(MOUNT_SYS, c"/sys", c"/root/sys", libc::MS_MOVE, c"")?;
+        if names.is_some() {
+            network::show_links_in_container()?;
+        }
         // Covering the mount template for good is as tight as `pivot_root`, whose unmount would wait for every cpu.
         must(step, libc::SYS_chdir, [text(c"/root")])?;
         mount(step, c".", c"/", libc::MS_MOVE, c"")?;
@@ -387,7 +420,7 @@ fn mount_proc() -> Result<(), ChildFailure> {
 }
 
 /// `source` is also the kind of file system, where one is needed.
-fn mount(
+pub(super) fn mount(
     step: ChildStep,
     source: &CStr,
     target: &CStr,

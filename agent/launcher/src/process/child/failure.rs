@@ -18,6 +18,8 @@ pub(super) enum ChildStep {
     /// Opening or renaming the file of this stream.
     Output(usize),
     Container(&'static str),
+    Network,
+    Seccomp,
     /// Opening and mounting the volume of this place among the container's.
     Source(usize),
     Volume(usize),
@@ -61,6 +63,15 @@ pub(super) fn explain((step, error): ChildFailure, plan: &ChildPlan) -> (Outcome
         (ChildStep::Container(what), _) => {
             (Outcome::BadContainer, format!("can't {what} for the container: {cause}"))
         }
+        (ChildStep::Network, _) => {
+            (Outcome::BadContainer, format!("can't give it its network's host name and files: {cause}"))
+        }
+        (ChildStep::Seccomp, _) => (
+            Outcome::BadContainer,
+            format!(
+                "can't install the container's seccomp filter: {cause}; start its agent with --no-seccomp"
+            ),
+        ),
         (ChildStep::Source(at) | ChildStep::Volume(at), _) => {
             let hint = match step {
                 ChildStep::Source(_) if errno == libc::EACCES => {

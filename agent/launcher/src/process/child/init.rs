@@ -14,16 +14,20 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::container::ContainerPlan;
 use super::failure::{ChildFailure, ChildStep};
-use super::{CWD_FD, ChildPlan, address, block_signals, call, close_from, join_own_group, must, text};
+use super::{
+    CWD_FD, ChildPlan, address, block_signals, call, close_from, join_own_group, must, network, text,
+};
 use crate::cgroups::CgroupVersion;
 use crate::cgroups::pool::CgroupEntry;
 use crate::environment::ProcessIdentity;
+use crate::network::NetworkEntry;
 use crate::sys::syscalls::{self, SIGSET_BYTES, Stack};
 
 /// What an init does for its task, and what it reports back.
 pub(crate) struct Confinement {
     pub cgroup: Option<CgroupEntry>,
     pub container: Option<ContainerPlan>,
+    pub network: Option<NetworkEntry>,
     is_idle: bool,
     /// A check gets no grace, and nothing else ends what it leaves in a container.
     pub is_check: bool,
@@ -41,13 +45,19 @@ pub(crate) struct Confinement {
 }
 
 impl Confinement {
-    pub fn new(cgroup: Option<CgroupEntry>, container: Option<ContainerPlan>, is_idle: bool) -> Self {
+    pub fn new(
+        cgroup: Option<CgroupEntry>,
+        container: Option<ContainerPlan>,
+        network: Option<NetworkEntry>,
+        is_idle: bool,
+    ) -> Self {
         // SAFETY: what it holds may be uninitialized.
         let stack = unsafe { Box::new_uninit().assume_init() };
 
         Self {
             cgroup,
             container,
+            network,
             is_idle,
             is_check: false,
             is_built_ahead: false,
@@ -68,16 +78,19 @@ impl Confinement {
     pub(super) fn run_init(&self, plan: &ChildPlan) -> Result<(), ChildFailure> {
         block_signals(u64::MAX)?;
         let directory = self.open_cgroup()?;
-        if let Some(container) = &self.container {
-            container.enter(plan.account.as_deref())?;
+        let names = self.network.as_ref().map(|network| &*network.names);
+        match &self.container {
+            Some(container) => container.enter(plan.account.as_deref(), names)?,
+            None => names.map_or(Ok(()), network::show_on_host)?,
         }
         while self.waits.load(Ordering::Acquire) == 1 {
             let wait = (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG) as usize;
             call(libc::SYS_futex, [self.waits.as_ptr() as usize, wait, 1]);
         }
+        let pass = self.container.as_ref().map_or(0, ContainerPlan::pass);
         // SAFETY: the plan and the stack outlast this process, which waits until the task has left them.
         let start = |cgroup| unsafe {
-            syscalls::clone(libc::CLONE_VFORK, cgroup, self.stack.get().cast(), begin_task, plan)
+            syscalls::clone(libc::CLONE_VFORK, cgroup, pass, self.stack.get().cast(), begin_task, plan)
         };
         let mut task = start(directory);
         // Seccomp filters often hide `clone3`, and before Linux 5.7 it has no room for a cgroup.

@@ -12,6 +12,7 @@ mod descriptors;
 mod failure;
 mod identity;
 mod init;
+mod network;
 mod outputs;
 
 use std::cell::{Cell, UnsafeCell};

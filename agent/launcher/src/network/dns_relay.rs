@@ -1,0 +1,187 @@
+//! Passes tasks' DNS queries to the servers that only the host can reach, such as one on its loopback. NAT can't do that,
+//! since such servers answer only what comes from loopback. The relay never looks into a message.
+
+use std::collections::VecDeque;
+use std::io::{self, Read, Write};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, TcpListener, TcpStream, UdpSocket};
+use std::sync::Arc;
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
+use rustix::net::RecvFlags;
+
+use super::names::relayed_servers;
+use super::nftables::{Port, TCP, UDP};
+use super::subnet::Subnet;
+use crate::sys::descriptors::CountedFd;
+
+const DNS_PORT: u16 = 53;
+/// Just under the time after which a resolver asks again, so that it then gets the next server.
+const TIMEOUT: Duration = Duration::from_millis(4500);
+/// Beyond this, the oldest query over UDP is dropped.
+const MOST_QUERIES: usize = 512;
+/// Beyond this, a new connection is closed.
+const MOST_CONNECTIONS: usize = 32;
+
+/// It serves until it is dropped.
+pub(super) struct DnsRelay {
+    /// The gateway's ports for DNS, each with where the relay listens. The host's own server may have port 53 of every address.
+    pub services: [(Port, SocketAddrV4); 2],
+    stop: Arc<CountedFd>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl DnsRelay {
+    pub fn start(subnet: Subnet) -> io::Result<Self> {
+        let gateway = subnet.gateway();
+        let (datagrams, listener) = (UdpSocket::bind((gateway, 0))?, TcpListener::bind((gateway, 0))?);
+        datagrams.set_nonblocking(true).and(listener.set_nonblocking(true))?;
+        let services = [(UDP, datagrams.local_addr()?), (TCP, listener.local_addr()?)]
+            .map(|(protocol, own)| (Port(protocol, DNS_PORT), SocketAddrV4::new(gateway, own.port())));
+        let stop = Arc::new(CountedFd::new(rustix::event::eventfd(0, EventfdFlags::CLOEXEC)?));
+        let server = RelayServer {
+            subnet,
+            datagrams,
+            listener,
+            stop: stop.clone(),
+            queries: VecDeque::new(),
+            connections: Arc::new(()),
+            preferred: 0,
+            buffer: vec![0; u16::MAX.into()],
+        };
+        let thread = std::thread::Builder::new().name("dns-relay".into()).spawn(|| server.run())?;
+        Ok(Self { services, stop, thread: Some(thread) })
+    }
+}
+
+impl Drop for DnsRelay {
+    fn drop(&mut self) {
+        let _ = rustix::io::write(&self.stop, &1u64.to_ne_bytes());
+        let _ = self.thread.take().map(JoinHandle::join);
+    }
+}
+
+/// A query that waits for its answer, on a socket of its own.
+struct Query {
+    socket: CountedFd,
+    client: SocketAddr,
+    /// What `preferred` was when it was sent.
+    server: usize,
+    deadline: Instant,
+}
+
+struct RelayServer {
+    subnet: Subnet,
+    datagrams: UdpSocket,
+    listener: TcpListener,
+    stop: Arc<CountedFd>,
+    queries: VecDeque<Query>,
+    /// Each connection's thread has a reference.
+    connections: Arc<()>,
+    /// Which of the servers is asked. It moves on when that one fails.
+    preferred: usize,
+    buffer: Vec<u8>,
+}
+
+impl RelayServer {
+    fn run(mut self) {
+        while let [false, has_query, has_connection, ref answered @ ..] = self.wait()[..] {
+            let now = Instant::now();
+            for (query, &is_answered) in std::mem::take(&mut self.queries).into_iter().zip(answered) {
+                if !is_answered && now < query.deadline {
+                    self.queries.push_back(query);
+                } else if let Ok((length, _)) =
+                    rustix::net::recv(&query.socket, &mut self.buffer[..], RecvFlags::DONTWAIT)
+                {
+                    let _ = self.datagrams.send_to(&self.buffer[..length], query.client);
+                } else if query.server == self.preferred {
+                    self.preferred += 1;
+                }
+            }
+            // A client asks again if it gets no answer.
+            if has_query {
+                let _ = self.pass_query(now);
+            }
+            if has_connection && self.accept().is_err() {
+                // Without a descriptor to spare, the listener stays ready.
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    }
+
+    /// Says what is ready: the stop, the two listening sockets, and then each query.
+    fn wait(&self) -> Vec<bool> {
+        let mut polled = vec![
+            PollFd::new(&self.stop, PollFlags::IN),
+            PollFd::new(&self.datagrams, PollFlags::IN),
+            PollFd::new(&self.listener, PollFlags::IN),
+        ];
+        polled.extend(self.queries.iter().map(|query| PollFd::new(&query.socket, PollFlags::IN)));
+        let left = self.queries.front().map(|query| query.deadline.saturating_duration_since(Instant::now()));
+        let _ =
+            rustix::event::poll(&mut polled, left.and_then(|left| Timespec::try_from(left).ok()).as_ref());
+        polled.iter().map(|it| !it.revents().is_empty()).collect()
+    }
+
+    fn pass_query(&mut self, now: Instant) -> io::Result<()> {
+        let (length, client) = self.datagrams.recv_from(&mut self.buffer)?;
+        let Some(server) = self.server_for(client) else { return Ok(()) };
+        let any =
+            if server.is_ipv4() { IpAddr::from(Ipv4Addr::UNSPECIFIED) } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0))?;
+        socket
+            .connect(server)
+            .and_then(|()| socket.send(&self.buffer[..length]))
+            .inspect_err(|_| self.preferred += 1)?;
+        if self.queries.len() == MOST_QUERIES {
+            self.queries.pop_front();
+        }
+        self.queries.push_back(Query {
+            socket: CountedFd::new(socket),
+            client,
+            server: self.preferred,
+            deadline: now + TIMEOUT,
+        });
+        Ok(())
+    }
+
+    fn accept(&self) -> io::Result<()> {
+        let (connection, client) = self.listener.accept()?;
+        if let Some(server) =
+            self.server_for(client).filter(|_| Arc::strong_count(&self.connections) <= MOST_CONNECTIONS)
+        {
+            let counted = self.connections.clone();
+            std::thread::Builder::new().name("dns-relay".into()).spawn(move || {
+                let _ = pass_connection(&connection, server);
+                drop(counted);
+            })?;
+        }
+        Ok(())
+    }
+
+    /// There is none for anybody but the bridge's tasks.
+    fn server_for(&self, client: SocketAddr) -> Option<SocketAddr> {
+        let is_task = matches!(client.ip(), IpAddr::V4(address) if self.subnet.contains(address));
+        let servers = is_task.then(relayed_servers)?;
+        Some(SocketAddr::new(servers[self.preferred.checked_rem(servers.len())?], DNS_PORT))
+    }
+}
+
+/// Passes queries and their answers in turn, until either side closes or is silent.
+fn pass_connection(client: &TcpStream, server: SocketAddr) -> io::Result<()> {
+    let server = TcpStream::connect_timeout(&server, TIMEOUT)?;
+    for side in [client, &server] {
+        side.set_read_timeout(Some(TIMEOUT)).and(side.set_write_timeout(Some(TIMEOUT)))?;
+    }
+    loop {
+        for (mut from, mut to) in [(client, &server), (&server, client)] {
+            let mut length = [0; 2];
+            from.read_exact(&mut length)?;
+            let mut message = length.to_vec();
+            message.resize(2 + usize::from(u16::from_be_bytes(length)), 0);
+            from.read_exact(&mut message[2..])?;
+            to.write_all(&message)?;
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! As much of nftables as kaon's rules need, for IPv4.
+
+use std::ffi::{CStr, CString};
+use std::io;
+use std::net::SocketAddrV4;
+
+use netlink_bindings::nftables::{
+    Chained, CmpOps, CtKeys, FibFlags, MetaKeys, Nfgenmsg, PayloadBase, PushExprListAttrs, Registers,
+    Request, SetFlags, TableFlags, VerdictCode,
+};
+use netlink_bindings::traits::Pusher;
+use netlink_socket2::NetlinkSocket;
+
+use super::subnet::Subnet;
+
+/// Two registers of 32 bits that follow each other. A longer value starts in the first.
+const FIRST: u32 = Registers::Reg3200 as u32;
+const SECOND: u32 = Registers::Reg3201 as u32;
+const PORT_MAP: &CStr = c"ports";
+
+/// A protocol's number, and a port.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Port(pub u8, pub u16);
+
+pub(super) const TCP: u8 = libc::IPPROTO_TCP as u8;
+pub(super) const UDP: u8 = libc::IPPROTO_UDP as u8;
+
+/// Where a chain sees packets.
+pub(super) struct Hook {
+    pub kind: &'static CStr,
+    pub number: i32,
+    pub priority: i32,
+}
+
+/// Which end of a packet's way a condition is about.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    From,
+    To,
+}
+
+/// Conditions, and then what is done to a packet that meets them all.
+#[derive(Default)]
+pub(super) struct Rule(Vec<u8>);
+
+impl Rule {
+    pub fn link(self, end: End, index: u32) -> Self {
+        let key = if let End::From = end { MetaKeys::Iif } else { MetaKeys::Oif };
+        self.load_meta(key).compare(CmpOps::Eq, &index.to_ne_bytes())
+    }
+
+    /// For a whole name, `start` ends with a NUL.
+    pub fn link_name(self, end: End, test: CmpOps, start: &[u8]) -> Self {
+        let key = if let End::From = end { MetaKeys::Iifname } else { MetaKeys::Oifname };
+        self.load_meta(key).compare(test, start)
+    }
+
+    pub fn address(self, end: End, test: CmpOps, subnet: Subnet) -> Self {
+        let offset = if let End::From = end { 12 } else { 16 };
+        let loaded = self.load_header(FIRST, PayloadBase::NetworkHeader, offset, 4);
+        loaded.mask(subnet.mask().to_be_bytes()).compare(test, &subnet.base.octets())
+    }
+
+    pub fn port(self, Port(protocol, port): Port) -> Self {
+        let rule = self.load_meta(MetaKeys::L4Proto).compare(CmpOps::Eq, &[protocol]);
+        rule.load_header(FIRST, PayloadBase::TransportHeader, 2, 2).compare(CmpOps::Eq, &port.to_be_bytes())
+    }
+
+    /// The packet is for any of the host's own addresses.
+    pub fn for_this_host(mut self) -> Self {
+        // The library's number for it is one too low.
+        const NFT_FIB_RESULT_ADDRTYPE: u32 = 3;
+        let fib = self.expressions().nested_elem().nested_data_fib();
+        fib.push_dreg(FIRST).push_result(NFT_FIB_RESULT_ADDRTYPE).push_flags(FibFlags::Daddr as u32);
+        self.compare(CmpOps::Eq, &u32::from(libc::RTN_LOCAL).to_ne_bytes())
+    }
+
+    /// The packet belongs to a connection that has been answered, or is related to one.
+    pub fn established(self) -> Self {
+        const ESTABLISHED_OR_RELATED: u32 = 0b110;
+        self.connection_has(CtKeys::State, ESTABLISHED_OR_RELATED)
+    }
+
+    /// A rule has changed the destination of the packet's connection.
+    pub fn redirected(self) -> Self {
+        const IPS_DST_NAT: u32 = 1 << 5;
+        self.connection_has(CtKeys::Status, IPS_DST_NAT)
+    }
+
+    pub fn verdict(mut self, code: VerdictCode) -> Self {
+        let immediate = self.expressions().nested_elem().nested_data_immediate();
+        immediate
+            .push_dreg(Registers::RegVerdict as u32)
+            .nested_data()
+            .nested_verdict()
+            .push_code(code as u32);
+        self
+    }
+
+    pub fn masquerade(mut self) -> Self {
+        self.expressions().nested_elem().push_name(c"masq");
+        self
+    }
+
+    pub fn redirect(mut self, target: SocketAddrV4) -> Self {
+        for (register, value) in [(FIRST, &target.ip().octets()[..]), (SECOND, &target.port().to_be_bytes())]
+        {
+            self.expressions()
+                .nested_elem()
+                .nested_data_immediate()
+                .push_dreg(register)
+                .nested_data()
+                .push_value(value);
+        }
+        self.redirect_to_registers()
+    }
+
+    /// Sends the packet where the table's port map says, if that has its port.
+    pub fn redirect_by_port_map(self) -> Self {
+        let mut rule =
+            self.load_meta(MetaKeys::L4Proto).load_header(SECOND, PayloadBase::TransportHeader, 2, 2);
+        rule.expressions()
+            .nested_elem()
+            .nested_data_lookup()
+            .push_set(PORT_MAP)
+            .push_sreg(FIRST)
+            .push_dreg(FIRST);
+        rule.redirect_to_registers()
+    }
+
+    fn redirect_to_registers(mut self) -> Self {
+        let nat = self.expressions().nested_elem().nested_data_nat().push_type(libc::NFT_NAT_DNAT as u32);
+        nat.push_family(libc::NFPROTO_IPV4 as u32).push_reg_addr_min(FIRST).push_reg_proto_min(SECOND);
+        self
+    }
+
+    fn connection_has(mut self, key: CtKeys, bits: u32) -> Self {
+        self.expressions().nested_elem().nested_data_ct().push_dreg(FIRST).push_key(key as u32);
+        self.mask(bits.to_ne_bytes()).compare(CmpOps::Neq, &[0; 4])
+    }
+
+    fn load_meta(mut self, key: MetaKeys) -> Self {
+        self.expressions().nested_elem().nested_data_meta().push_dreg(FIRST).push_key(key as u32);
+        self
+    }
+
+    fn load_header(mut self, register: u32, header: PayloadBase, offset: u32, bytes: u32) -> Self {
+        let payload = self.expressions().nested_elem().nested_data_payload();
+        payload.push_dreg(register).push_base(header as u32).push_offset(offset).push_len(bytes);
+        self
+    }
+
+    fn mask(mut self, mask: [u8; 4]) -> Self {
+        let bitwise =
+            self.expressions().nested_elem().nested_data_bitwise().push_sreg(FIRST).push_dreg(FIRST);
+        bitwise.push_len(4).nested_mask().push_value(&mask).end_nested().nested_xor().push_value(&[0; 4]);
+        self
+    }
+
+    fn compare(mut self, test: CmpOps, value: &[u8]) -> Self {
+        let cmp = self.expressions().nested_elem().nested_data_cmp();
+        cmp.push_sreg(FIRST).push_op(test as u32).nested_data().push_value(value);
+        self
+    }
+
+    fn expressions(&mut self) -> PushExprListAttrs<&mut Vec<u8>> {
+        PushExprListAttrs::new(&mut self.0)
+    }
+}
+
+/// Changes to one table, of which the kernel makes all or none.
+pub(super) struct Transaction<'a> {
+    socket: &'a mut NetlinkSocket,
+    table: &'a CStr,
+    requests: Chained<'static>,
+}
+
+impl<'a> Transaction<'a> {
+    const MOST_REQUESTS: u32 = 64;
+
+    pub fn begin(socket: &'a mut NetlinkSocket, table: &'a CStr) -> Self {
+        let mut requests = Chained::new(socket.reserve_seq(Self::MOST_REQUESTS));
+        requests.request().op_batch_begin_do(&batch_header());
+        Self { socket, table, requests }
+    }
+
+    pub fn commit(mut self) -> io::Result<()> {
+        self.requests.request().op_batch_end_do(&batch_header());
+        Ok(self.socket.request_chained(&self.requests.finalize())?.recv_all()?)
+    }
+
+    /// Adds the table, unless it is there.
+    pub fn add_table(mut self) -> Self {
+        self.requests.request().set_create().op_newtable_do(&header()).encode().push_name(self.table);
+        self
+    }
+
+    /// Only this socket can change such a table, even by a flush of all rules. The kernel deletes it when the socket closes.
+    pub fn add_owned_table(mut self) -> Self {
+        let mut request = self.requests.request().set_create().set_excl().op_newtable_do(&header());
+        request.encode().push_name(self.table).push_flags(TableFlags::Owner as u32);
+        self
+    }
+
+    pub fn remove_table(mut self) -> Self {
+        self.requests.request().op_deltable_do(&header()).encode().push_name(self.table);
+        self
+    }
+
+    /// The transaction fails if the chain is there.
+    pub fn add_chain(mut self, name: &CStr, hook: &Hook, rules: &[Rule]) -> Self {
+        let mut request = self.requests.request().set_create().set_excl().op_newchain_do(&header());
+        let chain = request.encode().push_table(self.table).push_name(name).push_type(hook.kind);
+        chain.nested_hook().push_num(hook.number as u32).push_priority(hook.priority);
+        for Rule(expressions) in rules {
+            let mut request = self.requests.request().set_create().set_append().op_newrule_do(&header());
+            request
+                .encode()
+                .push_table(self.table)
+                .push_chain(name)
+                .nested_expressions()
+                .as_vec_mut()
+                .extend(expressions);
+        }
+        self
+    }
+
+    /// The map goes from a protocol and a port to an address and a port.
+    pub fn add_port_map(mut self) -> Self {
+        // These only tell `nft` how to print it. Each type takes six bits.
+        let (address, protocol, port) = (7, 12, 13);
+        let mut request = self.requests.request().set_create().op_newset_do(&header());
+        let set = request
+            .encode()
+            .push_table(self.table)
+            .push_name(PORT_MAP)
+            .push_id(1)
+            .push_flags(SetFlags::Map as u32);
+        set.push_key_type(protocol << 6 | port)
+            .push_key_len(8)
+            .push_data_type(address << 6 | port)
+            .push_data_len(8);
+        self
+    }
+
+    pub fn map_ports(mut self, entries: &[(Port, SocketAddrV4)]) -> Self {
+        let mut request = self.requests.request().set_create().set_excl().op_newsetelem_do(&header());
+        let mut elements = request.encode().push_table(self.table).push_set(PORT_MAP).nested_elements();
+        for &(port, target) in entries {
+            let value = [&target.ip().octets()[..], &target.port().to_be_bytes(), &[0; 2]].concat();
+            let element = elements.nested_elem().nested_key().push_value(&key_of(port)).end_nested();
+            elements = element.nested_data().push_value(&value).end_nested().end_nested();
+        }
+        drop(elements);
+        self
+    }
+
+    pub fn unmap_ports(mut self, ports: &[Port]) -> Self {
+        let mut request = self.requests.request().op_delsetelem_do(&header());
+        let mut elements = request.encode().push_table(self.table).push_set(PORT_MAP).nested_elements();
+        for &port in ports {
+            elements =
+                elements.nested_elem().nested_key().push_value(&key_of(port)).end_nested().end_nested();
+        }
+        drop(elements);
+        self
+    }
+}
+
+pub(super) fn table_names(socket: &mut NetlinkSocket) -> io::Result<Vec<CString>> {
+    let request = Request::new().op_gettable_dump(&header());
+    let (mut replies, mut names) = (socket.request(&request)?, Vec::new());
+    while let Some((_, table)) = replies.recv().transpose()? {
+        names.extend(table.get_name().ok().map(CString::from));
+    }
+    Ok(names)
+}
+
+pub(super) fn chain_names(socket: &mut NetlinkSocket, table: &CStr) -> io::Result<Vec<CString>> {
+    let request = Request::new().op_getchain_dump(&header());
+    let (mut replies, mut names) = (socket.request(&request)?, Vec::new());
+    while let Some((_, chain)) = replies.recv().transpose()? {
+        if chain.get_table().is_ok_and(|it| it == table) {
+            names.extend(chain.get_name().ok().map(CString::from));
+        }
+    }
+    Ok(names)
+}
+
+/// Each part of a key fills a register.
+fn key_of(Port(protocol, port): Port) -> [u8; 8] {
+    let [high, low] = port.to_be_bytes();
+    [protocol, 0, 0, 0, high, low, 0, 0]
+}
+
+fn header() -> Nfgenmsg {
+    Nfgenmsg { nfgen_family: libc::NFPROTO_IPV4 as u8, ..Nfgenmsg::default() }
+}
+
+fn batch_header() -> Nfgenmsg {
+    let mut header = Nfgenmsg::default();
+    header.set_res_id(libc::NFNL_SUBSYS_NFTABLES as u16);
+    header
+}
