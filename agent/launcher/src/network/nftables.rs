@@ -9,6 +9,7 @@ use netlink_bindings::nftables::{
     Request, SetFlags, TableFlags, VerdictCode,
 };
 use netlink_bindings::traits::Pusher;
+use netlink_bindings::utils;
 use netlink_socket2::NetlinkSocket;
 
 use super::subnet::Subnet;
@@ -117,14 +118,17 @@ impl Rule {
 
     /// Sends the packet where the table's port map says, if that has its port.
     pub fn redirect_by_port_map(self) -> Self {
+        // The library's numbers for these are one too high.
+        const NFTA_LOOKUP_SREG: u16 = 2;
+        const NFTA_LOOKUP_DREG: u16 = 3;
         let mut rule =
             self.load_meta(MetaKeys::L4Proto).load_header(SECOND, PayloadBase::TransportHeader, 2, 2);
-        rule.expressions()
-            .nested_elem()
-            .nested_data_lookup()
-            .push_set(PORT_MAP)
-            .push_sreg(FIRST)
-            .push_dreg(FIRST);
+        let mut lookup = rule.expressions().nested_elem().nested_data_lookup().push_set(PORT_MAP);
+        for attribute in [NFTA_LOOKUP_SREG, NFTA_LOOKUP_DREG] {
+            utils::push_header(lookup.as_vec_mut(), attribute, 4);
+            lookup.as_vec_mut().extend(FIRST.to_be_bytes());
+        }
+        drop(lookup);
         rule.redirect_to_registers()
     }
 
