@@ -1,4 +1,4 @@
-//! Accounts, limits, containers and their images.
+//! Accounts, limits, containers, their images and their networks.
 
 mod accounts;
 mod containers;
@@ -6,4 +6,6 @@ mod gpus;
 mod images;
 mod kernels;
 mod limits;
+mod networks;
 mod revocable;
+mod seccomp;

@@ -1,0 +1,108 @@
+//! What bridges do to their host, and what they leave.
+
+use std::collections::BTreeSet;
+
+use kaon_testbed::children_of;
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::*;
+
+fn pings(from: &Host, address: &str) -> bool {
+    from.command(&["busybox", "ping", "-c1", "-W1", address]).finish().code == Some(0)
+}
+
+fn kill(pid: u32) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL).unwrap();
+}
+
+#[test]
+fn nothing_is_made_until_work_asks_and_nothing_is_left_after_it_or_after_a_crash() {
+    on_site(|site| {
+        in_container(&site.cluster, "--ports 1", "true").exits(0);
+        assert_eq!(host_state(), site.untouched);
+        in_container(&site.cluster, "--publish 80 --count 30", "true").exits(0);
+        site.wait_until_untouched();
+
+        site.serve("ssh", "--publish 2222:22 --backoff 10ms");
+        assert!(host_state().contains("tcp dport 9 drop") && host_state() != site.untouched);
+        let launcher = |site: &Site<'_>| children_of(site.cluster.agents["a"].pid())[0];
+        kill(launcher(site));
+        site.cluster.agents["a"].wait_for_log("is started again");
+        wait_until("the instance to be back", || greeting(HOST, 2222).is_ok());
+
+        // The launcher outlives its agent for long enough to clear up.
+        site.cluster.agents["a"].signal(Signal::KILL);
+        site.wait_until_untouched();
+
+        // If both die, only the guard stays, until an agent starts.
+        site.add_agent("a", "");
+        wait_until("the instance to be back", || greeting(HOST, 2222).is_ok());
+        site.cluster.agents["a"].signal(Signal::STOP);
+        kill(launcher(site));
+        site.cluster.agents["a"].signal(Signal::KILL);
+        wait_until("the kernel to remove the bridge", || !host_state().contains("172.28."));
+        assert!(host_state().contains("kaon-forwarding"));
+        about(&site.cluster, "service stop ssh").exits(0);
+        site.add_agent("a", "");
+        site.wait_until_untouched();
+    });
+}
+
+#[test]
+fn the_host_forwards_only_for_published_ports_until_it_is_made_a_router() {
+    on_site(|site| {
+        let (member, [first, second]) = (site.serve("ssh", "--publish 22").remove(0), site.outside);
+        first.sh(&format!("ip route add 172.28.0.0/14 via {HOST}"));
+        second.sh(&format!("for it in all eth0; do echo 0 >/proc/sys/net/ipv4/conf/$it/accept_redirects; done; ip route add {OUTSIDE} via {HOST}"));
+        assert!(!pings(first, address(&member)) && !pings(second, OUTSIDE));
+
+        // As a firewall does when it reloads.
+        sh("nft flush ruleset");
+        assert_eq!(first.within(|| greeting(HOST, &member["ports"][0])).unwrap(), host_name(&member));
+        wait_until("the guard to be back", || host_state().contains("kaon-forwarding"));
+
+        sh("echo 1 >/proc/sys/net/ipv4/ip_forward");
+        wait_until("the host to be a router", || pings(second, OUTSIDE));
+        about(&site.cluster, "service stop ssh --wait").exits(0);
+        wait_until("the bridge to go", || !host_state().contains("kaon"));
+        assert!(host_state().contains("eth0/forwarding:1"));
+    });
+}
+
+#[test]
+fn agents_on_one_host_take_subnets_that_are_free_and_their_work_goes_on_through_a_reload() {
+    on_site(|site| {
+        sh(&format!("ip route add 172.28.0.0/16 via {OUTSIDE}"));
+        site.add_agent("b", "");
+        site.add_agent("c", "--bridge-range 172.28.0.0/17");
+        on(&site.cluster, "--network bridge --on name=c", &["true"])
+            .finish()
+            .exits(126)
+            .says("another --bridge-range");
+        let mut members = site.serve("first", "--publish 22 --on name=a");
+        members.extend(site.serve("second", "--publish 22 --on name=b"));
+        site.cluster.agents["a"].reload().unwrap();
+        members.extend(site.serve("third", "--publish 22 --on name=a"));
+        let subnets = BTreeSet::from_iter(members.iter().map(|it| address(it).rsplit_once('.').unwrap().0));
+        assert_eq!(subnets, BTreeSet::from(["172.29.0", "172.29.16", "172.29.32"]));
+        for member in &members {
+            let script = format!("nc {HOST} {}; nc {} 22", member["ports"][0], address(member));
+            let ran = in_container(&site.cluster, "--network bridge --on name=a", &script).exits(0);
+            assert_eq!(ran.stdout, host_name(member).repeat(2));
+        }
+        assert_eq!(site.members("first")[0], members[0]);
+
+        // The last bridge still needs the forwarding that the first one turned on.
+        about(&site.cluster, "service stop first --wait").exits(0);
+        wait_until("the first bridge to go", || !host_state().contains("172.29.0.0/20"));
+        assert_eq!(
+            site.outside[0].within(|| greeting(HOST, &members[1]["ports"][0])).unwrap(),
+            host_name(&members[1])
+        );
+        sh("ip route del 172.28.0.0/16");
+        for name in ["second", "third"] {
+            about(&site.cluster, &format!("service stop {name} --wait")).exits(0);
+        }
+        site.wait_until_untouched();
+    });
+}

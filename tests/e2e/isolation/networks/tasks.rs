@@ -1,0 +1,201 @@
+//! What a task reaches, and what reaches it.
+
+use std::io::{ErrorKind, Write};
+use std::net::{TcpListener, UdpSocket};
+use std::time::Duration;
+
+use super::*;
+
+/// Tells each client its own address, for the rest of the process's life.
+fn mirror(host: &str) -> u16 {
+    let listener = TcpListener::bind((host, 0)).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let _ = client.peer_addr().and_then(|peer| writeln!(client, "{}", peer.ip()));
+        }
+    });
+    port
+}
+
+#[test]
+fn a_task_has_an_address_of_its_own_and_reaches_other_hosts_but_not_its_hosts_loopback() {
+    on_site(|site| {
+        let (far, near) = (site.outside[0].within(|| mirror(OUTSIDE)), mirror("0.0.0.0"));
+        let script = format!(
+            "b=busybox; echo $(ls /sys/class/net); $b hostname -i; $b nc {HOST} {near}; $b nc {OUTSIDE} {far}
+             ! $b nc 127.0.0.1 {near} 2>/dev/null"
+        );
+        let bob = user(&site.cluster, "bob", "");
+        for image in [String::new(), format!("--image {APP}")] {
+            let ran = bob
+                .shell(&format!("run --network bridge --count 6 --json {image}"), &script)
+                .finish()
+                .exits(0);
+            let mut addresses = std::collections::BTreeSet::new();
+            for stdout in ran.column("stdout") {
+                let lines = Vec::from_iter(stdout.as_str().unwrap().lines());
+                assert_eq!(lines, ["eth0 lo", lines[1], lines[1], HOST]);
+                assert!(
+                    lines[1].starts_with("172.28.") && addresses.insert(lines[1].to_owned()),
+                    "{lines:?}"
+                );
+            }
+        }
+        // An embedded cluster takes its bridge with it.
+        site.wait_until_untouched();
+        let mut embedded = local("--network bridge", &["busybox", "nc", OUTSIDE, &far.to_string()]);
+        assert_eq!(
+            embedded.env("XDG_STATE_HOME", site.scratch.path("state")).finish().exits(0).stdout.trim(),
+            HOST
+        );
+        site.wait_until_untouched();
+    });
+}
+
+#[test]
+fn instances_that_listen_on_one_port_are_each_reached_from_everywhere() {
+    on_site(|site| {
+        let members = site.serve("ssh", "--instances 3 --publish 22");
+        assert_eq!(members.len(), 3);
+        for member in &members {
+            let (port, name) = (&member["ports"][0], host_name(member));
+            assert_eq!(site.outside[0].within(|| greeting(HOST, port)).unwrap(), name);
+            assert_eq!([HOST, "127.0.0.1"].map(|host| greeting(host, port).unwrap()), [&*name; 2]);
+            let script = format!("nc {HOST} {port}; nc {} 22", address(member));
+            assert_eq!(
+                in_container(&site.cluster, "--network bridge", &script).exits(0).stdout,
+                name.repeat(2)
+            );
+        }
+        about(&site.cluster, "service stop ssh --wait").exits(0);
+        assert_eq!(greeting(HOST, &members[0]["ports"][0]).unwrap_err().kind(), ErrorKind::ConnectionRefused);
+    });
+}
+
+#[test]
+fn a_file_describes_ports_and_every_kind_of_check_runs_inside() {
+    on_site(|site| {
+        let script = "echo $PORTS $PORT_ADMIN_UI >/tmp/index.html; httpd -p 127.0.0.1:81 -h /tmp; exec httpd -f -p 80 -h /tmp";
+        let own_port = format!("wget -qO- {HOST}:8080 && wget -qO- 127.0.0.1:81");
+        let checks = ["http = '/'".into(), "tcp = true\nport = 81".into(), format!("command = '{own_port}'")];
+        let checks = checks.map(|check| format!("[[health]]\n{check}\ntimeout = '1m'\n")).concat();
+        let keys = format!(
+            "image = '{APP}'\npublish = ['8080:80', 'admin-ui=81', 82]\nports = 1\nshell = true\ncommand = '{script}'"
+        );
+        site.scratch.write("web.toml", format!("name = 'web'\n{keys}\n{checks}"));
+        about(&site.cluster, &format!("service apply {} --wait", site.scratch.file("web.toml"))).exits(0);
+        let ports =
+            Vec::from_iter(site.members("web")[0]["ports"].as_array().unwrap().iter().map(Value::to_string));
+        assert_eq!((ports.len(), &*ports[0]), (4, "8080"));
+        assert_eq!(
+            sh("busybox wget -qO- 127.0.0.1:8080").stdout,
+            format!("{} {}\n", ports.join(","), ports[1])
+        );
+
+        // Without an image too, and as an account that could have no low port on the host.
+        let check = ["--health-command", "busybox nc 127.0.0.1 22 | grep -qx $(hostname)"];
+        let mut start =
+            user(&site.cluster, "bob", "").kaon(&["service", "start", "plain", "--wait", "--publish", "22"]);
+        start
+            .args(check)
+            .args("--health-timeout 1m -- busybox nc -ll -p 22 -e hostname".split(' '))
+            .finish()
+            .exits(0);
+    });
+}
+
+#[test]
+fn a_fixed_port_is_taken_in_turn_and_one_in_use_is_named() {
+    on_site(|site| {
+        let (cluster, lock) = (&site.cluster, site.scratch.file("lock"));
+        let script = format!("mkdir {lock} && sleep 0.05 && rmdir {lock} && echo $PORT");
+        assert_eq!(
+            on(cluster, "--publish 8080:80 --count 4 --shell", &[&script]).finish().exits(0).numbers(),
+            [8080; 4]
+        );
+        let _taken = TcpListener::bind("127.0.0.1:8080").unwrap();
+        on(cluster, "--publish 8080:80", &["true"])
+            .finish()
+            .exits(126)
+            .says("port 8080 of its host is in use");
+        for (flags, words) in [
+            ("--publish 80 --network host", "no port to publish"),
+            ("--publish 8081:80 --publish 8081:81", "published twice"),
+            ("--publish 127.0.0.1:80:80", "give only PORT or HOST:PORT"),
+            ("--network overlay", "give host or bridge"),
+        ] {
+            on(cluster, flags, &["true"]).finish().exits(2).says(words);
+        }
+        site.add_agent("b", "--isolation none");
+        on(&site.cluster, "--network bridge --on name=b", &["true"])
+            .finish()
+            .exits(126)
+            .says("makes no namespaces");
+    });
+}
+
+#[test]
+fn a_udp_client_that_keeps_sending_reaches_each_new_task() {
+    const ECHO: &str = "import socket, sys
+it = socket.socket(type=socket.SOCK_DGRAM); it.bind(('', 53))
+while True: it.sendto(sys.argv[1].encode(), it.recvfrom(9)[1])";
+    on_site(|site| {
+        let client = site.outside[0].within(|| UdpSocket::bind((OUTSIDE, 0)).unwrap());
+        client.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
+        // The bridge is there, and so the flow is tracked, before the port is published.
+        site.serve("ssh", "--publish 22");
+        for answer in ["a", "b"] {
+            client.send_to(b"?", (HOST, 5300)).unwrap();
+            let _run = on(&site.cluster, "--publish 5300:53/udp", &["python3", "-ISc", ECHO, answer]).start();
+            wait_until("the new task's answer", || {
+                let mut byte = [0];
+                client.send_to(b"?", (HOST, 5300)).and_then(|_| client.recv(&mut byte)).is_ok()
+                    && byte == answer.as_bytes()
+            });
+        }
+    });
+}
+
+/// Says that any name is 10.9.8.7.
+fn dns_answer(query: &[u8]) -> Vec<u8> {
+    let question_end = 12 + query[12..].iter().position(|&byte| byte == 0).unwrap() + 5;
+    let is_for_ipv4 = query[question_end - 3] == 1;
+    let record: &[u8] =
+        if is_for_ipv4 { &[0xc0, 12, 0, 1, 0, 1, 0, 0, 0, 0, 0, 4, 10, 9, 8, 7] } else { &[] };
+    [&query[..2], &[0x81, 0x80, 0, 1, 0, is_for_ipv4.into(), 0, 0, 0, 0], &query[12..question_end], record]
+        .concat()
+}
+
+#[test]
+fn names_resolve_through_a_server_that_answers_only_loopback() {
+    on_site(|site| {
+        let (datagrams, listener) =
+            (UdpSocket::bind("127.0.0.53:53").unwrap(), TcpListener::bind("127.0.0.53:53").unwrap());
+        std::thread::spawn(move || {
+            let mut query = [0; 512];
+            while let Some((_, client)) =
+                datagrams.recv_from(&mut query).ok().filter(|it| it.1.ip().is_loopback())
+            {
+                datagrams.send_to(&dns_answer(&query), client).unwrap();
+            }
+        });
+        let ran = in_container(&site.cluster, "--network bridge", "nslookup -type=a db.test").exits(0);
+        assert!(ran.stdout.contains("10.9.8.7"), "{}", ran.stdout);
+        let look_up = |flags| {
+            on(&site.cluster, flags, &["getent", "-s", "dns", "ahostsv4", "db.test"]).finish().exits(0).stdout
+        };
+        assert!(look_up("--network bridge").starts_with("10.9.8.7"));
+
+        std::thread::spawn(move || {
+            let (mut client, mut length, mut query) = (listener.accept().unwrap().0, [0; 2], [0; 512]);
+            client
+                .read_exact(&mut length)
+                .and_then(|()| client.read_exact(&mut query[..length[1].into()]))
+                .unwrap();
+            let answer = dns_answer(&query);
+            client.write_all(&[&[0, answer.len() as u8], &answer[..]].concat()).unwrap();
+        });
+        assert!(look_up("--network bridge --env RES_OPTIONS=use-vc").starts_with("10.9.8.7"));
+    });
+}
