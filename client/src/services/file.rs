@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn a_key_means_the_same_for_a_service_and_for_a_step() {
         let keys = "on = 'rack=a'\nsend = 'site'\nimage = 'web'\nvolume = '/a:/b'\ncpus = 0.5\nresource = { gpu = 1 }\n\
-                    kill_grace = 2\nclean_env = true\nenv = { A = 1, B = 'b' }\nexclusive = false";
+                    kill_grace = 2\nclean_env = true\nenv = { A = 1, B = 'b' }\nexclusive = false\npublish = 80";
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, format!("[[step]]\nname = 'web'\ncommand = ['serve']\n{keys}")).unwrap();
         let step = Graph::read(file.path()).unwrap().0.into_steps().next().unwrap();

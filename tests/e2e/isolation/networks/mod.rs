@@ -7,7 +7,7 @@ use std::io::Read;
 use std::net::{SocketAddr, TcpStream};
 
 use kaon_testbed::images::{Image, Layer};
-use kaon_testbed::{Cluster, WAIT_LIMIT, wait_until};
+use kaon_testbed::{Cluster, WAIT_LIMIT, wait_for, wait_until};
 use serde_json::Value;
 
 use crate::cluster::hosts::Host;
@@ -40,11 +40,13 @@ fn on_site(test: impl FnOnce(&mut Site<'_>) + Send) {
     });
 }
 
-/// All that a bridge might change.
+/// All that a bridge might change. Reading it fails if a link goes meanwhile.
 fn host_state() -> String {
-    sh("nft list ruleset; ls /proc/sys/net/ipv4/conf; ip -4 route list table all | sed 's/ linkdown//'; ip neigh show nud permanent
-        cd /proc/sys/net/ipv4/conf; grep . */forwarding */route_localnet")
-    .stdout
+    let script =
+        "nft list ruleset; ip -4 route list table all | sed 's/ linkdown//'; ip neigh show nud permanent
+                  cd /proc/sys/net/ipv4/conf; grep . */forwarding */route_localnet";
+    let read = || std::process::Command::new("sh").args(["-ec", script]).finish();
+    wait_for("the host's state", || Some(read()).filter(|ran| ran.code == Some(0))).stdout
 }
 
 impl Site<'_> {

@@ -43,7 +43,6 @@ fn a_task_has_an_address_of_its_own_and_reaches_other_hosts_but_not_its_hosts_lo
             }
         }
         // An embedded cluster takes its bridge with it.
-        site.wait_until_untouched();
         let mut embedded = local("--network bridge", &["busybox", "nc", OUTSIDE, &far.to_string()]);
         assert_eq!(
             embedded.env("XDG_STATE_HOME", site.scratch.path("state")).finish().exits(0).stdout.trim(),
@@ -68,6 +67,8 @@ fn instances_that_listen_on_one_port_are_each_reached_from_everywhere() {
                 name.repeat(2)
             );
         }
+        let inside = about(&site.cluster, "service exec ssh 1 -- nc 127.0.0.1 22").exits(0);
+        assert_eq!(inside.stdout, host_name(&members[1]));
         about(&site.cluster, "service stop ssh --wait").exits(0);
         assert_eq!(greeting(HOST, &members[0]["ports"][0]).unwrap_err().kind(), ErrorKind::ConnectionRefused);
     });
