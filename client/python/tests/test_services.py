@@ -76,6 +76,9 @@ def test_a_wait_that_times_out_says_why():
         ({"instances": -1}, "instances can't be"),
         ({"volumes": ["/a:/b"]}, "no image"),
         ({"image": "app", "volumes": ["/a"]}, "SRC:DST"),
+        ({"publish": 70000}, "from 1 to 65535"),
+        ({"publish": [22, "8080:80", "8080:81"]}, "published twice"),
+        ({"publish": "80", "network": "host"}, "no port to publish"),
     ],
 )
 def test_a_bad_description_is_a_value_error(keywords, hint):

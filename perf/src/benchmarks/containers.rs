@@ -25,8 +25,8 @@ use crate::peers::find_program;
 use crate::report::{BenchmarkReport, Bound, Unit};
 use crate::{Settings, crowd};
 
-const IMAGE: &str = "127.0.0.1:1/perf";
-const REPEATS: usize = 200;
+pub(super) const IMAGE: &str = "127.0.0.1:1/perf";
+pub(super) const REPEATS: usize = 200;
 pub(super) const MOST: usize = 1000;
 
 /// A cluster with an image, and containers that keep running.
@@ -46,9 +46,13 @@ impl Yard {
     }
 
     pub fn new(kaon: &Path) -> Result<Self> {
-        let (mut cluster, archive) = (Cluster::start(kaon, &[]), tempfile::NamedTempFile::new()?);
+        Self::with_flags(kaon, &[], &[])
+    }
+
+    pub fn with_flags(kaon: &Path, of_master: &[&str], of_agent: &[&str]) -> Result<Self> {
+        let (mut cluster, archive) = (Cluster::start(kaon, of_master), tempfile::NamedTempFile::new()?);
         cluster.stay_local();
-        cluster.add_agent("a", &["--cpus", "32", "--mem", "256GiB"]);
+        cluster.add_agent("a", &[&["--cpus", "32", "--mem", "256GiB"], of_agent].concat());
         Self::layers()?.into_iter().fold(Image::new(), Image::layer).write_oci_tar(archive.path(), "perf");
         let import = cluster.kaon(&["image", "import", "--name", IMAGE]).arg(archive.path()).output()?;
         ensure!(import.status.success(), "{}", String::from_utf8_lossy(&import.stderr));
@@ -120,12 +124,12 @@ pub(super) fn containers(kaon: &Path) -> Result<OneTask> {
 }
 
 pub(super) fn one_container(client: &mut Client) -> Result<()> {
-    one_container_with(client, Vec::new())
+    one_container_with(client, |_| {})
 }
 
-fn one_container_with(client: &mut Client, volumes: Vec<Volume>) -> Result<()> {
+pub(super) fn one_container_with(client: &mut Client, change: impl FnOnce(&mut Job)) -> Result<()> {
     let mut job = small_job(TRUE);
-    job.volumes = volumes;
+    change(&mut job);
     // The floor has them.
     job.env = std::env::vars_os().map(|(name, value)| Variable { name, value: Some(value) }).collect();
     ensure!(run_job(client, job, drop)? == 1, "the result is missing");
@@ -182,7 +186,7 @@ pub fn single(settings: &Settings, report: &mut BenchmarkReport) -> Result<()> {
         let (mut other_client, source) = (yard.cluster.client(), bundle.path());
         subjects.push(Subject::timed("kaon, with a volume: never built ahead", REPEATS, move || {
             let volumes = vec![Volume { source: source.into(), target: "/data".into(), read_only: true }];
-            one_container_with(&mut other_client, volumes)
+            one_container_with(&mut other_client, |job| job.volumes = volumes)
         }));
         match find_program("runc").filter(|_| !settings.no_peers) {
             Some(_) => {

@@ -13,6 +13,7 @@ mod footprint;
 mod graphs;
 mod latency;
 mod mesos;
+mod networks;
 mod reloads;
 mod revocable;
 mod scale;
@@ -180,6 +181,26 @@ pub const ALL: &[Benchmark] = &[
         name: "scrape",
         about: "an agent with 140 and with 1,000 containers, on a crowded host",
         run: containers::scrape,
+    },
+    Benchmark {
+        name: "seccomp",
+        about: "one container of /bin/true, with its filter and without",
+        run: networks::seccomp,
+    },
+    Benchmark {
+        name: "bridge",
+        about: "one bridged container of /bin/true, submit to result, on a crowded host",
+        run: networks::single,
+    },
+    Benchmark {
+        name: "bridge-density",
+        about: "1,000 bridged containers on port 22, by Marathon's API, on a crowded host",
+        run: networks::density,
+    },
+    Benchmark {
+        name: "bridge-traffic",
+        about: "TCP through a published port, and in the host's network",
+        run: networks::traffic,
     },
     Benchmark {
         name: "reload",
