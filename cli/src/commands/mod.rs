@@ -10,12 +10,15 @@ mod embedded;
 mod etcd;
 mod exec;
 mod image;
+mod java_driver;
 mod jobs;
 mod man;
 mod master;
+mod ps;
 mod run;
 mod service;
 mod token;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -40,6 +43,12 @@ const HELP_WIDTH: usize = 100;
 enum CliCommand {
     Run(#[bpaf(external(run_command))] Box<run::RunArgs>),
     Jobs(#[bpaf(external(jobs::job_command))] jobs::JobCommand),
+    /// List all that holds resources or waits for them: jobs, runs, pools, services and frameworks
+    #[bpaf(command)]
+    Ps(#[bpaf(external(ps::ps_args))] ps::PsArgs),
+    /// Show the cpu time that was leased, by user, agent or day
+    #[bpaf(command)]
+    Usage(#[bpaf(external(usage::usage_args))] usage::UsageArgs),
     /// Run a command inside a running task of a submitted job
     #[bpaf(command, usage("Usage: kaon exec JOB INDEX -- COMMAND [ARGUMENTS]"), footer(exec::DETAILS))]
     Exec(#[bpaf(external(exec::job_exec_args))] exec::JobExecArgs),
@@ -55,9 +64,12 @@ enum CliCommand {
     /// Create, update, list and revoke users' tokens
     #[bpaf(command, fallback_to_usage)]
     Token(#[bpaf(external(token::token_command))] token::TokenCommand),
-    /// List a cluster's agents
+    /// Show your token's name, role and limits
     #[bpaf(command)]
-    Agents(#[bpaf(external(cluster_flags))] ClusterFlags),
+    Whoami(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// List a cluster's agents, or remove a lost one
+    #[bpaf(command)]
+    Agents(#[bpaf(external(agents::agents_command))] agents::AgentsCommand),
     Drain(#[bpaf(external(drain::drain_command))] drain::DrainCommand),
     /// Start a cluster's master
     #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
@@ -71,6 +83,9 @@ enum CliCommand {
     /// Check this host and its cluster for problems, and suggest fixes
     #[bpaf(command)]
     Doctor(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// Write the jar that lets Spark 3 and other Java frameworks for Mesos run without libmesos
+    #[bpaf(command("java-driver"), footer(java_driver::EXAMPLES))]
+    JavaDriver(#[bpaf(external(java_driver::java_driver_args))] java_driver::JavaDriverArgs),
     /// Print a shell's completion script
     #[bpaf(command, footer(completions::EXAMPLES))]
     Completions(#[bpaf(external(completions::completions_args))] completions::CompletionsArgs),
@@ -145,19 +160,23 @@ fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
 
 fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failure> {
     match parsed {
-        CliCommand::Run(args) => run::run(*args, task_command),
+        CliCommand::Run(args) => run::run(*args, task_command).map_err(Failure::offer_local),
         CliCommand::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
         CliCommand::Exec(args) => Sink::with(|sink| exec::in_task(args, task_command, sink)),
-        CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)),
+        CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)).map_err(Failure::offer_local),
         CliCommand::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
         CliCommand::Image(command) => Sink::with(|sink| image::run(command, sink)),
         CliCommand::Token(command) => Sink::with(|sink| token::run(command, sink)),
-        CliCommand::Agents(args) => Sink::with(|sink| agents::list(args, sink)),
+        CliCommand::Ps(args) => Sink::with(|sink| ps::run(args, sink)),
+        CliCommand::Usage(args) => Sink::with(|sink| usage::run(args, sink)),
+        CliCommand::Whoami(args) => Sink::with(|sink| token::whoami(&args, sink)),
+        CliCommand::Agents(command) => Sink::with(|sink| agents::run(command, sink)),
         CliCommand::Drain(command) => Sink::with(|sink| drain::run(command, sink)),
         CliCommand::Master(args) => master::serve(*args),
         CliCommand::Agent(args) => agent::serve(args),
         CliCommand::Etcd(command) => Sink::with(|sink| etcd::run(command, sink)),
         CliCommand::Doctor(args) => Sink::with(|sink| doctor::run(args, sink)),
+        CliCommand::JavaDriver(args) => java_driver::write(args),
         CliCommand::Completions(args) => completions::print_script(args),
         CliCommand::Man(args) => man::write(args, &cli_command()),
     }

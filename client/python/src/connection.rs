@@ -7,10 +7,12 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use kaon_client::agents::Agents;
-use kaon_client::detached::{Changes, Files, Graph, JobRef, Jobs, Logs, Results};
+use kaon_client::detached::{Changes, Files, Graph, JobFilter, JobRef, Jobs, Logs, Results};
 use kaon_client::exec::{Exec, ExecCommand};
 use kaon_client::images::{ImageInfo, Images, Import, stored_bytes};
 use kaon_client::services::{Logs as ServiceLogs, Services, has_settled, obstacle};
+use kaon_client::users::Users;
+use kaon_client::work::{Work, WorkFilter, WorkInfo};
 use kaon_client::{
     AgentState, Client, Denial, Error, Job, JobId, JobInfo, Options, Pause, RetryingConnection, values,
 };
@@ -197,8 +199,79 @@ impl Connection {
             .collect()
     }
 
-    fn all<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
-        self.with(py, Jobs::list)?.into_iter().map(|info| fields(py, info)).collect()
+    fn jobs<'py>(
+        &self,
+        py: Python<'py>,
+        user: Option<String>,
+        states: Vec<String>,
+        ages: [Option<String>; 2],
+        search: String,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let (mut filter, [since, older_than]) = (JobFilter::default(), ages);
+        filter.user = user;
+        filter.states =
+            states.into_iter().map(|text| parse("state", text, |it| it.parse())).collect::<PyResult<_>>()?;
+        filter.since = duration("since", since)?;
+        filter.older_than = duration("older_than", older_than)?;
+        filter.search = search;
+        self.with(py, |jobs: &mut Jobs| jobs.list_matching(&filter))?
+            .into_iter()
+            .map(|info| fields(py, info))
+            .collect()
+    }
+
+    fn ps<'py>(
+        &self,
+        py: Python<'py>,
+        user: Option<String>,
+        kind: Option<String>,
+        agent: Option<String>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let mut filter = WorkFilter::default();
+        filter.user = user;
+        filter.kind = kind.map(|text| parse("kind", text, |it| it.parse())).transpose()?;
+        filter.agent = agent;
+        self.with(py, |work: &mut Work| work.list(&filter))?
+            .iter()
+            .map(|info| work_fields(py, info))
+            .collect()
+    }
+
+    fn cancel_work<'py>(
+        &self,
+        py: Python<'py>,
+        work_ids: Vec<u64>,
+        user: Option<String>,
+    ) -> PyResult<Vec<Bound<'py, PyAny>>> {
+        let canceled = self.with(py, |work: &mut Work| {
+            let canceled = match user {
+                Some(user) => work.cancel_user(&user)?,
+                None => work.cancel(&ids(work_ids))?,
+            };
+            work.wait_for_end(&canceled, Work::CANCEL_TIME).map(|_| canceled)
+        })?;
+        canceled.iter().map(|info| work_fields(py, info)).collect()
+    }
+
+    fn cancel_tasks<'py>(&self, py: Python<'py>, job: u64, indexes: Vec<u64>) -> PyResult<Bound<'py, PyAny>> {
+        let tasks = self.with(py, |jobs: &mut Jobs| jobs.cancel_tasks(JobId(job), &indexes))?;
+        to_python(py, &tasks.iter().map(kaon_client::json::task).collect())
+    }
+
+    fn usage(
+        &self,
+        py: Python<'_>,
+        by: String,
+        since: Option<String>,
+        user: Option<String>,
+    ) -> PyResult<Vec<(String, f64)>> {
+        let (by, since) = (parse("by", by, |text| text.parse())?, duration("since", since)?);
+        let rows = self.with(py, |work: &mut Work| work.usage(by, since, user.as_deref()))?;
+        Ok(rows.into_iter().map(|row| (row.key, row.cpu_us as f64 / 1e6)).collect())
+    }
+
+    fn whoami<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        to_python(py, &kaon_client::json::user(&self.with(py, Users::caller)?))
     }
 
     fn status<'py>(&self, py: Python<'py>, job: &str) -> PyResult<Bound<'py, PyAny>> {
@@ -228,7 +301,7 @@ impl Connection {
     ) -> PyResult<()> {
         let mut changes = Changes::default();
         changes.mem_bytes = mem.map(|text| parse("mem", text, values::size)).transpose()?;
-        changes.timeout = timeout.map(|text| parse("timeout", text, values::duration)).transpose()?;
+        changes.timeout = duration("timeout", timeout)?;
         changes.max_failures = max_failures;
         changes.on = constraints(on)?;
         changes.files = match (send, as_sent) {
@@ -325,6 +398,28 @@ impl Connection {
         Ok(self.with(py, |services: &mut Services| services.start(&service))?.name)
     }
 
+    fn plan_service<'py>(&self, py: Python<'py>, file: PathBuf) -> PyResult<Bound<'py, PyAny>> {
+        let service = py.detach(|| kaon_marathon::read_service_file(&file)).map_err(invalid)?;
+        let plan = self.with(py, |services: &mut Services| services.plan(&service))?;
+        to_python(py, &kaon_client::json::service_plan(&plan))
+    }
+
+    fn service_addresses<'py>(
+        &self,
+        py: Python<'py>,
+        name: &str,
+        port_index: usize,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        services::address_fields(
+            py,
+            &self.with(py, |services: &mut Services| services.addresses(name, port_index))?,
+        )
+    }
+
+    fn rollback_service(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |services: &mut Services| services.rollback(name).map(drop))
+    }
+
     fn services<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         self.with(py, Services::list)?.iter().map(|info| services::fields(py, info)).collect()
     }
@@ -365,8 +460,12 @@ impl Connection {
         name: &str,
         index: Option<u64>,
         follows: bool,
+        tail: Option<u64>,
     ) -> PyResult<LogReader> {
-        let logs = this.get().with(py, |services| ServiceLogs::open(services, name, index, follows))?;
+        let mut logs = this.get().with(py, |services| ServiceLogs::open(services, name, index, follows))?;
+        if let Some(lines) = tail {
+            logs.tail(lines);
+        }
         Ok(LogReader { connection: this, logs: AnyLogs::Service(logs) })
     }
 
@@ -409,6 +508,10 @@ impl Connection {
         self.with(py, |agents: &mut Agents| agents.undrain(name))
     }
 
+    fn remove_agent(&self, py: Python<'_>, name: &str) -> PyResult<()> {
+        self.with(py, |agents: &mut Agents| agents.remove(name))
+    }
+
     fn close(&self, py: Python<'_>) {
         py.detach(|| {
             let client = locked(&self.client).take();
@@ -443,6 +546,17 @@ fn ids(jobs: Vec<u64>) -> Vec<JobId> {
 
 fn time(seconds: f64) -> Option<Duration> {
     Duration::try_from_secs_f64(seconds.max(0.0)).ok()
+}
+
+fn duration(keyword: &str, text: Option<String>) -> PyResult<Option<Duration>> {
+    text.map(|text| parse(keyword, text, values::duration)).transpose()
+}
+
+/// A row of `kaon ps --json`, with its time in seconds since 1970.
+fn work_fields<'py>(py: Python<'py>, info: &WorkInfo) -> PyResult<Bound<'py, PyAny>> {
+    let mut row = kaon_client::json::work(info);
+    row["since"] = (info.since_us as f64 / 1e6).into();
+    to_python(py, &row)
 }
 
 fn image(info: ImageInfo) -> ImageRow {

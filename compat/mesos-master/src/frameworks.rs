@@ -61,7 +61,7 @@ impl Frameworks {
         &mut self,
         conn: ConnId,
         user: &Arc<User>,
-        SubscribeCall { framework_info, suppressed_roles, .. }: SubscribeCall,
+        SubscribeCall { framework_info, suppressed_roles, events, .. }: SubscribeCall,
         master_info: &serde_json::Value,
         io: &mut Io,
         cx: &mut FrameworkContext<'_>,
@@ -80,10 +80,10 @@ impl Frameworks {
             ));
         }
         io.trust(conn);
-        io.answer(conn, HttpAnswer::Stream(transport::stream_head(Some(&stream_id))));
+        io.answer(conn, HttpAnswer::Stream(transport::stream_head(Some(&stream_id), events)));
         if self.removed.contains(&key) {
             let mut stream = EventStream::default();
-            stream.open(conn, cx.now);
+            stream.open(conn, events, cx.now);
             self.closed.extend(stream.close(Some("Framework has been removed")));
             return Ok(());
         }
@@ -93,7 +93,7 @@ impl Frameworks {
             Arc::new(tunnel::FrameworkRecord { key: key.clone(), info: framework_info.with_id(id.clone()) });
         self.subscriptions.insert(stream_id, Subscription { key, conn, user: user.clone() });
         let framework = self.find_or_add(&description, cx);
-        framework.stream.open(conn, cx.now);
+        framework.stream.open(conn, events, cx.now);
         let subscribed = SchedulerSubscribed {
             framework_id: &id,
             heartbeat_interval_seconds: HEARTBEAT.as_secs_f64(),
@@ -101,7 +101,7 @@ impl Frameworks {
         };
         framework.stream.send(&SchedulerEvent::Subscribed { subscribed });
         framework.stream.flush(io);
-        framework.on_subscribed(description, !suppressed_roles.is_empty(), cx);
+        framework.on_subscribed(description, &suppressed_roles, cx);
         Ok(())
     }
 
@@ -173,7 +173,7 @@ impl Frameworks {
                 if cx.shard.users.runner(UserId::of(&description.key.0)).is_some()
                     && !self.removed.contains(&description.key)
                 {
-                    self.find_or_add(&description, cx);
+                    self.find_or_add(&description, cx).on_described(agent, &description, cx);
                 }
             }
             MesosAgentEvent::Executor(framework, properties) => {
@@ -215,6 +215,9 @@ impl Frameworks {
                 Some(framework) => framework.on_update(agent, update, cx),
                 None => acknowledge(&key, agent, &update, cx),
             },
+            MesosAgentEvent::Health { framework, task, is_healthy } => {
+                self.all.entry(framework).and_modify(|it| it.on_health(agent, &task, is_healthy));
+            }
             MesosAgentEvent::Message { framework, executor, data } => {
                 self.all.entry(framework).and_modify(|it| it.on_message(&id, &executor, &data));
             }
@@ -288,7 +291,9 @@ impl Frameworks {
             let lifecycle = FrameworkLifecycle::AwayUntil(
                 cx.now + description.info.fields.failover_timeout().max(RECOVERY_TIME),
             );
-            Box::new(ActiveFramework::new(description.clone(), claims, lifecycle, cx.time))
+            let mut framework = ActiveFramework::new(description.clone(), claims, lifecycle, cx.time);
+            framework.work_id = cx.shard.new_work_id();
+            Box::new(framework)
         })
     }
 
@@ -303,7 +308,7 @@ impl Frameworks {
         framework.on_left(cx);
     }
 
-    fn tear_down(&mut self, key: &FrameworkKey, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
+    pub fn tear_down(&mut self, key: &FrameworkKey, error: Option<&str>, cx: &mut FrameworkContext<'_>) {
         self.disconnect(key, error, cx);
         let Some(framework) = self.all.get_mut(key).filter(|it| it.lifecycle != FrameworkLifecycle::TornDown)
         else {

@@ -20,11 +20,13 @@ mod gateway;
 mod metrics;
 mod offers;
 mod reconcile;
+mod roles;
 mod stream;
 mod tasks;
 mod teardown;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::net::SocketAddr;
 use std::sync::Arc;

@@ -1,14 +1,17 @@
-//! Apache Mesos's v1 messages in JSON, and their translation to kaon's types. This crate does no I/O.
+//! Apache Mesos's v1 messages, and their translation to kaon's types. This crate does no I/O.
 //!
 //! The master's gateway speaks the [`scheduler`] API, an agent speaks the [`executor`] API, and the two talk to each
-//! other through the [`tunnel`]. Fields that only a framework and its executors need are passed on unchanged.
+//! other through the [`tunnel`]. Fields that only a framework and its executors need are passed on unchanged. All of that
+//! is JSON: [`protobuf`] is transcoded where a call comes in, and where an event goes out.
 
 #![allow(missing_docs, reason = "the fields are Mesos's, under its names")]
 
 pub mod executor;
+mod health;
 mod json;
 pub mod monitoring;
 mod process;
+pub mod protobuf;
 mod resources;
 pub mod scheduler;
 pub mod snapshot;
@@ -17,10 +20,11 @@ mod task;
 pub mod transport;
 pub mod tunnel;
 
+pub use crate::health::TaskHealthCheck;
 pub use crate::json::{MesosId, Raw, raw};
 pub use crate::process::MesosProcess;
 pub use crate::resources::{Resource, ResourceSet, ResourceSummary};
-pub use crate::status::{MesosTaskState, MesosTaskStatus, StatusReason, StatusSource};
+pub use crate::status::{MesosTaskState, MesosTaskStatus, StatusReason, StatusSource, container_status};
 pub use crate::task::{ExecutorInfo, Parsed, TaskInfo, Uri};
 
 /// The release of Mesos whose API this is. Clients accept only digits and dots here.

@@ -10,7 +10,6 @@ use kaon_schema::message::{
     RelayedRequest, TaskUsages,
 };
 
-use crate::cluster::agent_table::AgentTable;
 use crate::effects::Effect;
 use crate::holders::ShardState;
 use crate::pending::PendingRequests;
@@ -29,6 +28,7 @@ struct OpenRequest {
 /// It is bounded, since each client has one request open.
 #[derive(Default)]
 pub(crate) struct AgentRelay {
+    pub unsent: Vec<(ConnId, RelayedRequest)>,
     /// By ticket.
     open: BTreeMap<u64, OpenRequest>,
     last_ticket: u64,
@@ -36,7 +36,7 @@ pub(crate) struct AgentRelay {
 
 impl AgentRelay {
     /// Nothing that is relayed is stored, so it doesn't wait for the journal.
-    pub fn start(
+    fn send(
         &mut self,
         client: ConnId,
         request: RelayedRequest,
@@ -93,17 +93,15 @@ impl AgentRelay {
         }
     }
 
-    /// Fails the requests that have timed out, and returns when the next one will.
-    pub fn expire(
-        &mut self,
-        agents: &AgentTable,
-        pending: &mut PendingRequests,
-        now: Instant,
-    ) -> Option<Instant> {
-        for (_, request) in self.open.extract_if(.., |_, request| request.deadline <= now) {
+    /// Sends the new requests, fails those that have timed out, and returns when the next one will.
+    pub fn end_turn(&mut self, pending: &mut PendingRequests, shard: &mut ShardState) -> Option<Instant> {
+        for (client, request) in std::mem::take(&mut self.unsent) {
+            self.send(client, request, pending, shard);
+        }
+        for (_, request) in self.open.extract_if(.., |_, request| request.deadline <= shard.now) {
             pending.answer(
                 request.client,
-                no_answer(agents.name(request.agent), "doesn't answer", request.may_repeat),
+                no_answer(shard.agents.name(request.agent), "doesn't answer", request.may_repeat),
             );
         }
         self.open.values().map(|request| request.deadline).min()

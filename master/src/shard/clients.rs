@@ -4,17 +4,20 @@ use std::sync::Arc;
 
 use kaon_runtime::{ConnId, ConnectionPurpose, DEFAULT_SILENCE_LIMIT, Io, LinkError};
 use kaon_schema::message::{
-    Agents, ClientToMaster, ClusterRequest, Denial, Denied, DirectRequest, JobRequest, Role, RunRequest,
+    Agents, ClientToMaster, ClusterRequest, Denial, Denied, DirectRequest, JobRequest, MasterToClient, Role,
+    RunRequest,
 };
 use kaon_schema::{Message, limits};
 
 use super::{MasterShard, dropped};
+use crate::audit::AuditEntry;
 use crate::auth::User;
 use crate::control_plane::ControlRequest;
 use crate::holders::Caller;
 
 const AGENTS_PER_FRAME: usize = 1000;
 const NOT_FOR_TASKS: &str = "a task's own token only runs attached jobs and calls; give the task an access file, and name it in KAON_ACCESS";
+const NOT_FOR_INSTANCES: &str = "an instance's own token only finds the addresses of services; give the service an access file, and name it in KAON_ACCESS";
 
 /// A request, by who serves it.
 #[allow(clippy::large_enum_variant)]
@@ -37,16 +40,25 @@ impl MasterShard {
             ClientToMaster::try_from(message).map_err(|unexpected| LinkError::Unexpected(unexpected.0))?;
         let (right, role) = (request.right(), caller.user.info.role);
         let refusal = match caller.parent {
+            Some(parent) if parent.only_finds_services && !request.is_open_to_instances() => {
+                Some(NOT_FOR_INSTANCES)
+            }
             Some(_) if !request.is_open_to_tasks() => Some(NOT_FOR_TASKS),
             _ => (!right.is_given_to(role)).then(|| right.refusal(role)),
         };
         let request = self.route(conn, request);
         if let Some(refusal) = refusal {
+            let denied = MasterToClient::from(Denied::new(Denial::Forbidden, refusal));
+            if let RoutedRequest::ControlPlane(request) = &request
+                && let Some(entry) = AuditEntry::of(&caller.user.info.name, request)
+            {
+                entry.log(Some(&denied));
+            }
             // Only the control plane's clients wait for an answer that may be a denial.
             if !matches!(request, RoutedRequest::ControlPlane(_)) || role == Role::Agent {
                 return Err(LinkError::Unauthorized(refusal));
             }
-            io.send(conn, Denied::new(Denial::Forbidden, refusal));
+            io.send(conn, denied);
             return Ok(());
         }
         self.direct.on_heard(conn, &mut self.state);
@@ -89,6 +101,7 @@ impl MasterShard {
             ClientToMaster::Task(request) => ControlRequest::Task(request),
             ClientToMaster::Blob(request) => ControlRequest::Blob(request),
             ClientToMaster::User(request) => ControlRequest::User(request),
+            ClientToMaster::Work(request) => ControlRequest::Work(request),
             ClientToMaster::Drain(request) => ControlRequest::Drain(request),
         })
     }

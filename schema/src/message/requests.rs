@@ -93,8 +93,13 @@ impl ClientToMaster {
             | Self::Direct(_)
             | Self::Cluster(ClusterRequest::ListAgents(_))
             | Self::Blob(BlobRequest::AskImages(_) | BlobRequest::Copies(_)) => true,
-            _ => false,
+            _ => self.is_open_to_instances(),
         }
+    }
+
+    /// The same, for a service's instance.
+    pub fn is_open_to_instances(&self) -> bool {
+        matches!(self, Self::Service(ServiceRequest::AskServices(ask)) if ask.only_addresses && !ask.name.is_empty())
     }
 }
 
@@ -124,6 +129,7 @@ requests! {
         CloseClaim: Run,
         Heartbeat: Run,
         Lend: Run,
+        Progress: Run,
     }
 
     /// About detached jobs. This and the subjects below go to shard 0, one at a time.
@@ -143,6 +149,7 @@ requests! {
     Service(ServiceRequest) {
         AskServices: View,
         ApplyService: Run,
+        PlanService: Run,
         ControlService: Run,
         ReadLog: Run,
     }
@@ -168,12 +175,21 @@ requests! {
     /// About users.
     User(UserRequest) {
         AskUsers: View,
+        AskCaller: View,
         PutUser: Administer,
         RevokeUser: Administer,
     }
 
-    /// About draining an agent.
+    /// About work of any kind.
+    Work(WorkRequest) {
+        AskWork: View,
+        CancelWork: Run,
+        AskUsage: View,
+    }
+
+    /// About taking an agent out of service.
     Drain(DrainRequest) {
         Drain: Administer,
+        RemoveAgent: Administer,
     }
 }

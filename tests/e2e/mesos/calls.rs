@@ -26,8 +26,10 @@ fn a_call_that_is_not_taken_gets_the_status_that_mesos_gives() {
         (SCHEDULER, vec![JSON, &auth, &stream], &stranger, 400, "no framework x"),
         (SCHEDULER, vec![JSON, &auth, &stream], "{", 400, "not a call"),
         (SCHEDULER, vec![&auth], &subscribe, 400, "Content-Type"),
-        (SCHEDULER, vec![protobuf, &auth], "", 415, "protobuf"),
-        (SCHEDULER, vec![JSON, &auth, "Accept: application/x-protobuf"], &subscribe, 406, "protobuf"),
+        (SCHEDULER, vec![protobuf, &auth], &subscribe, 400, "not a call"),
+        (SCHEDULER, vec![protobuf, &auth], "\x10\x7f", 501, "the call UNKNOWN"),
+        (SCHEDULER, vec!["Content-Type: text/xml", &auth], "", 415, "protobuf"),
+        (SCHEDULER, vec![JSON, &auth, "Accept: text/xml"], &subscribe, 406, "protobuf"),
         ("GET /api/v1/scheduler", vec![&auth], "", 405, "POST"),
         ("GET /master/state", vec![], "", 401, "token"),
         ("GET /version", vec![], "", 200, "1.11.0"),
@@ -36,7 +38,7 @@ fn a_call_that_is_not_taken_gets_the_status_that_mesos_gives() {
         assert!(reply.status == status && reply.body.contains(words), "{headers:?} {body}: {reply:?}");
     }
     for (name, body, status, words) in [
-        ("UPDATE_FRAMEWORK", json!({}), 501, "UPDATE_FRAMEWORK"),
+        ("RECONCILE_OPERATIONS", json!({}), 501, "RECONCILE_OPERATIONS"),
         ("ACCEPT", json!({"operations": [{"type": "RESERVE"}]}), 501, "RESERVE"),
         ("KILL", json!(null), 400, "`kill`"),
         ("KILL", json!({}), 400, "task_id"),
@@ -91,5 +93,5 @@ fn without_authentication_tasks_run_as_the_mesos_user() {
     ends.sort_by_key(|status| status["task_id"]["value"].to_string());
     assert_says(&ends[0], "TASK_FAILED REASON_CONTAINER_LAUNCH_FAILED", "Permission denied");
     assert_says(&ends[1], "TASK_FINISHED", "");
-    assert_says(&ends[2], "TASK_ERROR", "command.user");
+    assert_says(&ends[2], "TASK_ERROR REASON_TASK_UNAUTHORIZED", "command.user");
 }

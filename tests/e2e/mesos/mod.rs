@@ -4,10 +4,13 @@ mod calls;
 mod clients;
 mod executors;
 mod failures;
+mod health;
+mod java;
 mod marathon;
 mod monitoring;
 mod offers;
 mod reloads;
+mod roles;
 mod tasks;
 
 use kaon_testbed::Cluster;

@@ -223,7 +223,15 @@ pub fn samples() -> Vec<Message> {
         CloseClaim { claim }.into(),
         Installed { lease, shard: 1, secret: "a".into() }.into(),
         AskJob { job, name: "a".into(), wait_us: 1, version: one, is_anyones: true }.into(),
-        ListJobs { after: job, graph: job }.into(),
+        ListJobs { after: job, graph: job, ..ListJobs::default() }.into(),
+        ListJobs { newest_first: true, limit: 1, search: "a".into(), ..ListJobs::default() }.into(),
+        Control { job, verb: Verb::CancelTasks, indexes: vec![1], ..Control::default() }.into(),
+        AskWork { limit: 1, agent: "a".into(), ..AskWork::default() }.into(),
+        CancelWork { ids: vec![job.0], latest_us: u64::MAX }.into(),
+        Progress { running: 1, waiting: 1, ..Progress::default() }.into(),
+        AskUsage { since_us: one, ..AskUsage::default() }.into(),
+        AskCaller {}.into(),
+        RemoveAgent { name: "a".into() }.into(),
         ReadResults { job, cursor: Cursor { result: 1, rest: 1 }, index: None, most_rest: one }.into(),
         ReadResults { job, cursor: Cursor::default(), index: one, most_rest: None }.into(),
         ReadOutput { job, index: 1, attempt: 1, offset: 1, ..ReadOutput::default() }.into(),
@@ -257,7 +265,7 @@ pub fn samples() -> Vec<Message> {
         ..Supervision::default()
     };
     let service = Arc::new(Template { service: Some(supervision), ..(*template(false)).clone() });
-    let run = EndRun { lease, index: 1, attempt: 2 };
+    let run = EndRun { lease, index: 1, attempt: 2, skips_backoff: false };
     let instance = |&state| Instance {
         service: job,
         version: 1,
@@ -296,6 +304,8 @@ pub fn samples() -> Vec<Message> {
             ..ApplyService::default()
         }
         .into(),
+        PlanService { apply: ApplyService { template: service.clone(), needs: CPU, ..ApplyService::default() } }
+            .into(),
         run.into(),
         Assign {
             lease,
@@ -319,7 +329,8 @@ pub fn samples() -> Vec<Message> {
             ..Resize::default()
         }
         .into(),
-        AskServices { name: "a".into(), after: "a".into() }.into(),
+        AskServices { name: "a".into(), after: "a".into(), ..AskServices::default() }.into(),
+        AskServices { name: "a".into(), only_addresses: true, ..AskServices::default() }.into(),
         ReadLog { service: job, agent: "a".into(), index: 1, offset: 1, ticket: 1, ..ReadLog::default() }
             .into(),
         Exec { job, agent: "a".into(), start: Some(ExecStart { command: b"ls\0".to_vec(), term: String::new() }), ..Exec::default() }.into(),
@@ -424,7 +435,7 @@ pub fn serve(
     for (number, message) in (0..4).map(hello).chain(messages) {
         void.turn(&mut parts.shards[0], &mailbox, Some((ConnId(u64::from(number % 4)), message)));
         for _ in 0..3 - number / 64 {
-            parts.allocator.poll();
+            parts.allocator.poll(void.now);
             parts
                 .orders
                 .try_iter()
