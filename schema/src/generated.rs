@@ -199,6 +199,95 @@ impl<'a> ::flatbuffers::Verifiable for Form {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Form {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_TRANSPORT: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_TRANSPORT: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_TRANSPORT: [Transport; 3] = [
+  Transport::Tcp,
+  Transport::Udp,
+  Transport::Both,
+];
+
+/// What a published port carries.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Transport(pub u8);
+#[allow(non_upper_case_globals)]
+impl Transport {
+  pub const Tcp: Self = Self(0);
+  pub const Udp: Self = Self(1);
+  pub const Both: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Tcp,
+    Self::Udp,
+    Self::Both,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Tcp => Some("Tcp"),
+      Self::Udp => Some("Udp"),
+      Self::Both => Some("Both"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Transport {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Transport {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Transport {
+    type Output = Transport;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Transport {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Transport {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Transport {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CHECK_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_CHECK_KIND: u8 = 2;
@@ -1081,14 +1170,15 @@ impl ::flatbuffers::SimpleToVerifyInSlice for TaskState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_VERB: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_VERB: u8 = 3;
+pub const ENUM_MAX_VERB: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_VERB: [Verb; 4] = [
+pub const ENUM_VALUES_VERB: [Verb; 5] = [
   Verb::Cancel,
   Verb::Retry,
   Verb::Forget,
   Verb::ListSent,
+  Verb::CancelTasks,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -1100,14 +1190,16 @@ impl Verb {
   pub const Retry: Self = Self(1);
   pub const Forget: Self = Self(2);
   pub const ListSent: Self = Self(3);
+  pub const CancelTasks: Self = Self(4);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_MAX: u8 = 4;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Cancel,
     Self::Retry,
     Self::Forget,
     Self::ListSent,
+    Self::CancelTasks,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1116,6 +1208,7 @@ impl Verb {
       Self::Retry => Some("Retry"),
       Self::Forget => Some("Forget"),
       Self::ListSent => Some("ListSent"),
+      Self::CancelTasks => Some("CancelTasks"),
       _ => None,
     }
   }
@@ -1375,18 +1468,120 @@ impl<'a> ::flatbuffers::Verifiable for Role {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Role {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_SERVICE_VERB: u8 = 0;
+pub const ENUM_MIN_RULE_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_SERVICE_VERB: u8 = 5;
+pub const ENUM_MAX_RULE_KIND: u8 = 5;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_SERVICE_VERB: [ServiceVerb; 6] = [
+pub const ENUM_VALUES_RULE_KIND: [RuleKind; 6] = [
+  RuleKind::Like,
+  RuleKind::Unlike,
+  RuleKind::LikeOrAbsent,
+  RuleKind::MaxPer,
+  RuleKind::GroupBy,
+  RuleKind::Same,
+];
+
+/// How a PlacementRule judges the value that an agent has for its key.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct RuleKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl RuleKind {
+  pub const Like: Self = Self(0);
+  pub const Unlike: Self = Self(1);
+  pub const LikeOrAbsent: Self = Self(2);
+  pub const MaxPer: Self = Self(3);
+  pub const GroupBy: Self = Self(4);
+  pub const Same: Self = Self(5);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 5;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Like,
+    Self::Unlike,
+    Self::LikeOrAbsent,
+    Self::MaxPer,
+    Self::GroupBy,
+    Self::Same,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Like => Some("Like"),
+      Self::Unlike => Some("Unlike"),
+      Self::LikeOrAbsent => Some("LikeOrAbsent"),
+      Self::MaxPer => Some("MaxPer"),
+      Self::GroupBy => Some("GroupBy"),
+      Self::Same => Some("Same"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for RuleKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for RuleKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for RuleKind {
+    type Output = RuleKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for RuleKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for RuleKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for RuleKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_SERVICE_VERB: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_SERVICE_VERB: u8 = 6;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_SERVICE_VERB: [ServiceVerb; 7] = [
   ServiceVerb::Scale,
   ServiceVerb::Restart,
   ServiceVerb::Stop,
   ServiceVerb::Resume,
   ServiceVerb::Remove,
   ServiceVerb::EndRuns,
+  ServiceVerb::Rollback,
 ];
 
 /// What to do with a service.
@@ -1401,9 +1596,10 @@ impl ServiceVerb {
   pub const Resume: Self = Self(3);
   pub const Remove: Self = Self(4);
   pub const EndRuns: Self = Self(5);
+  pub const Rollback: Self = Self(6);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 5;
+  pub const ENUM_MAX: u8 = 6;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::Scale,
     Self::Restart,
@@ -1411,6 +1607,7 @@ impl ServiceVerb {
     Self::Resume,
     Self::Remove,
     Self::EndRuns,
+    Self::Rollback,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -1421,6 +1618,7 @@ impl ServiceVerb {
       Self::Resume => Some("Resume"),
       Self::Remove => Some("Remove"),
       Self::EndRuns => Some("EndRuns"),
+      Self::Rollback => Some("Rollback"),
       _ => None,
     }
   }
@@ -1759,12 +1957,196 @@ impl<'a> ::flatbuffers::Verifiable for ServiceState {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for ServiceState {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_BODY: u8 = 0;
+pub const ENUM_MIN_WORK_KIND: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_BODY: u8 = 125;
+pub const ENUM_MAX_WORK_KIND: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_BODY: [Body; 126] = [
+pub const ENUM_VALUES_WORK_KIND: [WorkKind; 5] = [
+  WorkKind::Job,
+  WorkKind::Run,
+  WorkKind::Pool,
+  WorkKind::Service,
+  WorkKind::Framework,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct WorkKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl WorkKind {
+  pub const Job: Self = Self(0);
+  pub const Run: Self = Self(1);
+  pub const Pool: Self = Self(2);
+  pub const Service: Self = Self(3);
+  pub const Framework: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Job,
+    Self::Run,
+    Self::Pool,
+    Self::Service,
+    Self::Framework,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Job => Some("Job"),
+      Self::Run => Some("Run"),
+      Self::Pool => Some("Pool"),
+      Self::Service => Some("Service"),
+      Self::Framework => Some("Framework"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for WorkKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for WorkKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for WorkKind {
+    type Output = WorkKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for WorkKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for WorkKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for WorkKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_USAGE_KEY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_USAGE_KEY: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_USAGE_KEY: [UsageKey; 3] = [
+  UsageKey::User,
+  UsageKey::Agent,
+  UsageKey::Day,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct UsageKey(pub u8);
+#[allow(non_upper_case_globals)]
+impl UsageKey {
+  pub const User: Self = Self(0);
+  pub const Agent: Self = Self(1);
+  pub const Day: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::User,
+    Self::Agent,
+    Self::Day,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::User => Some("User"),
+      Self::Agent => Some("Agent"),
+      Self::Day => Some("Day"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for UsageKey {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for UsageKey {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for UsageKey {
+    type Output = UsageKey;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for UsageKey {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for UsageKey {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for UsageKey {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_BODY: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_BODY: u8 = 139;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_BODY: [Body; 140] = [
   Body::NONE,
   Body::Hello,
   Body::Welcome,
@@ -1891,6 +2273,20 @@ pub const ENUM_VALUES_BODY: [Body; 126] = [
   Body::Checkpoint,
   Body::Delivered,
   Body::Copies,
+  Body::AskWork,
+  Body::WorkList,
+  Body::CancelWork,
+  Body::Progress,
+  Body::AskUsage,
+  Body::UsageList,
+  Body::AskCaller,
+  Body::RemoveAgent,
+  Body::Exec,
+  Body::ExecState,
+  Body::AskTaskUsage,
+  Body::TaskUsages,
+  Body::PlanService,
+  Body::ServicePlan,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2024,9 +2420,23 @@ impl Body {
   pub const Checkpoint: Self = Self(123);
   pub const Delivered: Self = Self(124);
   pub const Copies: Self = Self(125);
+  pub const AskWork: Self = Self(126);
+  pub const WorkList: Self = Self(127);
+  pub const CancelWork: Self = Self(128);
+  pub const Progress: Self = Self(129);
+  pub const AskUsage: Self = Self(130);
+  pub const UsageList: Self = Self(131);
+  pub const AskCaller: Self = Self(132);
+  pub const RemoveAgent: Self = Self(133);
+  pub const Exec: Self = Self(134);
+  pub const ExecState: Self = Self(135);
+  pub const AskTaskUsage: Self = Self(136);
+  pub const TaskUsages: Self = Self(137);
+  pub const PlanService: Self = Self(138);
+  pub const ServicePlan: Self = Self(139);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 125;
+  pub const ENUM_MAX: u8 = 139;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Hello,
@@ -2154,6 +2564,20 @@ impl Body {
     Self::Checkpoint,
     Self::Delivered,
     Self::Copies,
+    Self::AskWork,
+    Self::WorkList,
+    Self::CancelWork,
+    Self::Progress,
+    Self::AskUsage,
+    Self::UsageList,
+    Self::AskCaller,
+    Self::RemoveAgent,
+    Self::Exec,
+    Self::ExecState,
+    Self::AskTaskUsage,
+    Self::TaskUsages,
+    Self::PlanService,
+    Self::ServicePlan,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2284,6 +2708,20 @@ impl Body {
       Self::Checkpoint => Some("Checkpoint"),
       Self::Delivered => Some("Delivered"),
       Self::Copies => Some("Copies"),
+      Self::AskWork => Some("AskWork"),
+      Self::WorkList => Some("WorkList"),
+      Self::CancelWork => Some("CancelWork"),
+      Self::Progress => Some("Progress"),
+      Self::AskUsage => Some("AskUsage"),
+      Self::UsageList => Some("UsageList"),
+      Self::AskCaller => Some("AskCaller"),
+      Self::RemoveAgent => Some("RemoveAgent"),
+      Self::Exec => Some("Exec"),
+      Self::ExecState => Some("ExecState"),
+      Self::AskTaskUsage => Some("AskTaskUsage"),
+      Self::TaskUsages => Some("TaskUsages"),
+      Self::PlanService => Some("PlanService"),
+      Self::ServicePlan => Some("ServicePlan"),
       _ => None,
     }
   }
@@ -4020,6 +4458,8 @@ impl<'a> Container<'a> {
   pub const VT_SKIPS_ENTRYPOINT: ::flatbuffers::VOffsetT = 10;
   pub const VT_KEEPS_PROGRAM: ::flatbuffers::VOffsetT = 12;
   pub const VT_PREFERS_SANDBOX: ::flatbuffers::VOffsetT = 14;
+  pub const VT_ALWAYS_PULLS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_PRIVILEGED: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4034,6 +4474,8 @@ impl<'a> Container<'a> {
     if let Some(x) = args.volumes { builder.add_volumes(x); }
     if let Some(x) = args.pinned { builder.add_pinned(x); }
     if let Some(x) = args.image { builder.add_image(x); }
+    builder.add_privileged(args.privileged);
+    builder.add_always_pulls(args.always_pulls);
     builder.add_prefers_sandbox(args.prefers_sandbox);
     builder.add_keeps_program(args.keeps_program);
     builder.add_skips_entrypoint(args.skips_entrypoint);
@@ -4088,6 +4530,22 @@ impl<'a> Container<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Container::VT_PREFERS_SANDBOX, Some(false)).unwrap()}
   }
+  /// Whether its registry is asked what the tag means at each start of an instance.
+  #[inline]
+  pub fn always_pulls(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Container::VT_ALWAYS_PULLS, Some(false)).unwrap()}
+  }
+  /// Whether root keeps every capability in it. That has no effect on a task that runs as a user's account.
+  #[inline]
+  pub fn privileged(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Container::VT_PRIVILEGED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Container<'_> {
@@ -4102,6 +4560,8 @@ impl ::flatbuffers::Verifiable for Container<'_> {
      .visit_field::<bool>("skips_entrypoint", Self::VT_SKIPS_ENTRYPOINT, false)?
      .visit_field::<bool>("keeps_program", Self::VT_KEEPS_PROGRAM, false)?
      .visit_field::<bool>("prefers_sandbox", Self::VT_PREFERS_SANDBOX, false)?
+     .visit_field::<bool>("always_pulls", Self::VT_ALWAYS_PULLS, false)?
+     .visit_field::<bool>("privileged", Self::VT_PRIVILEGED, false)?
      .finish();
     Ok(())
   }
@@ -4113,6 +4573,8 @@ pub struct ContainerArgs<'a> {
     pub skips_entrypoint: bool,
     pub keeps_program: bool,
     pub prefers_sandbox: bool,
+    pub always_pulls: bool,
+    pub privileged: bool,
 }
 impl<'a> Default for ContainerArgs<'a> {
   #[inline]
@@ -4124,6 +4586,8 @@ impl<'a> Default for ContainerArgs<'a> {
       skips_entrypoint: false,
       keeps_program: false,
       prefers_sandbox: false,
+      always_pulls: false,
+      privileged: false,
     }
   }
 }
@@ -4158,6 +4622,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ContainerBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Container::VT_PREFERS_SANDBOX, prefers_sandbox, false);
   }
   #[inline]
+  pub fn add_always_pulls(&mut self, always_pulls: bool) {
+    self.fbb_.push_slot::<bool>(Container::VT_ALWAYS_PULLS, always_pulls, false);
+  }
+  #[inline]
+  pub fn add_privileged(&mut self, privileged: bool) {
+    self.fbb_.push_slot::<bool>(Container::VT_PRIVILEGED, privileged, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ContainerBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ContainerBuilder {
@@ -4181,6 +4653,257 @@ impl ::core::fmt::Debug for Container<'_> {
       ds.field("skips_entrypoint", &self.skips_entrypoint());
       ds.field("keeps_program", &self.keeps_program());
       ds.field("prefers_sandbox", &self.prefers_sandbox());
+      ds.field("always_pulls", &self.always_pulls());
+      ds.field("privileged", &self.privileged());
+      ds.finish()
+  }
+}
+pub enum PortMappingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A port of the agent's host that leads to a port in a task's own network.
+pub struct PortMapping<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PortMapping<'a> {
+  type Inner = PortMapping<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PortMapping<'a> {
+  pub const VT_CONTAINER_PORT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HOST_PORT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TRANSPORT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PortMapping { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PortMappingArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PortMapping<'bldr>> {
+    let mut builder = PortMappingBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_host_port(args.host_port);
+    builder.add_container_port(args.container_port);
+    builder.add_transport(args.transport);
+    builder.finish()
+  }
+
+
+  /// The port in the task's network. With 0, it has the number of the host's port.
+  #[inline]
+  pub fn container_port(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(PortMapping::VT_CONTAINER_PORT, Some(0)).unwrap()}
+  }
+  /// With 0, it is any free port.
+  #[inline]
+  pub fn host_port(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(PortMapping::VT_HOST_PORT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn transport(&self) -> Transport {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Transport>(PortMapping::VT_TRANSPORT, Some(Transport::Tcp)).unwrap()}
+  }
+  /// If not empty, the host's port is also in the variable PORT_NAME, in capitals.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PortMapping::VT_NAME, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PortMapping<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("container_port", Self::VT_CONTAINER_PORT, false)?
+     .visit_field::<u32>("host_port", Self::VT_HOST_PORT, false)?
+     .visit_field::<Transport>("transport", Self::VT_TRANSPORT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PortMappingArgs<'a> {
+    pub container_port: u32,
+    pub host_port: u32,
+    pub transport: Transport,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for PortMappingArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PortMappingArgs {
+      container_port: 0,
+      host_port: 0,
+      transport: Transport::Tcp,
+      name: None,
+    }
+  }
+}
+
+pub struct PortMappingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PortMappingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_container_port(&mut self, container_port: u32) {
+    self.fbb_.push_slot::<u32>(PortMapping::VT_CONTAINER_PORT, container_port, 0);
+  }
+  #[inline]
+  pub fn add_host_port(&mut self, host_port: u32) {
+    self.fbb_.push_slot::<u32>(PortMapping::VT_HOST_PORT, host_port, 0);
+  }
+  #[inline]
+  pub fn add_transport(&mut self, transport: Transport) {
+    self.fbb_.push_slot::<Transport>(PortMapping::VT_TRANSPORT, transport, Transport::Tcp);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PortMapping::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PortMappingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PortMappingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PortMapping<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PortMapping<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PortMapping");
+      ds.field("container_port", &self.container_port());
+      ds.field("host_port", &self.host_port());
+      ds.field("transport", &self.transport());
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+pub enum BridgeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Gives each task a network namespace and an address of its own.
+pub struct Bridge<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Bridge<'a> {
+  type Inner = Bridge<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Bridge<'a> {
+  pub const VT_MAPPINGS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Bridge { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BridgeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Bridge<'bldr>> {
+    let mut builder = BridgeBuilder::new(_fbb);
+    if let Some(x) = args.mappings { builder.add_mappings(x); }
+    builder.finish()
+  }
+
+
+  /// The nth is for PORTn. Any further port of the template has the same number inside, for TCP and UDP.
+  #[inline]
+  pub fn mappings(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PortMapping<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PortMapping>>>>(Bridge::VT_MAPPINGS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Bridge<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PortMapping>>>>("mappings", Self::VT_MAPPINGS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BridgeArgs<'a> {
+    pub mappings: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PortMapping<'a>>>>>,
+}
+impl<'a> Default for BridgeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BridgeArgs {
+      mappings: None,
+    }
+  }
+}
+
+pub struct BridgeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BridgeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_mappings(&mut self, mappings: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PortMapping<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Bridge::VT_MAPPINGS, mappings);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BridgeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BridgeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Bridge<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Bridge<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Bridge");
+      ds.field("mappings", &self.mappings());
       ds.finish()
   }
 }
@@ -4209,6 +4932,8 @@ impl<'a> HealthCheck<'a> {
   pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 14;
   pub const VT_GRACE_US: ::flatbuffers::VOffsetT = 16;
   pub const VT_FAILURES: ::flatbuffers::VOffsetT = 18;
+  pub const VT_IS_READINESS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_STATUSES: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4223,10 +4948,12 @@ impl<'a> HealthCheck<'a> {
     builder.add_grace_us(args.grace_us);
     builder.add_timeout_us(args.timeout_us);
     builder.add_interval_us(args.interval_us);
+    if let Some(x) = args.statuses { builder.add_statuses(x); }
     builder.add_failures(args.failures);
     builder.add_port_index(args.port_index);
     if let Some(x) = args.port { builder.add_port(x); }
     if let Some(x) = args.target { builder.add_target(x); }
+    builder.add_is_readiness(args.is_readiness);
     builder.add_kind(args.kind);
     builder.finish()
   }
@@ -4292,6 +5019,22 @@ impl<'a> HealthCheck<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(HealthCheck::VT_FAILURES, Some(0)).unwrap()}
   }
+  /// Whether it is tried only until it passes. Its failures never restart the instance.
+  #[inline]
+  pub fn is_readiness(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(HealthCheck::VT_IS_READINESS, Some(false)).unwrap()}
+  }
+  /// The HTTP statuses that pass. By default, those from 200 to 399.
+  #[inline]
+  pub fn statuses(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(HealthCheck::VT_STATUSES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for HealthCheck<'_> {
@@ -4308,6 +5051,8 @@ impl ::flatbuffers::Verifiable for HealthCheck<'_> {
      .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
      .visit_field::<u64>("grace_us", Self::VT_GRACE_US, false)?
      .visit_field::<u32>("failures", Self::VT_FAILURES, false)?
+     .visit_field::<bool>("is_readiness", Self::VT_IS_READINESS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("statuses", Self::VT_STATUSES, false)?
      .finish();
     Ok(())
   }
@@ -4321,6 +5066,8 @@ pub struct HealthCheckArgs<'a> {
     pub timeout_us: u64,
     pub grace_us: u64,
     pub failures: u32,
+    pub is_readiness: bool,
+    pub statuses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
 }
 impl<'a> Default for HealthCheckArgs<'a> {
   #[inline]
@@ -4334,6 +5081,8 @@ impl<'a> Default for HealthCheckArgs<'a> {
       timeout_us: 0,
       grace_us: 0,
       failures: 0,
+      is_readiness: false,
+      statuses: None,
     }
   }
 }
@@ -4376,6 +5125,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HealthCheckBuilder<'a, 'b, A>
     self.fbb_.push_slot::<u32>(HealthCheck::VT_FAILURES, failures, 0);
   }
   #[inline]
+  pub fn add_is_readiness(&mut self, is_readiness: bool) {
+    self.fbb_.push_slot::<bool>(HealthCheck::VT_IS_READINESS, is_readiness, false);
+  }
+  #[inline]
+  pub fn add_statuses(&mut self, statuses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(HealthCheck::VT_STATUSES, statuses);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HealthCheckBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HealthCheckBuilder {
@@ -4401,6 +5158,123 @@ impl ::core::fmt::Debug for HealthCheck<'_> {
       ds.field("timeout_us", &self.timeout_us());
       ds.field("grace_us", &self.grace_us());
       ds.field("failures", &self.failures());
+      ds.field("is_readiness", &self.is_readiness());
+      ds.field("statuses", &self.statuses());
+      ds.finish()
+  }
+}
+pub enum SandboxSetupOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A command that fills an instance's sandbox before each run. It runs there, on the host, as the instance's account.
+pub struct SandboxSetup<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SandboxSetup<'a> {
+  type Inner = SandboxSetup<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SandboxSetup<'a> {
+  pub const VT_ARGV: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ENV: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SandboxSetup { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SandboxSetupArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SandboxSetup<'bldr>> {
+    let mut builder = SandboxSetupBuilder::new(_fbb);
+    if let Some(x) = args.env { builder.add_env(x); }
+    if let Some(x) = args.argv { builder.add_argv(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn argv(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SandboxSetup::VT_ARGV, None)}
+  }
+  /// As NAME=VALUE.
+  #[inline]
+  pub fn env(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(SandboxSetup::VT_ENV, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SandboxSetup<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("argv", Self::VT_ARGV, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("env", Self::VT_ENV, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SandboxSetupArgs<'a> {
+    pub argv: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub env: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for SandboxSetupArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SandboxSetupArgs {
+      argv: None,
+      env: None,
+    }
+  }
+}
+
+pub struct SandboxSetupBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SandboxSetupBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_argv(&mut self, argv: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxSetup::VT_ARGV, argv);
+  }
+  #[inline]
+  pub fn add_env(&mut self, env: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SandboxSetup::VT_ENV, env);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SandboxSetupBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SandboxSetupBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SandboxSetup<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SandboxSetup<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SandboxSetup");
+      ds.field("argv", &self.argv());
+      ds.field("env", &self.env());
       ds.finish()
   }
 }
@@ -4432,6 +5306,8 @@ impl<'a> Supervision<'a> {
   pub const VT_PORT_VARIABLES: ::flatbuffers::VOffsetT = 20;
   pub const VT_DECLARED_PORTS: ::flatbuffers::VOffsetT = 22;
   pub const VT_REQUIRES_PORTS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_SERVICE_PORTS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_SETUP: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4446,6 +5322,8 @@ impl<'a> Supervision<'a> {
     builder.add_made_us(args.made_us);
     builder.add_longest_backoff_us(args.longest_backoff_us);
     builder.add_backoff_us(args.backoff_us);
+    if let Some(x) = args.setup { builder.add_setup(x); }
+    if let Some(x) = args.service_ports { builder.add_service_ports(x); }
     if let Some(x) = args.declared_ports { builder.add_declared_ports(x); }
     if let Some(x) = args.port_variables { builder.add_port_variables(x); }
     if let Some(x) = args.backoff_permille { builder.add_backoff_permille(x); }
@@ -4544,6 +5422,23 @@ impl<'a> Supervision<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Supervision::VT_REQUIRES_PORTS, Some(false)).unwrap()}
   }
+  /// The ports at which a load balancer offers it. The master replaces each 0 with a port that no other service
+  /// has.
+  #[inline]
+  pub fn service_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Supervision::VT_SERVICE_PORTS, None)}
+  }
+  /// If set, each instance has a sandbox: a folder of its own.
+  #[inline]
+  pub fn setup(&self) -> Option<SandboxSetup<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<SandboxSetup>>(Supervision::VT_SETUP, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Supervision<'_> {
@@ -4563,6 +5458,8 @@ impl ::flatbuffers::Verifiable for Supervision<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("port_variables", Self::VT_PORT_VARIABLES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("declared_ports", Self::VT_DECLARED_PORTS, false)?
      .visit_field::<bool>("requires_ports", Self::VT_REQUIRES_PORTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("service_ports", Self::VT_SERVICE_PORTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<SandboxSetup>>("setup", Self::VT_SETUP, false)?
      .finish();
     Ok(())
   }
@@ -4579,6 +5476,8 @@ pub struct SupervisionArgs<'a> {
     pub port_variables: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub declared_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub requires_ports: bool,
+    pub service_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub setup: Option<::flatbuffers::WIPOffset<SandboxSetup<'a>>>,
 }
 impl<'a> Default for SupervisionArgs<'a> {
   #[inline]
@@ -4595,6 +5494,8 @@ impl<'a> Default for SupervisionArgs<'a> {
       port_variables: None,
       declared_ports: None,
       requires_ports: false,
+      service_ports: None,
+      setup: None,
     }
   }
 }
@@ -4649,6 +5550,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SupervisionBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(Supervision::VT_REQUIRES_PORTS, requires_ports, false);
   }
   #[inline]
+  pub fn add_service_ports(&mut self, service_ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Supervision::VT_SERVICE_PORTS, service_ports);
+  }
+  #[inline]
+  pub fn add_setup(&mut self, setup: ::flatbuffers::WIPOffset<SandboxSetup<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<SandboxSetup>>(Supervision::VT_SETUP, setup);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SupervisionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SupervisionBuilder {
@@ -4677,6 +5586,8 @@ impl ::core::fmt::Debug for Supervision<'_> {
       ds.field("port_variables", &self.port_variables());
       ds.field("declared_ports", &self.declared_ports());
       ds.field("requires_ports", &self.requires_ports());
+      ds.field("service_ports", &self.service_ports());
+      ds.field("setup", &self.setup());
       ds.finish()
   }
 }
@@ -5169,6 +6080,7 @@ impl<'a> Template<'a> {
   pub const VT_STDOUT_HANDOVER: ::flatbuffers::VOffsetT = 76;
   pub const VT_HAS_WIDE_WINDOWS: ::flatbuffers::VOffsetT = 78;
   pub const VT_BLOCK_HANDOVER: ::flatbuffers::VOffsetT = 80;
+  pub const VT_BRIDGE: ::flatbuffers::VOffsetT = 82;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5182,6 +6094,7 @@ impl<'a> Template<'a> {
     let mut builder = TemplateBuilder::new(_fbb);
     if let Some(x) = args.grace_us { builder.add_grace_us(x); }
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.bridge { builder.add_bridge(x); }
     if let Some(x) = args.block_handover { builder.add_block_handover(x); }
     if let Some(x) = args.stdout_handover { builder.add_stdout_handover(x); }
     if let Some(x) = args.fork_server { builder.add_fork_server(x); }
@@ -5530,6 +6443,14 @@ impl<'a> Template<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Handover>>(Template::VT_BLOCK_HANDOVER, None)}
   }
+  /// If absent, tasks use the host's network.
+  #[inline]
+  pub fn bridge(&self) -> Option<Bridge<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Bridge>>(Template::VT_BRIDGE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Template<'_> {
@@ -5577,6 +6498,7 @@ impl ::flatbuffers::Verifiable for Template<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("stdout_handover", Self::VT_STDOUT_HANDOVER, false)?
      .visit_field::<bool>("has_wide_windows", Self::VT_HAS_WIDE_WINDOWS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Handover>>("block_handover", Self::VT_BLOCK_HANDOVER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Bridge>>("bridge", Self::VT_BRIDGE, false)?
      .finish();
     Ok(())
   }
@@ -5621,6 +6543,7 @@ pub struct TemplateArgs<'a> {
     pub stdout_handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
     pub has_wide_windows: bool,
     pub block_handover: Option<::flatbuffers::WIPOffset<Handover<'a>>>,
+    pub bridge: Option<::flatbuffers::WIPOffset<Bridge<'a>>>,
 }
 impl<'a> Default for TemplateArgs<'a> {
   #[inline]
@@ -5665,6 +6588,7 @@ impl<'a> Default for TemplateArgs<'a> {
       stdout_handover: None,
       has_wide_windows: false,
       block_handover: None,
+      bridge: None,
     }
   }
 }
@@ -5831,6 +6755,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TemplateBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Handover>>(Template::VT_BLOCK_HANDOVER, block_handover);
   }
   #[inline]
+  pub fn add_bridge(&mut self, bridge: ::flatbuffers::WIPOffset<Bridge<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Bridge>>(Template::VT_BRIDGE, bridge);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TemplateBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     TemplateBuilder {
@@ -5887,6 +6815,7 @@ impl ::core::fmt::Debug for Template<'_> {
       ds.field("stdout_handover", &self.stdout_handover());
       ds.field("has_wide_windows", &self.has_wide_windows());
       ds.field("block_handover", &self.block_handover());
+      ds.field("bridge", &self.bridge());
       ds.finish()
   }
 }
@@ -8016,6 +8945,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Heartbeat<'a> {
 }
 
 impl<'a> Heartbeat<'a> {
+  pub const VT_MILLI_LOAD: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8024,12 +8954,22 @@ impl<'a> Heartbeat<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    _args: &'args HeartbeatArgs
+    args: &'args HeartbeatArgs
   ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
     let mut builder = HeartbeatBuilder::new(_fbb);
+    if let Some(x) = args.milli_load { builder.add_milli_load(x); }
     builder.finish()
   }
 
+
+  /// From an agent: its host's load average over a minute, in thousandths.
+  #[inline]
+  pub fn milli_load(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Heartbeat::VT_MILLI_LOAD, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -8038,16 +8978,19 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
+     .visit_field::<u32>("milli_load", Self::VT_MILLI_LOAD, false)?
      .finish();
     Ok(())
   }
 }
 pub struct HeartbeatArgs {
+    pub milli_load: Option<u32>,
 }
 impl<'a> Default for HeartbeatArgs {
   #[inline]
   fn default() -> Self {
     HeartbeatArgs {
+      milli_load: None,
     }
   }
 }
@@ -8057,6 +9000,10 @@ pub struct HeartbeatBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_milli_load(&mut self, milli_load: u32) {
+    self.fbb_.push_slot_always::<u32>(Heartbeat::VT_MILLI_LOAD, milli_load);
+  }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HeartbeatBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
@@ -8075,6 +9022,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for Heartbeat<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Heartbeat");
+      ds.field("milli_load", &self.milli_load());
       ds.finish()
   }
 }
@@ -8099,6 +9047,7 @@ impl<'a> Account<'a> {
   pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_ADMIN: ::flatbuffers::VOffsetT = 8;
   pub const VT_STORE_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MAX_TIME_US: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8110,6 +9059,7 @@ impl<'a> Account<'a> {
     args: &'args AccountArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Account<'bldr>> {
     let mut builder = AccountBuilder::new(_fbb);
+    builder.add_max_time_us(args.max_time_us);
     if let Some(x) = args.store_bytes { builder.add_store_bytes(x); }
     if let Some(x) = args.unix_user { builder.add_unix_user(x); }
     if let Some(x) = args.user { builder.add_user(x); }
@@ -8149,6 +9099,14 @@ impl<'a> Account<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Account::VT_STORE_BYTES, None)}
   }
+  /// The longest that a task or a call may run, or 0 for no limit. A service has none.
+  #[inline]
+  pub fn max_time_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Account::VT_MAX_TIME_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Account<'_> {
@@ -8161,6 +9119,7 @@ impl ::flatbuffers::Verifiable for Account<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
      .visit_field::<bool>("is_admin", Self::VT_IS_ADMIN, false)?
      .visit_field::<u64>("store_bytes", Self::VT_STORE_BYTES, false)?
+     .visit_field::<u64>("max_time_us", Self::VT_MAX_TIME_US, false)?
      .finish();
     Ok(())
   }
@@ -8170,6 +9129,7 @@ pub struct AccountArgs<'a> {
     pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_admin: bool,
     pub store_bytes: Option<u64>,
+    pub max_time_us: u64,
 }
 impl<'a> Default for AccountArgs<'a> {
   #[inline]
@@ -8179,6 +9139,7 @@ impl<'a> Default for AccountArgs<'a> {
       unix_user: None,
       is_admin: false,
       store_bytes: None,
+      max_time_us: 0,
     }
   }
 }
@@ -8205,6 +9166,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AccountBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Account::VT_STORE_BYTES, store_bytes);
   }
   #[inline]
+  pub fn add_max_time_us(&mut self, max_time_us: u64) {
+    self.fbb_.push_slot::<u64>(Account::VT_MAX_TIME_US, max_time_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AccountBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AccountBuilder {
@@ -8226,6 +9191,7 @@ impl ::core::fmt::Debug for Account<'_> {
       ds.field("unix_user", &self.unix_user());
       ds.field("is_admin", &self.is_admin());
       ds.field("store_bytes", &self.store_bytes());
+      ds.field("max_time_us", &self.max_time_us());
       ds.finish()
   }
 }
@@ -8631,6 +9597,7 @@ impl<'a> Credential<'a> {
   pub const VT_CONTAINER: ::flatbuffers::VOffsetT = 14;
   pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 16;
   pub const VT_ON: ::flatbuffers::VOffsetT = 18;
+  pub const VT_ONLY_FINDS_SERVICES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8649,6 +9616,7 @@ impl<'a> Credential<'a> {
     if let Some(x) = args.pids { builder.add_pids(x); }
     if let Some(x) = args.agent { builder.add_agent(x); }
     if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_only_finds_services(args.only_finds_services);
     builder.add_revocable(args.revocable);
     builder.finish()
   }
@@ -8712,6 +9680,14 @@ impl<'a> Credential<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint>>>>(Credential::VT_ON, None)}
   }
+  /// Whether it is a service instance's, which may ask for the addresses of services and nothing else.
+  #[inline]
+  pub fn only_finds_services(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Credential::VT_ONLY_FINDS_SERVICES, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Credential<'_> {
@@ -8728,6 +9704,7 @@ impl ::flatbuffers::Verifiable for Credential<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Container>>("container", Self::VT_CONTAINER, false)?
      .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
+     .visit_field::<bool>("only_finds_services", Self::VT_ONLY_FINDS_SERVICES, false)?
      .finish();
     Ok(())
   }
@@ -8741,6 +9718,7 @@ pub struct CredentialArgs<'a> {
     pub container: Option<::flatbuffers::WIPOffset<Container<'a>>>,
     pub revocable: bool,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
+    pub only_finds_services: bool,
 }
 impl<'a> Default for CredentialArgs<'a> {
   #[inline]
@@ -8754,6 +9732,7 @@ impl<'a> Default for CredentialArgs<'a> {
       container: None,
       revocable: false,
       on: None,
+      only_finds_services: false,
     }
   }
 }
@@ -8796,6 +9775,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CredentialBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Credential::VT_ON, on);
   }
   #[inline]
+  pub fn add_only_finds_services(&mut self, only_finds_services: bool) {
+    self.fbb_.push_slot::<bool>(Credential::VT_ONLY_FINDS_SERVICES, only_finds_services, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CredentialBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CredentialBuilder {
@@ -8821,6 +9804,7 @@ impl ::core::fmt::Debug for Credential<'_> {
       ds.field("container", &self.container());
       ds.field("revocable", &self.revocable());
       ds.field("on", &self.on());
+      ds.field("only_finds_services", &self.only_finds_services());
       ds.finish()
   }
 }
@@ -12609,6 +13593,8 @@ impl<'a> Submit<'a> {
   pub const VT_DETACH: ::flatbuffers::VOffsetT = 14;
   pub const VT_RUN_KEY: ::flatbuffers::VOffsetT = 16;
   pub const VT_RESUMPTION: ::flatbuffers::VOffsetT = 18;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 20;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12622,6 +13608,8 @@ impl<'a> Submit<'a> {
     let mut builder = SubmitBuilder::new(_fbb);
     builder.add_run_key(args.run_key);
     if let Some(x) = args.horizon { builder.add_horizon(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
     if let Some(x) = args.resumption { builder.add_resumption(x); }
     if let Some(x) = args.detach { builder.add_detach(x); }
     if let Some(x) = args.ranges { builder.add_ranges(x); }
@@ -12692,6 +13680,22 @@ impl<'a> Submit<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Resumption>>(Submit::VT_RESUMPTION, None)}
   }
+  /// What listings call an attached job.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Submit::VT_NAME, None)}
+  }
+  /// The beginning of the command as it was typed, for display. If empty, the template's is shown.
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Submit::VT_COMMAND, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Submit<'_> {
@@ -12708,6 +13712,8 @@ impl ::flatbuffers::Verifiable for Submit<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Detach>>("detach", Self::VT_DETACH, false)?
      .visit_field::<u64>("run_key", Self::VT_RUN_KEY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Resumption>>("resumption", Self::VT_RESUMPTION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
      .finish();
     Ok(())
   }
@@ -12721,6 +13727,8 @@ pub struct SubmitArgs<'a> {
     pub detach: Option<::flatbuffers::WIPOffset<Detach<'a>>>,
     pub run_key: u64,
     pub resumption: Option<::flatbuffers::WIPOffset<Resumption<'a>>>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for SubmitArgs<'a> {
   #[inline]
@@ -12734,6 +13742,8 @@ impl<'a> Default for SubmitArgs<'a> {
       detach: None,
       run_key: 0,
       resumption: None,
+      name: None,
+      command: None,
     }
   }
 }
@@ -12776,6 +13786,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubmitBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Resumption>>(Submit::VT_RESUMPTION, resumption);
   }
   #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Submit::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Submit::VT_COMMAND, command);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubmitBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SubmitBuilder {
@@ -12801,6 +13819,8 @@ impl ::core::fmt::Debug for Submit<'_> {
       ds.field("detach", &self.detach());
       ds.field("run_key", &self.run_key());
       ds.field("resumption", &self.resumption());
+      ds.field("name", &self.name());
+      ds.field("command", &self.command());
       ds.finish()
   }
 }
@@ -14779,6 +15799,7 @@ impl<'a> AgentInfo<'a> {
   pub const VT_LEASED: ::flatbuffers::VOffsetT = 16;
   pub const VT_LEASES: ::flatbuffers::VOffsetT = 18;
   pub const VT_IS_AWAITED: ::flatbuffers::VOffsetT = 20;
+  pub const VT_MILLI_LOAD: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14790,6 +15811,7 @@ impl<'a> AgentInfo<'a> {
     args: &'args AgentInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AgentInfo<'bldr>> {
     let mut builder = AgentInfoBuilder::new(_fbb);
+    if let Some(x) = args.milli_load { builder.add_milli_load(x); }
     builder.add_leases(args.leases);
     if let Some(x) = args.leased { builder.add_leased(x); }
     if let Some(x) = args.labels { builder.add_labels(x); }
@@ -14869,6 +15891,14 @@ impl<'a> AgentInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(AgentInfo::VT_IS_AWAITED, Some(false)).unwrap()}
   }
+  /// As in its last Heartbeat.
+  #[inline]
+  pub fn milli_load(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AgentInfo::VT_MILLI_LOAD, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AgentInfo<'_> {
@@ -14886,6 +15916,7 @@ impl ::flatbuffers::Verifiable for AgentInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Resources>>("leased", Self::VT_LEASED, false)?
      .visit_field::<u32>("leases", Self::VT_LEASES, false)?
      .visit_field::<bool>("is_awaited", Self::VT_IS_AWAITED, false)?
+     .visit_field::<u32>("milli_load", Self::VT_MILLI_LOAD, false)?
      .finish();
     Ok(())
   }
@@ -14900,6 +15931,7 @@ pub struct AgentInfoArgs<'a> {
     pub leased: Option<::flatbuffers::WIPOffset<Resources<'a>>>,
     pub leases: u32,
     pub is_awaited: bool,
+    pub milli_load: Option<u32>,
 }
 impl<'a> Default for AgentInfoArgs<'a> {
   #[inline]
@@ -14914,6 +15946,7 @@ impl<'a> Default for AgentInfoArgs<'a> {
       leased: None,
       leases: 0,
       is_awaited: false,
+      milli_load: None,
     }
   }
 }
@@ -14960,6 +15993,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(AgentInfo::VT_IS_AWAITED, is_awaited, false);
   }
   #[inline]
+  pub fn add_milli_load(&mut self, milli_load: u32) {
+    self.fbb_.push_slot_always::<u32>(AgentInfo::VT_MILLI_LOAD, milli_load);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AgentInfoBuilder {
@@ -14986,6 +16023,7 @@ impl ::core::fmt::Debug for AgentInfo<'_> {
       ds.field("leased", &self.leased());
       ds.field("leases", &self.leases());
       ds.field("is_awaited", &self.is_awaited());
+      ds.field("milli_load", &self.milli_load());
       ds.finish()
   }
 }
@@ -16240,6 +17278,14 @@ impl<'a> ::flatbuffers::Follow<'a> for ListJobs<'a> {
 impl<'a> ListJobs<'a> {
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 4;
   pub const VT_GRAPH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BEFORE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NEWEST_FIRST: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LIMIT: ::flatbuffers::VOffsetT = 12;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 14;
+  pub const VT_STATES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_MIN_AGE_US: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MAX_AGE_US: ::flatbuffers::VOffsetT = 20;
+  pub const VT_SEARCH: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16248,11 +17294,19 @@ impl<'a> ListJobs<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ListJobsArgs
+    args: &'args ListJobsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ListJobs<'bldr>> {
     let mut builder = ListJobsBuilder::new(_fbb);
+    builder.add_max_age_us(args.max_age_us);
+    builder.add_min_age_us(args.min_age_us);
+    builder.add_before(args.before);
     builder.add_graph(args.graph);
     builder.add_after(args.after);
+    if let Some(x) = args.search { builder.add_search(x); }
+    builder.add_states(args.states);
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_limit(args.limit);
+    builder.add_newest_first(args.newest_first);
     builder.finish()
   }
 
@@ -16272,6 +17326,68 @@ impl<'a> ListJobs<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ListJobs::VT_GRAPH, Some(0)).unwrap()}
   }
+  /// If not 0, only the jobs with lower ids.
+  #[inline]
+  pub fn before(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_BEFORE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn newest_first(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ListJobs::VT_NEWEST_FIRST, Some(false)).unwrap()}
+  }
+  /// The most jobs in the answer. With 0, as many as fit.
+  #[inline]
+  pub fn limit(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ListJobs::VT_LIMIT, Some(0)).unwrap()}
+  }
+  /// Each of the rest narrows the list, unless it is empty or 0.
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListJobs::VT_USER, None)}
+  }
+  /// Bit N stands for the `JobState` of number N.
+  #[inline]
+  pub fn states(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ListJobs::VT_STATES, Some(0)).unwrap()}
+  }
+  /// Bounds on the time since the job was submitted.
+  #[inline]
+  pub fn min_age_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_MIN_AGE_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn max_age_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListJobs::VT_MAX_AGE_US, Some(0)).unwrap()}
+  }
+  /// A part of the name or the command. ASCII letters match in either case.
+  #[inline]
+  pub fn search(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListJobs::VT_SEARCH, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ListJobs<'_> {
@@ -16282,20 +17398,44 @@ impl ::flatbuffers::Verifiable for ListJobs<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("after", Self::VT_AFTER, false)?
      .visit_field::<u64>("graph", Self::VT_GRAPH, false)?
+     .visit_field::<u64>("before", Self::VT_BEFORE, false)?
+     .visit_field::<bool>("newest_first", Self::VT_NEWEST_FIRST, false)?
+     .visit_field::<u32>("limit", Self::VT_LIMIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<u32>("states", Self::VT_STATES, false)?
+     .visit_field::<u64>("min_age_us", Self::VT_MIN_AGE_US, false)?
+     .visit_field::<u64>("max_age_us", Self::VT_MAX_AGE_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("search", Self::VT_SEARCH, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ListJobsArgs {
+pub struct ListJobsArgs<'a> {
     pub after: u64,
     pub graph: u64,
+    pub before: u64,
+    pub newest_first: bool,
+    pub limit: u32,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub states: u32,
+    pub min_age_us: u64,
+    pub max_age_us: u64,
+    pub search: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for ListJobsArgs {
+impl<'a> Default for ListJobsArgs<'a> {
   #[inline]
   fn default() -> Self {
     ListJobsArgs {
       after: 0,
       graph: 0,
+      before: 0,
+      newest_first: false,
+      limit: 0,
+      user: None,
+      states: 0,
+      min_age_us: 0,
+      max_age_us: 0,
+      search: None,
     }
   }
 }
@@ -16312,6 +17452,38 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListJobsBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_graph(&mut self, graph: u64) {
     self.fbb_.push_slot::<u64>(ListJobs::VT_GRAPH, graph, 0);
+  }
+  #[inline]
+  pub fn add_before(&mut self, before: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_BEFORE, before, 0);
+  }
+  #[inline]
+  pub fn add_newest_first(&mut self, newest_first: bool) {
+    self.fbb_.push_slot::<bool>(ListJobs::VT_NEWEST_FIRST, newest_first, false);
+  }
+  #[inline]
+  pub fn add_limit(&mut self, limit: u32) {
+    self.fbb_.push_slot::<u32>(ListJobs::VT_LIMIT, limit, 0);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListJobs::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_states(&mut self, states: u32) {
+    self.fbb_.push_slot::<u32>(ListJobs::VT_STATES, states, 0);
+  }
+  #[inline]
+  pub fn add_min_age_us(&mut self, min_age_us: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_MIN_AGE_US, min_age_us, 0);
+  }
+  #[inline]
+  pub fn add_max_age_us(&mut self, max_age_us: u64) {
+    self.fbb_.push_slot::<u64>(ListJobs::VT_MAX_AGE_US, max_age_us, 0);
+  }
+  #[inline]
+  pub fn add_search(&mut self, search: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListJobs::VT_SEARCH, search);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListJobsBuilder<'a, 'b, A> {
@@ -16333,6 +17505,14 @@ impl ::core::fmt::Debug for ListJobs<'_> {
     let mut ds = f.debug_struct("ListJobs");
       ds.field("after", &self.after());
       ds.field("graph", &self.graph());
+      ds.field("before", &self.before());
+      ds.field("newest_first", &self.newest_first());
+      ds.field("limit", &self.limit());
+      ds.field("user", &self.user());
+      ds.field("states", &self.states());
+      ds.field("min_age_us", &self.min_age_us());
+      ds.field("max_age_us", &self.max_age_us());
+      ds.field("search", &self.search());
       ds.finish()
   }
 }
@@ -16354,6 +17534,7 @@ impl<'a> ::flatbuffers::Follow<'a> for JobList<'a> {
 impl<'a> JobList<'a> {
   pub const VT_JOBS: ::flatbuffers::VOffsetT = 4;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16365,6 +17546,7 @@ impl<'a> JobList<'a> {
     args: &'args JobListArgs<'args>
   ) -> ::flatbuffers::WIPOffset<JobList<'bldr>> {
     let mut builder = JobListBuilder::new(_fbb);
+    builder.add_next(args.next);
     if let Some(x) = args.jobs { builder.add_jobs(x); }
     builder.add_last(args.last);
     builder.finish()
@@ -16385,6 +17567,14 @@ impl<'a> JobList<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(JobList::VT_LAST, Some(false)).unwrap()}
   }
+  /// Unless this is the last: the id at which the search has stopped. The next request goes on past it.
+  #[inline]
+  pub fn next(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobList::VT_NEXT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for JobList<'_> {
@@ -16395,6 +17585,7 @@ impl ::flatbuffers::Verifiable for JobList<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<JobInfo>>>>("jobs", Self::VT_JOBS, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<u64>("next", Self::VT_NEXT, false)?
      .finish();
     Ok(())
   }
@@ -16402,6 +17593,7 @@ impl ::flatbuffers::Verifiable for JobList<'_> {
 pub struct JobListArgs<'a> {
     pub jobs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobInfo<'a>>>>>,
     pub last: bool,
+    pub next: u64,
 }
 impl<'a> Default for JobListArgs<'a> {
   #[inline]
@@ -16409,6 +17601,7 @@ impl<'a> Default for JobListArgs<'a> {
     JobListArgs {
       jobs: None,
       last: false,
+      next: 0,
     }
   }
 }
@@ -16425,6 +17618,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobListBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_last(&mut self, last: bool) {
     self.fbb_.push_slot::<bool>(JobList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn add_next(&mut self, next: u64) {
+    self.fbb_.push_slot::<u64>(JobList::VT_NEXT, next, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobListBuilder<'a, 'b, A> {
@@ -16446,6 +17643,7 @@ impl ::core::fmt::Debug for JobList<'_> {
     let mut ds = f.debug_struct("JobList");
       ds.field("jobs", &self.jobs());
       ds.field("last", &self.last());
+      ds.field("next", &self.next());
       ds.finish()
   }
 }
@@ -16474,6 +17672,7 @@ impl<'a> Control<'a> {
   pub const VT_MAX_FAILURES: ::flatbuffers::VOffsetT = 14;
   pub const VT_ON: ::flatbuffers::VOffsetT = 16;
   pub const VT_SENT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_INDEXES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16489,6 +17688,7 @@ impl<'a> Control<'a> {
     if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
     if let Some(x) = args.mem_bytes { builder.add_mem_bytes(x); }
     builder.add_job(args.job);
+    if let Some(x) = args.indexes { builder.add_indexes(x); }
     if let Some(x) = args.sent { builder.add_sent(x); }
     if let Some(x) = args.on { builder.add_on(x); }
     builder.add_round(args.round);
@@ -16555,6 +17755,14 @@ impl<'a> Control<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles>>>>(Control::VT_SENT, None)}
   }
+  /// For `CancelTasks`.
+  #[inline]
+  pub fn indexes(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Control::VT_INDEXES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Control<'_> {
@@ -16571,6 +17779,7 @@ impl ::flatbuffers::Verifiable for Control<'_> {
      .visit_field::<u64>("max_failures", Self::VT_MAX_FAILURES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SentFiles>>>>("sent", Self::VT_SENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("indexes", Self::VT_INDEXES, false)?
      .finish();
     Ok(())
   }
@@ -16584,6 +17793,7 @@ pub struct ControlArgs<'a> {
     pub max_failures: Option<u64>,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
     pub sent: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SentFiles<'a>>>>>,
+    pub indexes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
 }
 impl<'a> Default for ControlArgs<'a> {
   #[inline]
@@ -16597,6 +17807,7 @@ impl<'a> Default for ControlArgs<'a> {
       max_failures: None,
       on: None,
       sent: None,
+      indexes: None,
     }
   }
 }
@@ -16639,6 +17850,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ControlBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Control::VT_SENT, sent);
   }
   #[inline]
+  pub fn add_indexes(&mut self, indexes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Control::VT_INDEXES, indexes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ControlBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ControlBuilder {
@@ -16664,6 +17879,7 @@ impl ::core::fmt::Debug for Control<'_> {
       ds.field("max_failures", &self.max_failures());
       ds.field("on", &self.on());
       ds.field("sent", &self.sent());
+      ds.field("indexes", &self.indexes());
       ds.finish()
   }
 }
@@ -18456,6 +19672,7 @@ impl<'a> UserInfo<'a> {
   pub const VT_WEIGHT: ::flatbuffers::VOffsetT = 10;
   pub const VT_QUOTA: ::flatbuffers::VOffsetT = 12;
   pub const VT_DEFAULT_MEM_BYTES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MAX_TIME_US: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18467,6 +19684,7 @@ impl<'a> UserInfo<'a> {
     args: &'args UserInfoArgs<'args>
   ) -> ::flatbuffers::WIPOffset<UserInfo<'bldr>> {
     let mut builder = UserInfoBuilder::new(_fbb);
+    builder.add_max_time_us(args.max_time_us);
     builder.add_default_mem_bytes(args.default_mem_bytes);
     if let Some(x) = args.quota { builder.add_quota(x); }
     builder.add_weight(args.weight);
@@ -18521,6 +19739,14 @@ impl<'a> UserInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(UserInfo::VT_DEFAULT_MEM_BYTES, Some(0)).unwrap()}
   }
+  /// The longest that each of their tasks and calls may run. With 0, the master's limit applies.
+  #[inline]
+  pub fn max_time_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(UserInfo::VT_MAX_TIME_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for UserInfo<'_> {
@@ -18535,6 +19761,7 @@ impl ::flatbuffers::Verifiable for UserInfo<'_> {
      .visit_field::<u32>("weight", Self::VT_WEIGHT, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Amount>>>>("quota", Self::VT_QUOTA, false)?
      .visit_field::<u64>("default_mem_bytes", Self::VT_DEFAULT_MEM_BYTES, false)?
+     .visit_field::<u64>("max_time_us", Self::VT_MAX_TIME_US, false)?
      .finish();
     Ok(())
   }
@@ -18546,6 +19773,7 @@ pub struct UserInfoArgs<'a> {
     pub weight: u32,
     pub quota: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Amount<'a>>>>>,
     pub default_mem_bytes: u64,
+    pub max_time_us: u64,
 }
 impl<'a> Default for UserInfoArgs<'a> {
   #[inline]
@@ -18557,6 +19785,7 @@ impl<'a> Default for UserInfoArgs<'a> {
       weight: 0,
       quota: None,
       default_mem_bytes: 0,
+      max_time_us: 0,
     }
   }
 }
@@ -18591,6 +19820,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UserInfoBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(UserInfo::VT_DEFAULT_MEM_BYTES, default_mem_bytes, 0);
   }
   #[inline]
+  pub fn add_max_time_us(&mut self, max_time_us: u64) {
+    self.fbb_.push_slot::<u64>(UserInfo::VT_MAX_TIME_US, max_time_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UserInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     UserInfoBuilder {
@@ -18614,6 +19847,7 @@ impl ::core::fmt::Debug for UserInfo<'_> {
       ds.field("weight", &self.weight());
       ds.field("quota", &self.quota());
       ds.field("default_mem_bytes", &self.default_mem_bytes());
+      ds.field("max_time_us", &self.max_time_us());
       ds.finish()
   }
 }
@@ -19080,6 +20314,12 @@ impl<'a> OpenClaim<'a> {
   pub const VT_PREEMPTIBLE: ::flatbuffers::VOffsetT = 12;
   pub const VT_IS_ACTOR: ::flatbuffers::VOffsetT = 14;
   pub const VT_AFFINITY: ::flatbuffers::VOffsetT = 16;
+  pub const VT_IS_POOL: ::flatbuffers::VOffsetT = 18;
+  pub const VT_AT_MOST_ONCE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_EXCLUSIVE: ::flatbuffers::VOffsetT = 22;
+  pub const VT_TIMEOUT_US: ::flatbuffers::VOffsetT = 24;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 26;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -19091,10 +20331,16 @@ impl<'a> OpenClaim<'a> {
     args: &'args OpenClaimArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OpenClaim<'bldr>> {
     let mut builder = OpenClaimBuilder::new(_fbb);
+    if let Some(x) = args.timeout_us { builder.add_timeout_us(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
     builder.add_affinity(args.affinity);
     builder.add_priority(args.priority);
     if let Some(x) = args.on { builder.add_on(x); }
     if let Some(x) = args.slot { builder.add_slot(x); }
+    builder.add_exclusive(args.exclusive);
+    builder.add_at_most_once(args.at_most_once);
+    builder.add_is_pool(args.is_pool);
     builder.add_is_actor(args.is_actor);
     builder.add_preemptible(args.preemptible);
     builder.add_revocable(args.revocable);
@@ -19153,6 +20399,53 @@ impl<'a> OpenClaim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(OpenClaim::VT_AFFINITY, Some(0)).unwrap()}
   }
+  /// Whether its tasks are calls.
+  #[inline]
+  pub fn is_pool(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_IS_POOL, Some(false)).unwrap()}
+  }
+  /// Whether its tasks may run at most once, and so are never preempted.
+  #[inline]
+  pub fn at_most_once(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_AT_MOST_ONCE, Some(false)).unwrap()}
+  }
+  /// Whether each task needs whole cores to itself.
+  #[inline]
+  pub fn exclusive(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenClaim::VT_EXCLUSIVE, Some(false)).unwrap()}
+  }
+  /// The timeout of its tasks, which is refused if it is above the user's limit.
+  #[inline]
+  pub fn timeout_us(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(OpenClaim::VT_TIMEOUT_US, None)}
+  }
+  /// What listings show of the client. Only those of its first claim count.
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenClaim::VT_NAME, None)}
+  }
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OpenClaim::VT_COMMAND, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenClaim<'_> {
@@ -19168,6 +20461,12 @@ impl ::flatbuffers::Verifiable for OpenClaim<'_> {
      .visit_field::<bool>("preemptible", Self::VT_PREEMPTIBLE, false)?
      .visit_field::<bool>("is_actor", Self::VT_IS_ACTOR, false)?
      .visit_field::<u32>("affinity", Self::VT_AFFINITY, false)?
+     .visit_field::<bool>("is_pool", Self::VT_IS_POOL, false)?
+     .visit_field::<bool>("at_most_once", Self::VT_AT_MOST_ONCE, false)?
+     .visit_field::<bool>("exclusive", Self::VT_EXCLUSIVE, false)?
+     .visit_field::<u64>("timeout_us", Self::VT_TIMEOUT_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
      .finish();
     Ok(())
   }
@@ -19180,6 +20479,12 @@ pub struct OpenClaimArgs<'a> {
     pub preemptible: bool,
     pub is_actor: bool,
     pub affinity: u32,
+    pub is_pool: bool,
+    pub at_most_once: bool,
+    pub exclusive: bool,
+    pub timeout_us: Option<u64>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for OpenClaimArgs<'a> {
   #[inline]
@@ -19192,6 +20497,12 @@ impl<'a> Default for OpenClaimArgs<'a> {
       preemptible: false,
       is_actor: false,
       affinity: 0,
+      is_pool: false,
+      at_most_once: false,
+      exclusive: false,
+      timeout_us: None,
+      name: None,
+      command: None,
     }
   }
 }
@@ -19230,6 +20541,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenClaimBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(OpenClaim::VT_AFFINITY, affinity, 0);
   }
   #[inline]
+  pub fn add_is_pool(&mut self, is_pool: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_IS_POOL, is_pool, false);
+  }
+  #[inline]
+  pub fn add_at_most_once(&mut self, at_most_once: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_AT_MOST_ONCE, at_most_once, false);
+  }
+  #[inline]
+  pub fn add_exclusive(&mut self, exclusive: bool) {
+    self.fbb_.push_slot::<bool>(OpenClaim::VT_EXCLUSIVE, exclusive, false);
+  }
+  #[inline]
+  pub fn add_timeout_us(&mut self, timeout_us: u64) {
+    self.fbb_.push_slot_always::<u64>(OpenClaim::VT_TIMEOUT_US, timeout_us);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenClaim::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenClaim::VT_COMMAND, command);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenClaimBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OpenClaimBuilder {
@@ -19254,6 +20589,12 @@ impl ::core::fmt::Debug for OpenClaim<'_> {
       ds.field("preemptible", &self.preemptible());
       ds.field("is_actor", &self.is_actor());
       ds.field("affinity", &self.affinity());
+      ds.field("is_pool", &self.is_pool());
+      ds.field("at_most_once", &self.at_most_once());
+      ds.field("exclusive", &self.exclusive());
+      ds.field("timeout_us", &self.timeout_us());
+      ds.field("name", &self.name());
+      ds.field("command", &self.command());
       ds.finish()
   }
 }
@@ -19276,6 +20617,7 @@ impl<'a> ClaimOpened<'a> {
   pub const VT_CLAIM: ::flatbuffers::VOffsetT = 4;
   pub const VT_HEARTBEAT_US: ::flatbuffers::VOffsetT = 6;
   pub const VT_JOB: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TAKES_PROGRESS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -19290,6 +20632,7 @@ impl<'a> ClaimOpened<'a> {
     builder.add_job(args.job);
     builder.add_heartbeat_us(args.heartbeat_us);
     builder.add_claim(args.claim);
+    builder.add_takes_progress(args.takes_progress);
     builder.finish()
   }
 
@@ -19317,6 +20660,14 @@ impl<'a> ClaimOpened<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ClaimOpened::VT_JOB, Some(0)).unwrap()}
   }
+  /// Whether the master takes a `Progress`.
+  #[inline]
+  pub fn takes_progress(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ClaimOpened::VT_TAKES_PROGRESS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
@@ -19328,6 +20679,7 @@ impl ::flatbuffers::Verifiable for ClaimOpened<'_> {
      .visit_field::<u64>("claim", Self::VT_CLAIM, false)?
      .visit_field::<u64>("heartbeat_us", Self::VT_HEARTBEAT_US, false)?
      .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<bool>("takes_progress", Self::VT_TAKES_PROGRESS, false)?
      .finish();
     Ok(())
   }
@@ -19336,6 +20688,7 @@ pub struct ClaimOpenedArgs {
     pub claim: u64,
     pub heartbeat_us: u64,
     pub job: u64,
+    pub takes_progress: bool,
 }
 impl<'a> Default for ClaimOpenedArgs {
   #[inline]
@@ -19344,6 +20697,7 @@ impl<'a> Default for ClaimOpenedArgs {
       claim: 0,
       heartbeat_us: 0,
       job: 0,
+      takes_progress: false,
     }
   }
 }
@@ -19366,6 +20720,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimOpenedBuilder<'a, 'b, A>
     self.fbb_.push_slot::<u64>(ClaimOpened::VT_JOB, job, 0);
   }
   #[inline]
+  pub fn add_takes_progress(&mut self, takes_progress: bool) {
+    self.fbb_.push_slot::<bool>(ClaimOpened::VT_TAKES_PROGRESS, takes_progress, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ClaimOpenedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ClaimOpenedBuilder {
@@ -19386,6 +20744,7 @@ impl ::core::fmt::Debug for ClaimOpened<'_> {
       ds.field("claim", &self.claim());
       ds.field("heartbeat_us", &self.heartbeat_us());
       ds.field("job", &self.job());
+      ds.field("takes_progress", &self.takes_progress());
       ds.finish()
   }
 }
@@ -21806,6 +23165,156 @@ impl ::core::fmt::Debug for PieceTaken<'_> {
       ds.finish()
   }
 }
+pub enum PlacementRuleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A condition on the agents of one version's instances. An agent's name counts as its value for the key `name`.
+pub struct PlacementRule<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PlacementRule<'a> {
+  type Inner = PlacementRule<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PlacementRule<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PATTERN: ::flatbuffers::VOffsetT = 8;
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PlacementRule { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PlacementRuleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PlacementRule<'bldr>> {
+    let mut builder = PlacementRuleBuilder::new(_fbb);
+    builder.add_count(args.count);
+    if let Some(x) = args.pattern { builder.add_pattern(x); }
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PlacementRule::VT_KEY, None)}
+  }
+  #[inline]
+  pub fn kind(&self) -> RuleKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<RuleKind>(PlacementRule::VT_KIND, Some(RuleKind::Like)).unwrap()}
+  }
+  /// For Like, Unlike and LikeOrAbsent: a regular expression for the whole value.
+  #[inline]
+  pub fn pattern(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(PlacementRule::VT_PATTERN, None)}
+  }
+  /// For MaxPer: the most instances with one value. For GroupBy: the fewest values to spread over.
+  #[inline]
+  pub fn count(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(PlacementRule::VT_COUNT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PlacementRule<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<RuleKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pattern", Self::VT_PATTERN, false)?
+     .visit_field::<u32>("count", Self::VT_COUNT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PlacementRuleArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kind: RuleKind,
+    pub pattern: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub count: u32,
+}
+impl<'a> Default for PlacementRuleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PlacementRuleArgs {
+      key: None,
+      kind: RuleKind::Like,
+      pattern: None,
+      count: 0,
+    }
+  }
+}
+
+pub struct PlacementRuleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlacementRuleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PlacementRule::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: RuleKind) {
+    self.fbb_.push_slot::<RuleKind>(PlacementRule::VT_KIND, kind, RuleKind::Like);
+  }
+  #[inline]
+  pub fn add_pattern(&mut self, pattern: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PlacementRule::VT_PATTERN, pattern);
+  }
+  #[inline]
+  pub fn add_count(&mut self, count: u32) {
+    self.fbb_.push_slot::<u32>(PlacementRule::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlacementRuleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PlacementRuleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PlacementRule<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PlacementRule<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PlacementRule");
+      ds.field("key", &self.key());
+      ds.field("kind", &self.kind());
+      ds.field("pattern", &self.pattern());
+      ds.field("count", &self.count());
+      ds.finish()
+  }
+}
 pub enum ApplyServiceOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -21832,6 +23341,7 @@ impl<'a> ApplyService<'a> {
   pub const VT_UNIX_USER: ::flatbuffers::VOffsetT = 14;
   pub const VT_DEFINITION: ::flatbuffers::VOffsetT = 16;
   pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 18;
+  pub const VT_RULES: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -21843,6 +23353,7 @@ impl<'a> ApplyService<'a> {
     args: &'args ApplyServiceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ApplyService<'bldr>> {
     let mut builder = ApplyServiceBuilder::new(_fbb);
+    if let Some(x) = args.rules { builder.add_rules(x); }
     builder.add_priority(args.priority);
     if let Some(x) = args.definition { builder.add_definition(x); }
     if let Some(x) = args.unix_user { builder.add_unix_user(x); }
@@ -21918,6 +23429,14 @@ impl<'a> ApplyService<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<i32>(ApplyService::VT_PRIORITY, Some(0)).unwrap()}
   }
+  /// What each instance's agent must meet, beside the template's constraints.
+  #[inline]
+  pub fn rules(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PlacementRule<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PlacementRule>>>>(ApplyService::VT_RULES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ApplyService<'_> {
@@ -21934,6 +23453,7 @@ impl ::flatbuffers::Verifiable for ApplyService<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("unix_user", Self::VT_UNIX_USER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("definition", Self::VT_DEFINITION, false)?
      .visit_field::<i32>("priority", Self::VT_PRIORITY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<PlacementRule>>>>("rules", Self::VT_RULES, false)?
      .finish();
     Ok(())
   }
@@ -21947,6 +23467,7 @@ pub struct ApplyServiceArgs<'a> {
     pub unix_user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub definition: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub priority: i32,
+    pub rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<PlacementRule<'a>>>>>,
 }
 impl<'a> Default for ApplyServiceArgs<'a> {
   #[inline]
@@ -21960,6 +23481,7 @@ impl<'a> Default for ApplyServiceArgs<'a> {
       unix_user: None,
       definition: None,
       priority: 0,
+      rules: None,
     }
   }
 }
@@ -22002,6 +23524,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ApplyServiceBuilder<'a, 'b, A
     self.fbb_.push_slot::<i32>(ApplyService::VT_PRIORITY, priority, 0);
   }
   #[inline]
+  pub fn add_rules(&mut self, rules: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<PlacementRule<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplyService::VT_RULES, rules);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ApplyServiceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ApplyServiceBuilder {
@@ -22027,13 +23553,333 @@ impl ::core::fmt::Debug for ApplyService<'_> {
       ds.field("unix_user", &self.unix_user());
       ds.field("definition", &self.definition());
       ds.field("priority", &self.priority());
+      ds.field("rules", &self.rules());
+      ds.finish()
+  }
+}
+pub enum PlanServiceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Checks an ApplyService, and changes nothing. Answered by ServicePlan.
+pub struct PlanService<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PlanService<'a> {
+  type Inner = PlanService<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PlanService<'a> {
+  pub const VT_APPLY: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PlanService { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PlanServiceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<PlanService<'bldr>> {
+    let mut builder = PlanServiceBuilder::new(_fbb);
+    if let Some(x) = args.apply { builder.add_apply(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn apply(&self) -> Option<ApplyService<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ApplyService>>(PlanService::VT_APPLY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PlanService<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ApplyService>>("apply", Self::VT_APPLY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PlanServiceArgs<'a> {
+    pub apply: Option<::flatbuffers::WIPOffset<ApplyService<'a>>>,
+}
+impl<'a> Default for PlanServiceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PlanServiceArgs {
+      apply: None,
+    }
+  }
+}
+
+pub struct PlanServiceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanServiceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_apply(&mut self, apply: ::flatbuffers::WIPOffset<ApplyService<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ApplyService>>(PlanService::VT_APPLY, apply);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlanServiceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PlanServiceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PlanService<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PlanService<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PlanService");
+      ds.field("apply", &self.apply());
+      ds.finish()
+  }
+}
+pub enum ServicePlanOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What an ApplyService would do.
+pub struct ServicePlan<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ServicePlan<'a> {
+  type Inner = ServicePlan<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ServicePlan<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NEW_VERSION: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INSTANCES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_NEW_INSTANCES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CHANGES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RETRIES_UPDATE: ::flatbuffers::VOffsetT = 16;
+  pub const VT_NOTE: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ServicePlan { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ServicePlanArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ServicePlan<'bldr>> {
+    let mut builder = ServicePlanBuilder::new(_fbb);
+    if let Some(x) = args.note { builder.add_note(x); }
+    if let Some(x) = args.changes { builder.add_changes(x); }
+    builder.add_new_instances(args.new_instances);
+    builder.add_instances(args.instances);
+    builder.add_new_version(args.new_version);
+    builder.add_version(args.version);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_retries_update(args.retries_update);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServicePlan::VT_NAME, None)}
+  }
+  /// The service's version now, or 0 if there is no such service.
+  #[inline]
+  pub fn version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_VERSION, Some(0)).unwrap()}
+  }
+  /// It is the same if the definition is.
+  #[inline]
+  pub fn new_version(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_NEW_VERSION, Some(0)).unwrap()}
+  }
+  /// How many instances it is meant to have now. None, while it is stopped.
+  #[inline]
+  pub fn instances(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_INSTANCES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn new_instances(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServicePlan::VT_NEW_INSTANCES, Some(0)).unwrap()}
+  }
+  /// The settings that differ, such as `image` or `env.PATH`.
+  #[inline]
+  pub fn changes(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(ServicePlan::VT_CHANGES, None)}
+  }
+  /// Whether an update that has halted would be tried again.
+  #[inline]
+  pub fn retries_update(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ServicePlan::VT_RETRIES_UPDATE, Some(false)).unwrap()}
+  }
+  /// Why no agent could run it now, if none could.
+  #[inline]
+  pub fn note(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServicePlan::VT_NOTE, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ServicePlan<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<u32>("version", Self::VT_VERSION, false)?
+     .visit_field::<u32>("new_version", Self::VT_NEW_VERSION, false)?
+     .visit_field::<u32>("instances", Self::VT_INSTANCES, false)?
+     .visit_field::<u32>("new_instances", Self::VT_NEW_INSTANCES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("changes", Self::VT_CHANGES, false)?
+     .visit_field::<bool>("retries_update", Self::VT_RETRIES_UPDATE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("note", Self::VT_NOTE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ServicePlanArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub version: u32,
+    pub new_version: u32,
+    pub instances: u32,
+    pub new_instances: u32,
+    pub changes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub retries_update: bool,
+    pub note: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ServicePlanArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ServicePlanArgs {
+      name: None,
+      version: 0,
+      new_version: 0,
+      instances: 0,
+      new_instances: 0,
+      changes: None,
+      retries_update: false,
+      note: None,
+    }
+  }
+}
+
+pub struct ServicePlanBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServicePlanBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServicePlan::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_new_version(&mut self, new_version: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_NEW_VERSION, new_version, 0);
+  }
+  #[inline]
+  pub fn add_instances(&mut self, instances: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_INSTANCES, instances, 0);
+  }
+  #[inline]
+  pub fn add_new_instances(&mut self, new_instances: u32) {
+    self.fbb_.push_slot::<u32>(ServicePlan::VT_NEW_INSTANCES, new_instances, 0);
+  }
+  #[inline]
+  pub fn add_changes(&mut self, changes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServicePlan::VT_CHANGES, changes);
+  }
+  #[inline]
+  pub fn add_retries_update(&mut self, retries_update: bool) {
+    self.fbb_.push_slot::<bool>(ServicePlan::VT_RETRIES_UPDATE, retries_update, false);
+  }
+  #[inline]
+  pub fn add_note(&mut self, note: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServicePlan::VT_NOTE, note);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServicePlanBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ServicePlanBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ServicePlan<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ServicePlan<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ServicePlan");
+      ds.field("name", &self.name());
+      ds.field("version", &self.version());
+      ds.field("new_version", &self.new_version());
+      ds.field("instances", &self.instances());
+      ds.field("new_instances", &self.new_instances());
+      ds.field("changes", &self.changes());
+      ds.field("retries_update", &self.retries_update());
+      ds.field("note", &self.note());
       ds.finish()
   }
 }
 pub enum ControlServiceOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A restart does nothing unless the service still has `version`, so it can be sent again.
+/// A restart or a rollback does nothing unless the service still has `version`, so it can be sent again.
 pub struct ControlService<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -22215,6 +24061,7 @@ impl<'a> EndRun<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SKIPS_BACKOFF: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22229,6 +24076,7 @@ impl<'a> EndRun<'a> {
     builder.add_index(args.index);
     builder.add_lease(args.lease);
     builder.add_attempt(args.attempt);
+    builder.add_skips_backoff(args.skips_backoff);
     builder.finish()
   }
 
@@ -22254,6 +24102,14 @@ impl<'a> EndRun<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(EndRun::VT_ATTEMPT, Some(0)).unwrap()}
   }
+  /// Whether it only ends the pause after that attempt, and leaves a process alone.
+  #[inline]
+  pub fn skips_backoff(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(EndRun::VT_SKIPS_BACKOFF, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for EndRun<'_> {
@@ -22265,6 +24121,7 @@ impl ::flatbuffers::Verifiable for EndRun<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u64>("index", Self::VT_INDEX, false)?
      .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<bool>("skips_backoff", Self::VT_SKIPS_BACKOFF, false)?
      .finish();
     Ok(())
   }
@@ -22273,6 +24130,7 @@ pub struct EndRunArgs {
     pub lease: u64,
     pub index: u64,
     pub attempt: u32,
+    pub skips_backoff: bool,
 }
 impl<'a> Default for EndRunArgs {
   #[inline]
@@ -22281,6 +24139,7 @@ impl<'a> Default for EndRunArgs {
       lease: 0,
       index: 0,
       attempt: 0,
+      skips_backoff: false,
     }
   }
 }
@@ -22303,6 +24162,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EndRunBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(EndRun::VT_ATTEMPT, attempt, 0);
   }
   #[inline]
+  pub fn add_skips_backoff(&mut self, skips_backoff: bool) {
+    self.fbb_.push_slot::<bool>(EndRun::VT_SKIPS_BACKOFF, skips_backoff, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EndRunBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     EndRunBuilder {
@@ -22323,6 +24186,7 @@ impl ::core::fmt::Debug for EndRun<'_> {
       ds.field("lease", &self.lease());
       ds.field("index", &self.index());
       ds.field("attempt", &self.attempt());
+      ds.field("skips_backoff", &self.skips_backoff());
       ds.finish()
   }
 }
@@ -22345,6 +24209,8 @@ impl<'a> ::flatbuffers::Follow<'a> for AskServices<'a> {
 impl<'a> AskServices<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_AFTER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ONLY_ADDRESSES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CHANGED_AFTER: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22356,8 +24222,10 @@ impl<'a> AskServices<'a> {
     args: &'args AskServicesArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AskServices<'bldr>> {
     let mut builder = AskServicesBuilder::new(_fbb);
+    builder.add_changed_after(args.changed_after);
     if let Some(x) = args.after { builder.add_after(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_only_addresses(args.only_addresses);
     builder.finish()
   }
 
@@ -22376,6 +24244,23 @@ impl<'a> AskServices<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskServices::VT_AFTER, None)}
   }
+  /// With a name: asks only for the running members, and for nothing that the service was defined with. A task
+  /// may ask that.
+  #[inline]
+  pub fn only_addresses(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AskServices::VT_ONLY_ADDRESSES, Some(false)).unwrap()}
+  }
+  /// With no name: leaves out the services that have not changed since a ServiceList with this `revision`.
+  #[inline]
+  pub fn changed_after(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskServices::VT_CHANGED_AFTER, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AskServices<'_> {
@@ -22386,6 +24271,8 @@ impl ::flatbuffers::Verifiable for AskServices<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("after", Self::VT_AFTER, false)?
+     .visit_field::<bool>("only_addresses", Self::VT_ONLY_ADDRESSES, false)?
+     .visit_field::<u64>("changed_after", Self::VT_CHANGED_AFTER, false)?
      .finish();
     Ok(())
   }
@@ -22393,6 +24280,8 @@ impl ::flatbuffers::Verifiable for AskServices<'_> {
 pub struct AskServicesArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub after: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub only_addresses: bool,
+    pub changed_after: u64,
 }
 impl<'a> Default for AskServicesArgs<'a> {
   #[inline]
@@ -22400,6 +24289,8 @@ impl<'a> Default for AskServicesArgs<'a> {
     AskServicesArgs {
       name: None,
       after: None,
+      only_addresses: false,
+      changed_after: 0,
     }
   }
 }
@@ -22416,6 +24307,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskServicesBuilder<'a, 'b, A>
   #[inline]
   pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskServices::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn add_only_addresses(&mut self, only_addresses: bool) {
+    self.fbb_.push_slot::<bool>(AskServices::VT_ONLY_ADDRESSES, only_addresses, false);
+  }
+  #[inline]
+  pub fn add_changed_after(&mut self, changed_after: u64) {
+    self.fbb_.push_slot::<u64>(AskServices::VT_CHANGED_AFTER, changed_after, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskServicesBuilder<'a, 'b, A> {
@@ -22437,6 +24336,8 @@ impl ::core::fmt::Debug for AskServices<'_> {
     let mut ds = f.debug_struct("AskServices");
       ds.field("name", &self.name());
       ds.field("after", &self.after());
+      ds.field("only_addresses", &self.only_addresses());
+      ds.field("changed_after", &self.changed_after());
       ds.finish()
   }
 }
@@ -22470,6 +24371,10 @@ impl<'a> Instance<'a> {
   pub const VT_AGENT: ::flatbuffers::VOffsetT = 24;
   pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 26;
   pub const VT_FIXED_PORTS: ::flatbuffers::VOffsetT = 28;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 30;
+  pub const VT_HOST: ::flatbuffers::VOffsetT = 32;
+  pub const VT_BACKOFF_US: ::flatbuffers::VOffsetT = 34;
+  pub const VT_RESTARTS_AT_US: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22481,10 +24386,14 @@ impl<'a> Instance<'a> {
     args: &'args InstanceArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Instance<'bldr>> {
     let mut builder = InstanceBuilder::new(_fbb);
+    builder.add_restarts_at_us(args.restarts_at_us);
+    builder.add_backoff_us(args.backoff_us);
     builder.add_since_us(args.since_us);
     builder.add_index(args.index);
     builder.add_lease(args.lease);
     builder.add_service(args.service);
+    if let Some(x) = args.host { builder.add_host(x); }
+    if let Some(x) = args.address { builder.add_address(x); }
     if let Some(x) = args.fixed_ports { builder.add_fixed_ports(x); }
     if let Some(x) = args.agent { builder.add_agent(x); }
     if let Some(x) = args.message { builder.add_message(x); }
@@ -22594,6 +24503,38 @@ impl<'a> Instance<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Instance::VT_FIXED_PORTS, None)}
   }
+  /// Its IPv4 address, if it has a network of its own.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_ADDRESS, None)}
+  }
+  /// The address or the name at which its agent's host is reached. The master sets it.
+  #[inline]
+  pub fn host(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Instance::VT_HOST, None)}
+  }
+  /// In the state Backoff: how long the pause is.
+  #[inline]
+  pub fn backoff_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_BACKOFF_US, Some(0)).unwrap()}
+  }
+  /// When that pause ends, in Unix time. The master sets it.
+  #[inline]
+  pub fn restarts_at_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Instance::VT_RESTARTS_AT_US, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Instance<'_> {
@@ -22615,6 +24556,10 @@ impl ::flatbuffers::Verifiable for Instance<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
      .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("fixed_ports", Self::VT_FIXED_PORTS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("host", Self::VT_HOST, false)?
+     .visit_field::<u64>("backoff_us", Self::VT_BACKOFF_US, false)?
+     .visit_field::<u64>("restarts_at_us", Self::VT_RESTARTS_AT_US, false)?
      .finish();
     Ok(())
   }
@@ -22633,6 +24578,10 @@ pub struct InstanceArgs<'a> {
     pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub since_us: u64,
     pub fixed_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub host: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub backoff_us: u64,
+    pub restarts_at_us: u64,
 }
 impl<'a> Default for InstanceArgs<'a> {
   #[inline]
@@ -22651,6 +24600,10 @@ impl<'a> Default for InstanceArgs<'a> {
       agent: None,
       since_us: 0,
       fixed_ports: None,
+      address: None,
+      host: None,
+      backoff_us: 0,
+      restarts_at_us: 0,
     }
   }
 }
@@ -22713,6 +24666,22 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> InstanceBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_FIXED_PORTS, fixed_ports);
   }
   #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_host(&mut self, host: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Instance::VT_HOST, host);
+  }
+  #[inline]
+  pub fn add_backoff_us(&mut self, backoff_us: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_BACKOFF_US, backoff_us, 0);
+  }
+  #[inline]
+  pub fn add_restarts_at_us(&mut self, restarts_at_us: u64) {
+    self.fbb_.push_slot::<u64>(Instance::VT_RESTARTS_AT_US, restarts_at_us, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> InstanceBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     InstanceBuilder {
@@ -22743,6 +24712,10 @@ impl ::core::fmt::Debug for Instance<'_> {
       ds.field("agent", &self.agent());
       ds.field("since_us", &self.since_us());
       ds.field("fixed_ports", &self.fixed_ports());
+      ds.field("address", &self.address());
+      ds.field("host", &self.host());
+      ds.field("backoff_us", &self.backoff_us());
+      ds.field("restarts_at_us", &self.restarts_at_us());
       ds.finish()
   }
 }
@@ -22874,6 +24847,9 @@ impl<'a> ServiceInfo<'a> {
   pub const VT_USER: ::flatbuffers::VOffsetT = 26;
   pub const VT_VERSIONS: ::flatbuffers::VOffsetT = 28;
   pub const VT_IS_OPEN_TO_CALLER: ::flatbuffers::VOffsetT = 30;
+  pub const VT_AWAITS_AGENTS: ::flatbuffers::VOffsetT = 32;
+  pub const VT_ROLLBACK_VERSION: ::flatbuffers::VOffsetT = 34;
+  pub const VT_SETTLED_INSTANCES: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22886,6 +24862,8 @@ impl<'a> ServiceInfo<'a> {
   ) -> ::flatbuffers::WIPOffset<ServiceInfo<'bldr>> {
     let mut builder = ServiceInfoBuilder::new(_fbb);
     builder.add_service(args.service);
+    if let Some(x) = args.settled_instances { builder.add_settled_instances(x); }
+    if let Some(x) = args.rollback_version { builder.add_rollback_version(x); }
     if let Some(x) = args.versions { builder.add_versions(x); }
     if let Some(x) = args.user { builder.add_user(x); }
     if let Some(x) = args.members { builder.add_members(x); }
@@ -22897,6 +24875,7 @@ impl<'a> ServiceInfo<'a> {
     builder.add_instances(args.instances);
     builder.add_version(args.version);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_awaits_agents(args.awaits_agents);
     builder.add_is_open_to_caller(args.is_open_to_caller);
     builder.add_state(args.state);
     builder.finish()
@@ -22924,7 +24903,7 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<ServiceState>(ServiceInfo::VT_STATE, Some(ServiceState::Deploying)).unwrap()}
   }
-  /// The newest version.
+  /// The version that it is meant to run.
   #[inline]
   pub fn version(&self) -> u32 {
     // Safety:
@@ -22993,7 +24972,7 @@ impl<'a> ServiceInfo<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceInfo::VT_USER, None)}
   }
-  /// The last good version, followed by the newest version if that is different.
+  /// The version before the last good one, the last good one, and the one that it is updating to, as far as they exist.
   #[inline]
   pub fn versions(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion<'a>>>> {
     // Safety:
@@ -23007,6 +24986,30 @@ impl<'a> ServiceInfo<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ServiceInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
+  }
+  /// Whether the master has restarted, and agents may have members that they have yet to report.
+  #[inline]
+  pub fn awaits_agents(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ServiceInfo::VT_AWAITS_AGENTS, Some(false)).unwrap()}
+  }
+  /// The version that a rollback would return to.
+  #[inline]
+  pub fn rollback_version(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceInfo::VT_ROLLBACK_VERSION, None)}
+  }
+  /// How many instances it had when it was last Running.
+  #[inline]
+  pub fn settled_instances(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceInfo::VT_SETTLED_INSTANCES, None)}
   }
 }
 
@@ -23030,6 +25033,9 @@ impl ::flatbuffers::Verifiable for ServiceInfo<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ServiceVersion>>>>("versions", Self::VT_VERSIONS, false)?
      .visit_field::<bool>("is_open_to_caller", Self::VT_IS_OPEN_TO_CALLER, false)?
+     .visit_field::<bool>("awaits_agents", Self::VT_AWAITS_AGENTS, false)?
+     .visit_field::<u32>("rollback_version", Self::VT_ROLLBACK_VERSION, false)?
+     .visit_field::<u32>("settled_instances", Self::VT_SETTLED_INSTANCES, false)?
      .finish();
     Ok(())
   }
@@ -23049,6 +25055,9 @@ pub struct ServiceInfoArgs<'a> {
     pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub versions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceVersion<'a>>>>>,
     pub is_open_to_caller: bool,
+    pub awaits_agents: bool,
+    pub rollback_version: Option<u32>,
+    pub settled_instances: Option<u32>,
 }
 impl<'a> Default for ServiceInfoArgs<'a> {
   #[inline]
@@ -23068,6 +25077,9 @@ impl<'a> Default for ServiceInfoArgs<'a> {
       user: None,
       versions: None,
       is_open_to_caller: false,
+      awaits_agents: false,
+      rollback_version: None,
+      settled_instances: None,
     }
   }
 }
@@ -23134,6 +25146,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceInfoBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(ServiceInfo::VT_IS_OPEN_TO_CALLER, is_open_to_caller, false);
   }
   #[inline]
+  pub fn add_awaits_agents(&mut self, awaits_agents: bool) {
+    self.fbb_.push_slot::<bool>(ServiceInfo::VT_AWAITS_AGENTS, awaits_agents, false);
+  }
+  #[inline]
+  pub fn add_rollback_version(&mut self, rollback_version: u32) {
+    self.fbb_.push_slot_always::<u32>(ServiceInfo::VT_ROLLBACK_VERSION, rollback_version);
+  }
+  #[inline]
+  pub fn add_settled_instances(&mut self, settled_instances: u32) {
+    self.fbb_.push_slot_always::<u32>(ServiceInfo::VT_SETTLED_INSTANCES, settled_instances);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceInfoBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ServiceInfoBuilder {
@@ -23165,6 +25189,9 @@ impl ::core::fmt::Debug for ServiceInfo<'_> {
       ds.field("user", &self.user());
       ds.field("versions", &self.versions());
       ds.field("is_open_to_caller", &self.is_open_to_caller());
+      ds.field("awaits_agents", &self.awaits_agents());
+      ds.field("rollback_version", &self.rollback_version());
+      ds.field("settled_instances", &self.settled_instances());
       ds.finish()
   }
 }
@@ -23188,6 +25215,7 @@ impl<'a> ServiceVersion<'a> {
   pub const VT_MADE_US: ::flatbuffers::VOffsetT = 6;
   pub const VT_IS_GOOD: ::flatbuffers::VOffsetT = 8;
   pub const VT_DEFINITION: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SERVICE_PORTS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23200,6 +25228,7 @@ impl<'a> ServiceVersion<'a> {
   ) -> ::flatbuffers::WIPOffset<ServiceVersion<'bldr>> {
     let mut builder = ServiceVersionBuilder::new(_fbb);
     builder.add_made_us(args.made_us);
+    if let Some(x) = args.service_ports { builder.add_service_ports(x); }
     if let Some(x) = args.definition { builder.add_definition(x); }
     builder.add_number(args.number);
     builder.add_is_good(args.is_good);
@@ -23237,6 +25266,14 @@ impl<'a> ServiceVersion<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ServiceVersion::VT_DEFINITION, None)}
   }
+  /// As in its Supervision.
+  #[inline]
+  pub fn service_ports(&self) -> Option<::flatbuffers::Vector<'a, u32>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(ServiceVersion::VT_SERVICE_PORTS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ServiceVersion<'_> {
@@ -23249,6 +25286,7 @@ impl ::flatbuffers::Verifiable for ServiceVersion<'_> {
      .visit_field::<u64>("made_us", Self::VT_MADE_US, false)?
      .visit_field::<bool>("is_good", Self::VT_IS_GOOD, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("definition", Self::VT_DEFINITION, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("service_ports", Self::VT_SERVICE_PORTS, false)?
      .finish();
     Ok(())
   }
@@ -23258,6 +25296,7 @@ pub struct ServiceVersionArgs<'a> {
     pub made_us: u64,
     pub is_good: bool,
     pub definition: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub service_ports: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
 }
 impl<'a> Default for ServiceVersionArgs<'a> {
   #[inline]
@@ -23267,6 +25306,7 @@ impl<'a> Default for ServiceVersionArgs<'a> {
       made_us: 0,
       is_good: false,
       definition: None,
+      service_ports: None,
     }
   }
 }
@@ -23293,6 +25333,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceVersionBuilder<'a, 'b,
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceVersion::VT_DEFINITION, definition);
   }
   #[inline]
+  pub fn add_service_ports(&mut self, service_ports: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ServiceVersion::VT_SERVICE_PORTS, service_ports);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceVersionBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ServiceVersionBuilder {
@@ -23314,6 +25358,7 @@ impl ::core::fmt::Debug for ServiceVersion<'_> {
       ds.field("made_us", &self.made_us());
       ds.field("is_good", &self.is_good());
       ds.field("definition", &self.definition());
+      ds.field("service_ports", &self.service_ports());
       ds.finish()
   }
 }
@@ -23336,6 +25381,8 @@ impl<'a> ::flatbuffers::Follow<'a> for ServiceList<'a> {
 impl<'a> ServiceList<'a> {
   pub const VT_SERVICES: ::flatbuffers::VOffsetT = 4;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REVISION: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TOTAL: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23347,6 +25394,8 @@ impl<'a> ServiceList<'a> {
     args: &'args ServiceListArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ServiceList<'bldr>> {
     let mut builder = ServiceListBuilder::new(_fbb);
+    builder.add_revision(args.revision);
+    builder.add_total(args.total);
     if let Some(x) = args.services { builder.add_services(x); }
     builder.add_last(args.last);
     builder.finish()
@@ -23367,6 +25416,22 @@ impl<'a> ServiceList<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(ServiceList::VT_LAST, Some(false)).unwrap()}
   }
+  /// It rises with every change of a service or of an instance, for as long as this master runs.
+  #[inline]
+  pub fn revision(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ServiceList::VT_REVISION, Some(0)).unwrap()}
+  }
+  /// How many services the cluster has.
+  #[inline]
+  pub fn total(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ServiceList::VT_TOTAL, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ServiceList<'_> {
@@ -23377,6 +25442,8 @@ impl ::flatbuffers::Verifiable for ServiceList<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ServiceInfo>>>>("services", Self::VT_SERVICES, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<u64>("revision", Self::VT_REVISION, false)?
+     .visit_field::<u32>("total", Self::VT_TOTAL, false)?
      .finish();
     Ok(())
   }
@@ -23384,6 +25451,8 @@ impl ::flatbuffers::Verifiable for ServiceList<'_> {
 pub struct ServiceListArgs<'a> {
     pub services: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ServiceInfo<'a>>>>>,
     pub last: bool,
+    pub revision: u64,
+    pub total: u32,
 }
 impl<'a> Default for ServiceListArgs<'a> {
   #[inline]
@@ -23391,6 +25460,8 @@ impl<'a> Default for ServiceListArgs<'a> {
     ServiceListArgs {
       services: None,
       last: false,
+      revision: 0,
+      total: 0,
     }
   }
 }
@@ -23407,6 +25478,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ServiceListBuilder<'a, 'b, A>
   #[inline]
   pub fn add_last(&mut self, last: bool) {
     self.fbb_.push_slot::<bool>(ServiceList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn add_revision(&mut self, revision: u64) {
+    self.fbb_.push_slot::<u64>(ServiceList::VT_REVISION, revision, 0);
+  }
+  #[inline]
+  pub fn add_total(&mut self, total: u32) {
+    self.fbb_.push_slot::<u32>(ServiceList::VT_TOTAL, total, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ServiceListBuilder<'a, 'b, A> {
@@ -23428,6 +25507,8 @@ impl ::core::fmt::Debug for ServiceList<'_> {
     let mut ds = f.debug_struct("ServiceList");
       ds.field("services", &self.services());
       ds.field("last", &self.last());
+      ds.field("revision", &self.revision());
+      ds.field("total", &self.total());
       ds.finish()
   }
 }
@@ -23454,6 +25535,8 @@ impl<'a> ReadLog<'a> {
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 10;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
   pub const VT_TICKET: ::flatbuffers::VOffsetT = 14;
+  pub const VT_TAIL_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_TAIL_LINES: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23465,6 +25548,8 @@ impl<'a> ReadLog<'a> {
     args: &'args ReadLogArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ReadLog<'bldr>> {
     let mut builder = ReadLogBuilder::new(_fbb);
+    if let Some(x) = args.tail_lines { builder.add_tail_lines(x); }
+    if let Some(x) = args.tail_bytes { builder.add_tail_bytes(x); }
     builder.add_ticket(args.ticket);
     builder.add_offset(args.offset);
     builder.add_index(args.index);
@@ -23518,6 +25603,22 @@ impl<'a> ReadLog<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ReadLog::VT_TICKET, Some(0)).unwrap()}
   }
+  /// Starts no earlier than this many bytes before the log's end.
+  #[inline]
+  pub fn tail_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_TAIL_BYTES, None)}
+  }
+  /// Starts no earlier than this many lines before it. An unended line counts.
+  #[inline]
+  pub fn tail_lines(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadLog::VT_TAIL_LINES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadLog<'_> {
@@ -23532,6 +25633,8 @@ impl ::flatbuffers::Verifiable for ReadLog<'_> {
      .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
      .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<u64>("tail_bytes", Self::VT_TAIL_BYTES, false)?
+     .visit_field::<u64>("tail_lines", Self::VT_TAIL_LINES, false)?
      .finish();
     Ok(())
   }
@@ -23543,6 +25646,8 @@ pub struct ReadLogArgs<'a> {
     pub stream: Stream,
     pub offset: u64,
     pub ticket: u64,
+    pub tail_bytes: Option<u64>,
+    pub tail_lines: Option<u64>,
 }
 impl<'a> Default for ReadLogArgs<'a> {
   #[inline]
@@ -23554,6 +25659,8 @@ impl<'a> Default for ReadLogArgs<'a> {
       stream: Stream::Stdout,
       offset: 0,
       ticket: 0,
+      tail_bytes: None,
+      tail_lines: None,
     }
   }
 }
@@ -23588,6 +25695,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadLogBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(ReadLog::VT_TICKET, ticket, 0);
   }
   #[inline]
+  pub fn add_tail_bytes(&mut self, tail_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadLog::VT_TAIL_BYTES, tail_bytes);
+  }
+  #[inline]
+  pub fn add_tail_lines(&mut self, tail_lines: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadLog::VT_TAIL_LINES, tail_lines);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadLogBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReadLogBuilder {
@@ -23611,6 +25726,8 @@ impl ::core::fmt::Debug for ReadLog<'_> {
       ds.field("stream", &self.stream());
       ds.field("offset", &self.offset());
       ds.field("ticket", &self.ticket());
+      ds.field("tail_bytes", &self.tail_bytes());
+      ds.field("tail_lines", &self.tail_lines());
       ds.finish()
   }
 }
@@ -25102,6 +27219,7 @@ impl<'a> ::flatbuffers::Follow<'a> for WantImage<'a> {
 impl<'a> WantImage<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_PINNED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RENEWS_TAG: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -25115,6 +27233,7 @@ impl<'a> WantImage<'a> {
     let mut builder = WantImageBuilder::new(_fbb);
     if let Some(x) = args.pinned { builder.add_pinned(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_renews_tag(args.renews_tag);
     builder.finish()
   }
 
@@ -25133,6 +27252,14 @@ impl<'a> WantImage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WantImage::VT_PINNED, None)}
   }
+  /// Whether the registry is asked even if it has answered for this tag lately.
+  #[inline]
+  pub fn renews_tag(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WantImage::VT_RENEWS_TAG, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for WantImage<'_> {
@@ -25143,6 +27270,7 @@ impl ::flatbuffers::Verifiable for WantImage<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pinned", Self::VT_PINNED, false)?
+     .visit_field::<bool>("renews_tag", Self::VT_RENEWS_TAG, false)?
      .finish();
     Ok(())
   }
@@ -25150,6 +27278,7 @@ impl ::flatbuffers::Verifiable for WantImage<'_> {
 pub struct WantImageArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub pinned: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub renews_tag: bool,
 }
 impl<'a> Default for WantImageArgs<'a> {
   #[inline]
@@ -25157,6 +27286,7 @@ impl<'a> Default for WantImageArgs<'a> {
     WantImageArgs {
       name: None,
       pinned: None,
+      renews_tag: false,
     }
   }
 }
@@ -25173,6 +27303,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WantImageBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_pinned(&mut self, pinned: ::flatbuffers::WIPOffset<&'b  str>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WantImage::VT_PINNED, pinned);
+  }
+  #[inline]
+  pub fn add_renews_tag(&mut self, renews_tag: bool) {
+    self.fbb_.push_slot::<bool>(WantImage::VT_RENEWS_TAG, renews_tag, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WantImageBuilder<'a, 'b, A> {
@@ -25194,6 +27328,7 @@ impl ::core::fmt::Debug for WantImage<'_> {
     let mut ds = f.debug_struct("WantImage");
       ds.field("name", &self.name());
       ds.field("pinned", &self.pinned());
+      ds.field("renews_tag", &self.renews_tag());
       ds.finish()
   }
 }
@@ -26069,6 +28204,8 @@ impl<'a> Watch<'a> {
   pub const VT_OUTSIDE: ::flatbuffers::VOffsetT = 28;
   pub const VT_PID: ::flatbuffers::VOffsetT = 30;
   pub const VT_UID: ::flatbuffers::VOffsetT = 32;
+  pub const VT_OWN_PROCESSES: ::flatbuffers::VOffsetT = 34;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 36;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26086,6 +28223,8 @@ impl<'a> Watch<'a> {
     builder.add_index(args.index);
     builder.add_job(args.job);
     builder.add_lease(args.lease);
+    if let Some(x) = args.address { builder.add_address(x); }
+    builder.add_own_processes(args.own_processes);
     builder.add_uid(args.uid);
     builder.add_pid(args.pid);
     if let Some(x) = args.outside { builder.add_outside(x); }
@@ -26210,6 +28349,22 @@ impl<'a> Watch<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Watch::VT_UID, Some(0)).unwrap()}
   }
+  /// How many of those processes, from the first, are kaon's own: an init and a fork server.
+  #[inline]
+  pub fn own_processes(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Watch::VT_OWN_PROCESSES, Some(0)).unwrap()}
+  }
+  /// Its IPv4 address, if it has a network of its own.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Watch::VT_ADDRESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Watch<'_> {
@@ -26233,6 +28388,8 @@ impl ::flatbuffers::Verifiable for Watch<'_> {
      .visit_field::<u32>("outside", Self::VT_OUTSIDE, false)?
      .visit_field::<u32>("pid", Self::VT_PID, false)?
      .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<u32>("own_processes", Self::VT_OWN_PROCESSES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .finish();
     Ok(())
   }
@@ -26253,6 +28410,8 @@ pub struct WatchArgs<'a> {
     pub outside: Option<u32>,
     pub pid: u32,
     pub uid: u32,
+    pub own_processes: u32,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for WatchArgs<'a> {
   #[inline]
@@ -26273,6 +28432,8 @@ impl<'a> Default for WatchArgs<'a> {
       outside: None,
       pid: 0,
       uid: 0,
+      own_processes: 0,
+      address: None,
     }
   }
 }
@@ -26343,6 +28504,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Watch::VT_UID, uid, 0);
   }
   #[inline]
+  pub fn add_own_processes(&mut self, own_processes: u32) {
+    self.fbb_.push_slot::<u32>(Watch::VT_OWN_PROCESSES, own_processes, 0);
+  }
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Watch::VT_ADDRESS, address);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     WatchBuilder {
@@ -26375,6 +28544,8 @@ impl ::core::fmt::Debug for Watch<'_> {
       ds.field("outside", &self.outside());
       ds.field("pid", &self.pid());
       ds.field("uid", &self.uid());
+      ds.field("own_processes", &self.own_processes());
+      ds.field("address", &self.address());
       ds.finish()
   }
 }
@@ -26398,6 +28569,7 @@ impl<'a> Started<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_PID: ::flatbuffers::VOffsetT = 6;
   pub const VT_UID: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26406,10 +28578,11 @@ impl<'a> Started<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args StartedArgs
+    args: &'args StartedArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Started<'bldr>> {
     let mut builder = StartedBuilder::new(_fbb);
     builder.add_lease(args.lease);
+    if let Some(x) = args.address { builder.add_address(x); }
     builder.add_uid(args.uid);
     builder.add_pid(args.pid);
     builder.finish()
@@ -26438,6 +28611,14 @@ impl<'a> Started<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Started::VT_UID, Some(0)).unwrap()}
   }
+  /// Its IPv4 address, if it has a network of its own.
+  #[inline]
+  pub fn address(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Started::VT_ADDRESS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Started<'_> {
@@ -26449,22 +28630,25 @@ impl ::flatbuffers::Verifiable for Started<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<u32>("pid", Self::VT_PID, false)?
      .visit_field::<u32>("uid", Self::VT_UID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, false)?
      .finish();
     Ok(())
   }
 }
-pub struct StartedArgs {
+pub struct StartedArgs<'a> {
     pub lease: u64,
     pub pid: u32,
     pub uid: u32,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for StartedArgs {
+impl<'a> Default for StartedArgs<'a> {
   #[inline]
   fn default() -> Self {
     StartedArgs {
       lease: 0,
       pid: 0,
       uid: 0,
+      address: None,
     }
   }
 }
@@ -26487,6 +28671,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StartedBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(Started::VT_UID, uid, 0);
   }
   #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Started::VT_ADDRESS, address);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StartedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StartedBuilder {
@@ -26507,6 +28695,7 @@ impl ::core::fmt::Debug for Started<'_> {
       ds.field("lease", &self.lease());
       ds.field("pid", &self.pid());
       ds.field("uid", &self.uid());
+      ds.field("address", &self.address());
       ds.finish()
   }
 }
@@ -28261,6 +30450,2905 @@ impl ::core::fmt::Debug for Copies<'_> {
       ds.field("copied", &self.copied());
       ds.field("marker", &self.marker());
       ds.field("warning", &self.warning());
+      ds.finish()
+  }
+}
+pub enum AskWorkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks for the work whose ids are above `after`, or for that of one id. Answered by `WorkList`.
+pub struct AskWork<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskWork<'a> {
+  type Inner = AskWork<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskWork<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LIMIT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KINDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskWork { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskWorkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskWork<'bldr>> {
+    let mut builder = AskWorkBuilder::new(_fbb);
+    builder.add_after(args.after);
+    builder.add_id(args.id);
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.add_kinds(args.kinds);
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_limit(args.limit);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskWork::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn after(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskWork::VT_AFTER, Some(0)).unwrap()}
+  }
+  /// The most rows in the answer. With 0, as many as fit.
+  #[inline]
+  pub fn limit(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AskWork::VT_LIMIT, Some(0)).unwrap()}
+  }
+  /// Each of the rest narrows the list, unless it is empty or 0.
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskWork::VT_USER, None)}
+  }
+  /// Bit N stands for the `WorkKind` of number N.
+  #[inline]
+  pub fn kinds(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AskWork::VT_KINDS, Some(0)).unwrap()}
+  }
+  /// Only the work that holds something on this agent, and only what it holds there.
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskWork::VT_AGENT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskWork<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<u64>("after", Self::VT_AFTER, false)?
+     .visit_field::<u32>("limit", Self::VT_LIMIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<u32>("kinds", Self::VT_KINDS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskWorkArgs<'a> {
+    pub id: u64,
+    pub after: u64,
+    pub limit: u32,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub kinds: u32,
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for AskWorkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskWorkArgs {
+      id: 0,
+      after: 0,
+      limit: 0,
+      user: None,
+      kinds: 0,
+      agent: None,
+    }
+  }
+}
+
+pub struct AskWorkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskWorkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(AskWork::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: u64) {
+    self.fbb_.push_slot::<u64>(AskWork::VT_AFTER, after, 0);
+  }
+  #[inline]
+  pub fn add_limit(&mut self, limit: u32) {
+    self.fbb_.push_slot::<u32>(AskWork::VT_LIMIT, limit, 0);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskWork::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_kinds(&mut self, kinds: u32) {
+    self.fbb_.push_slot::<u32>(AskWork::VT_KINDS, kinds, 0);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskWork::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskWorkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskWorkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskWork<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskWork<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskWork");
+      ds.field("id", &self.id());
+      ds.field("after", &self.after());
+      ds.field("limit", &self.limit());
+      ds.field("user", &self.user());
+      ds.field("kinds", &self.kinds());
+      ds.field("agent", &self.agent());
+      ds.finish()
+  }
+}
+pub enum WorkInfoOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Something that holds resources, or waits for them.
+pub struct WorkInfo<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WorkInfo<'a> {
+  type Inner = WorkInfo<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WorkInfo<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 12;
+  pub const VT_MILLI_CPUS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_MEM_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_RUNNING: ::flatbuffers::VOffsetT = 18;
+  pub const VT_WAITING: ::flatbuffers::VOffsetT = 20;
+  pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 22;
+  pub const VT_IS_OPEN_TO_CALLER: ::flatbuffers::VOffsetT = 24;
+  pub const VT_IS_CANCELED: ::flatbuffers::VOffsetT = 26;
+  pub const VT_CALLS_ENDED: ::flatbuffers::VOffsetT = 28;
+  pub const VT_MEDIAN_LATENCY_US: ::flatbuffers::VOffsetT = 30;
+  pub const VT_CALLS: ::flatbuffers::VOffsetT = 32;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WorkInfo { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WorkInfoArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WorkInfo<'bldr>> {
+    let mut builder = WorkInfoBuilder::new(_fbb);
+    builder.add_median_latency_us(args.median_latency_us);
+    builder.add_calls_ended(args.calls_ended);
+    builder.add_since_us(args.since_us);
+    builder.add_waiting(args.waiting);
+    builder.add_running(args.running);
+    builder.add_mem_bytes(args.mem_bytes);
+    builder.add_milli_cpus(args.milli_cpus);
+    builder.add_id(args.id);
+    if let Some(x) = args.calls { builder.add_calls(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_is_canceled(args.is_canceled);
+    builder.add_is_open_to_caller(args.is_open_to_caller);
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn kind(&self) -> WorkKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<WorkKind>(WorkInfo::VT_KIND, Some(WorkKind::Job)).unwrap()}
+  }
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WorkInfo::VT_USER, None)}
+  }
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WorkInfo::VT_NAME, None)}
+  }
+  /// The beginning of the command, for display.
+  #[inline]
+  pub fn command(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(WorkInfo::VT_COMMAND, None)}
+  }
+  /// What its leases hold.
+  #[inline]
+  pub fn milli_cpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_MILLI_CPUS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn mem_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_MEM_BYTES, Some(0)).unwrap()}
+  }
+  /// How many of its tasks, calls or instances run, and how many wait.
+  #[inline]
+  pub fn running(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_RUNNING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn waiting(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_WAITING, Some(0)).unwrap()}
+  }
+  /// When it began, or when this master first heard of it, in Unix time.
+  #[inline]
+  pub fn since_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_SINCE_US, Some(0)).unwrap()}
+  }
+  /// Whether the caller may change it.
+  #[inline]
+  pub fn is_open_to_caller(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WorkInfo::VT_IS_OPEN_TO_CALLER, Some(false)).unwrap()}
+  }
+  /// Whether it has been canceled, and is ending.
+  #[inline]
+  pub fn is_canceled(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(WorkInfo::VT_IS_CANCELED, Some(false)).unwrap()}
+  }
+  /// Of a pool: how many calls have ended, and the median of their latency.
+  #[inline]
+  pub fn calls_ended(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_CALLS_ENDED, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn median_latency_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkInfo::VT_MEDIAN_LATENCY_US, Some(0)).unwrap()}
+  }
+  /// Of a pool that was asked for by its id.
+  #[inline]
+  pub fn calls(&self) -> Option<CallStats<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<CallStats>>(WorkInfo::VT_CALLS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WorkInfo<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<WorkKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<u64>("milli_cpus", Self::VT_MILLI_CPUS, false)?
+     .visit_field::<u64>("mem_bytes", Self::VT_MEM_BYTES, false)?
+     .visit_field::<u64>("running", Self::VT_RUNNING, false)?
+     .visit_field::<u64>("waiting", Self::VT_WAITING, false)?
+     .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
+     .visit_field::<bool>("is_open_to_caller", Self::VT_IS_OPEN_TO_CALLER, false)?
+     .visit_field::<bool>("is_canceled", Self::VT_IS_CANCELED, false)?
+     .visit_field::<u64>("calls_ended", Self::VT_CALLS_ENDED, false)?
+     .visit_field::<u64>("median_latency_us", Self::VT_MEDIAN_LATENCY_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<CallStats>>("calls", Self::VT_CALLS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WorkInfoArgs<'a> {
+    pub id: u64,
+    pub kind: WorkKind,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub command: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub milli_cpus: u64,
+    pub mem_bytes: u64,
+    pub running: u64,
+    pub waiting: u64,
+    pub since_us: u64,
+    pub is_open_to_caller: bool,
+    pub is_canceled: bool,
+    pub calls_ended: u64,
+    pub median_latency_us: u64,
+    pub calls: Option<::flatbuffers::WIPOffset<CallStats<'a>>>,
+}
+impl<'a> Default for WorkInfoArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WorkInfoArgs {
+      id: 0,
+      kind: WorkKind::Job,
+      user: None,
+      name: None,
+      command: None,
+      milli_cpus: 0,
+      mem_bytes: 0,
+      running: 0,
+      waiting: 0,
+      since_us: 0,
+      is_open_to_caller: false,
+      is_canceled: false,
+      calls_ended: 0,
+      median_latency_us: 0,
+      calls: None,
+    }
+  }
+}
+
+pub struct WorkInfoBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WorkInfoBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_kind(&mut self, kind: WorkKind) {
+    self.fbb_.push_slot::<WorkKind>(WorkInfo::VT_KIND, kind, WorkKind::Job);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkInfo::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkInfo::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkInfo::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_milli_cpus(&mut self, milli_cpus: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_MILLI_CPUS, milli_cpus, 0);
+  }
+  #[inline]
+  pub fn add_mem_bytes(&mut self, mem_bytes: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_MEM_BYTES, mem_bytes, 0);
+  }
+  #[inline]
+  pub fn add_running(&mut self, running: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_RUNNING, running, 0);
+  }
+  #[inline]
+  pub fn add_waiting(&mut self, waiting: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_WAITING, waiting, 0);
+  }
+  #[inline]
+  pub fn add_since_us(&mut self, since_us: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_SINCE_US, since_us, 0);
+  }
+  #[inline]
+  pub fn add_is_open_to_caller(&mut self, is_open_to_caller: bool) {
+    self.fbb_.push_slot::<bool>(WorkInfo::VT_IS_OPEN_TO_CALLER, is_open_to_caller, false);
+  }
+  #[inline]
+  pub fn add_is_canceled(&mut self, is_canceled: bool) {
+    self.fbb_.push_slot::<bool>(WorkInfo::VT_IS_CANCELED, is_canceled, false);
+  }
+  #[inline]
+  pub fn add_calls_ended(&mut self, calls_ended: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_CALLS_ENDED, calls_ended, 0);
+  }
+  #[inline]
+  pub fn add_median_latency_us(&mut self, median_latency_us: u64) {
+    self.fbb_.push_slot::<u64>(WorkInfo::VT_MEDIAN_LATENCY_US, median_latency_us, 0);
+  }
+  #[inline]
+  pub fn add_calls(&mut self, calls: ::flatbuffers::WIPOffset<CallStats<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<CallStats>>(WorkInfo::VT_CALLS, calls);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WorkInfoBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WorkInfoBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WorkInfo<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WorkInfo<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WorkInfo");
+      ds.field("id", &self.id());
+      ds.field("kind", &self.kind());
+      ds.field("user", &self.user());
+      ds.field("name", &self.name());
+      ds.field("command", &self.command());
+      ds.field("milli_cpus", &self.milli_cpus());
+      ds.field("mem_bytes", &self.mem_bytes());
+      ds.field("running", &self.running());
+      ds.field("waiting", &self.waiting());
+      ds.field("since_us", &self.since_us());
+      ds.field("is_open_to_caller", &self.is_open_to_caller());
+      ds.field("is_canceled", &self.is_canceled());
+      ds.field("calls_ended", &self.calls_ended());
+      ds.field("median_latency_us", &self.median_latency_us());
+      ds.field("calls", &self.calls());
+      ds.finish()
+  }
+}
+pub enum WorkListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Some work, by id.
+pub struct WorkList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WorkList<'a> {
+  type Inner = WorkList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WorkList<'a> {
+  pub const VT_WORK: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WorkList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WorkListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WorkList<'bldr>> {
+    let mut builder = WorkListBuilder::new(_fbb);
+    builder.add_next(args.next);
+    if let Some(x) = args.work { builder.add_work(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn work(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<WorkInfo<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<WorkInfo>>>>(WorkList::VT_WORK, None)}
+  }
+  /// The `after` of the next request, or 0 if there is no more.
+  #[inline]
+  pub fn next(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WorkList::VT_NEXT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WorkList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<WorkInfo>>>>("work", Self::VT_WORK, false)?
+     .visit_field::<u64>("next", Self::VT_NEXT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WorkListArgs<'a> {
+    pub work: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<WorkInfo<'a>>>>>,
+    pub next: u64,
+}
+impl<'a> Default for WorkListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WorkListArgs {
+      work: None,
+      next: 0,
+    }
+  }
+}
+
+pub struct WorkListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WorkListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_work(&mut self, work: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<WorkInfo<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(WorkList::VT_WORK, work);
+  }
+  #[inline]
+  pub fn add_next(&mut self, next: u64) {
+    self.fbb_.push_slot::<u64>(WorkList::VT_NEXT, next, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WorkListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WorkListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WorkList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WorkList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WorkList");
+      ds.field("work", &self.work());
+      ds.field("next", &self.next());
+      ds.finish()
+  }
+}
+pub enum CancelWorkOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Cancels jobs, runs, pools and frameworks. Answered by a `WorkList` of those that it found.
+pub struct CancelWork<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CancelWork<'a> {
+  type Inner = CancelWork<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CancelWork<'a> {
+  pub const VT_IDS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LATEST_US: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CancelWork { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CancelWorkArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CancelWork<'bldr>> {
+    let mut builder = CancelWorkBuilder::new(_fbb);
+    builder.add_latest_us(args.latest_us);
+    if let Some(x) = args.ids { builder.add_ids(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn ids(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(CancelWork::VT_IDS, None)}
+  }
+  /// Work that began later is left alone, since a later master may give the id of a run to other work.
+  #[inline]
+  pub fn latest_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CancelWork::VT_LATEST_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CancelWork<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("ids", Self::VT_IDS, false)?
+     .visit_field::<u64>("latest_us", Self::VT_LATEST_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CancelWorkArgs<'a> {
+    pub ids: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub latest_us: u64,
+}
+impl<'a> Default for CancelWorkArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CancelWorkArgs {
+      ids: None,
+      latest_us: 0,
+    }
+  }
+}
+
+pub struct CancelWorkBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CancelWorkBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ids(&mut self, ids: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CancelWork::VT_IDS, ids);
+  }
+  #[inline]
+  pub fn add_latest_us(&mut self, latest_us: u64) {
+    self.fbb_.push_slot::<u64>(CancelWork::VT_LATEST_US, latest_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CancelWorkBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CancelWorkBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CancelWork<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CancelWork<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CancelWork");
+      ds.field("ids", &self.ids());
+      ds.field("latest_us", &self.latest_us());
+      ds.finish()
+  }
+}
+pub enum DurationsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A histogram of times. Bucket N has N ns if N is below 16, and otherwise starts at (16 + N % 16) << (N / 16 - 1) ns.
+pub struct Durations<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Durations<'a> {
+  type Inner = Durations<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Durations<'a> {
+  pub const VT_COUNTS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SUM_NS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Durations { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DurationsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Durations<'bldr>> {
+    let mut builder = DurationsBuilder::new(_fbb);
+    builder.add_sum_ns(args.sum_ns);
+    if let Some(x) = args.counts { builder.add_counts(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn counts(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Durations::VT_COUNTS, None)}
+  }
+  #[inline]
+  pub fn sum_ns(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Durations::VT_SUM_NS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Durations<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("counts", Self::VT_COUNTS, false)?
+     .visit_field::<u64>("sum_ns", Self::VT_SUM_NS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DurationsArgs<'a> {
+    pub counts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub sum_ns: u64,
+}
+impl<'a> Default for DurationsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DurationsArgs {
+      counts: None,
+      sum_ns: 0,
+    }
+  }
+}
+
+pub struct DurationsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DurationsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_counts(&mut self, counts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Durations::VT_COUNTS, counts);
+  }
+  #[inline]
+  pub fn add_sum_ns(&mut self, sum_ns: u64) {
+    self.fbb_.push_slot::<u64>(Durations::VT_SUM_NS, sum_ns, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DurationsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DurationsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Durations<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Durations<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Durations");
+      ds.field("counts", &self.counts());
+      ds.field("sum_ns", &self.sum_ns());
+      ds.finish()
+  }
+}
+pub enum CallStatsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The times of a pool's calls.
+pub struct CallStats<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CallStats<'a> {
+  type Inner = CallStats<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CallStats<'a> {
+  pub const VT_RUN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LATENCY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CallStats { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CallStatsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CallStats<'bldr>> {
+    let mut builder = CallStatsBuilder::new(_fbb);
+    if let Some(x) = args.latency { builder.add_latency(x); }
+    if let Some(x) = args.run { builder.add_run(x); }
+    builder.finish()
+  }
+
+
+  /// How long each ran. The items of a chunk share its time equally.
+  #[inline]
+  pub fn run(&self) -> Option<Durations<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Durations>>(CallStats::VT_RUN, None)}
+  }
+  /// From when each was ready to be sent until its answer came. A chunk counts once.
+  #[inline]
+  pub fn latency(&self) -> Option<Durations<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Durations>>(CallStats::VT_LATENCY, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CallStats<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Durations>>("run", Self::VT_RUN, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Durations>>("latency", Self::VT_LATENCY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CallStatsArgs<'a> {
+    pub run: Option<::flatbuffers::WIPOffset<Durations<'a>>>,
+    pub latency: Option<::flatbuffers::WIPOffset<Durations<'a>>>,
+}
+impl<'a> Default for CallStatsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CallStatsArgs {
+      run: None,
+      latency: None,
+    }
+  }
+}
+
+pub struct CallStatsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CallStatsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_run(&mut self, run: ::flatbuffers::WIPOffset<Durations<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Durations>>(CallStats::VT_RUN, run);
+  }
+  #[inline]
+  pub fn add_latency(&mut self, latency: ::flatbuffers::WIPOffset<Durations<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Durations>>(CallStats::VT_LATENCY, latency);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CallStatsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CallStatsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CallStats<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CallStats<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CallStats");
+      ds.field("run", &self.run());
+      ds.field("latency", &self.latency());
+      ds.finish()
+  }
+}
+pub enum ProgressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A direct client says how its work stands, a few times a second while that changes. It gets no answer.
+pub struct Progress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Progress<'a> {
+  type Inner = Progress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Progress<'a> {
+  pub const VT_RUNNING: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WAITING: ::flatbuffers::VOffsetT = 6;
+  pub const VT_FORMER_MILLI_CPUS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CALLS: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Progress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProgressArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Progress<'bldr>> {
+    let mut builder = ProgressBuilder::new(_fbb);
+    builder.add_former_milli_cpus(args.former_milli_cpus);
+    builder.add_waiting(args.waiting);
+    builder.add_running(args.running);
+    if let Some(x) = args.calls { builder.add_calls(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn running(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Progress::VT_RUNNING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn waiting(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Progress::VT_WAITING, Some(0)).unwrap()}
+  }
+  /// What its actors hold in an earlier master's leases.
+  #[inline]
+  pub fn former_milli_cpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Progress::VT_FORMER_MILLI_CPUS, Some(0)).unwrap()}
+  }
+  /// The calls that have ended since its last `Progress`.
+  #[inline]
+  pub fn calls(&self) -> Option<CallStats<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<CallStats>>(Progress::VT_CALLS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Progress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("running", Self::VT_RUNNING, false)?
+     .visit_field::<u64>("waiting", Self::VT_WAITING, false)?
+     .visit_field::<u64>("former_milli_cpus", Self::VT_FORMER_MILLI_CPUS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<CallStats>>("calls", Self::VT_CALLS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProgressArgs<'a> {
+    pub running: u64,
+    pub waiting: u64,
+    pub former_milli_cpus: u64,
+    pub calls: Option<::flatbuffers::WIPOffset<CallStats<'a>>>,
+}
+impl<'a> Default for ProgressArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProgressArgs {
+      running: 0,
+      waiting: 0,
+      former_milli_cpus: 0,
+      calls: None,
+    }
+  }
+}
+
+pub struct ProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProgressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_running(&mut self, running: u64) {
+    self.fbb_.push_slot::<u64>(Progress::VT_RUNNING, running, 0);
+  }
+  #[inline]
+  pub fn add_waiting(&mut self, waiting: u64) {
+    self.fbb_.push_slot::<u64>(Progress::VT_WAITING, waiting, 0);
+  }
+  #[inline]
+  pub fn add_former_milli_cpus(&mut self, former_milli_cpus: u64) {
+    self.fbb_.push_slot::<u64>(Progress::VT_FORMER_MILLI_CPUS, former_milli_cpus, 0);
+  }
+  #[inline]
+  pub fn add_calls(&mut self, calls: ::flatbuffers::WIPOffset<CallStats<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<CallStats>>(Progress::VT_CALLS, calls);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProgressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProgressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Progress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Progress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Progress");
+      ds.field("running", &self.running());
+      ds.field("waiting", &self.waiting());
+      ds.field("former_milli_cpus", &self.former_milli_cpus());
+      ds.field("calls", &self.calls());
+      ds.finish()
+  }
+}
+pub enum AskUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks what was leased, in whole days of UTC. Answered by `UsageList`.
+pub struct AskUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskUsage<'a> {
+  type Inner = AskUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskUsage<'a> {
+  pub const VT_BY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SINCE_US: ::flatbuffers::VOffsetT = 6;
+  pub const VT_USER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskUsageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskUsage<'bldr>> {
+    let mut builder = AskUsageBuilder::new(_fbb);
+    if let Some(x) = args.since_us { builder.add_since_us(x); }
+    if let Some(x) = args.after { builder.add_after(x); }
+    if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_by(args.by);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn by(&self) -> UsageKey {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<UsageKey>(AskUsage::VT_BY, Some(UsageKey::User)).unwrap()}
+  }
+  /// It begins with the day that was this long ago. If absent, with the oldest that is kept.
+  #[inline]
+  pub fn since_us(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskUsage::VT_SINCE_US, None)}
+  }
+  /// If not empty, only this user's. It doesn't go with `Agent`.
+  #[inline]
+  pub fn user(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskUsage::VT_USER, None)}
+  }
+  /// Asks for the keys that follow this one.
+  #[inline]
+  pub fn after(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskUsage::VT_AFTER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<UsageKey>("by", Self::VT_BY, false)?
+     .visit_field::<u64>("since_us", Self::VT_SINCE_US, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("user", Self::VT_USER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskUsageArgs<'a> {
+    pub by: UsageKey,
+    pub since_us: Option<u64>,
+    pub user: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub after: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for AskUsageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskUsageArgs {
+      by: UsageKey::User,
+      since_us: None,
+      user: None,
+      after: None,
+    }
+  }
+}
+
+pub struct AskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_by(&mut self, by: UsageKey) {
+    self.fbb_.push_slot::<UsageKey>(AskUsage::VT_BY, by, UsageKey::User);
+  }
+  #[inline]
+  pub fn add_since_us(&mut self, since_us: u64) {
+    self.fbb_.push_slot_always::<u64>(AskUsage::VT_SINCE_US, since_us);
+  }
+  #[inline]
+  pub fn add_user(&mut self, user: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskUsage::VT_USER, user);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskUsage::VT_AFTER, after);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskUsage");
+      ds.field("by", &self.by());
+      ds.field("since_us", &self.since_us());
+      ds.field("user", &self.user());
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+pub enum UsageRowOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What was leased by one user, on one agent, or in one day.
+pub struct UsageRow<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for UsageRow<'a> {
+  type Inner = UsageRow<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> UsageRow<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CPU_US: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    UsageRow { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UsageRowArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<UsageRow<'bldr>> {
+    let mut builder = UsageRowBuilder::new(_fbb);
+    builder.add_cpu_us(args.cpu_us);
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.finish()
+  }
+
+
+  /// A name, or a date such as 2027-01-31.
+  #[inline]
+  pub fn key(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(UsageRow::VT_KEY, None)}
+  }
+  /// Cpus times microseconds.
+  #[inline]
+  pub fn cpu_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(UsageRow::VT_CPU_US, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for UsageRow<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("key", Self::VT_KEY, false)?
+     .visit_field::<u64>("cpu_us", Self::VT_CPU_US, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UsageRowArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub cpu_us: u64,
+}
+impl<'a> Default for UsageRowArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UsageRowArgs {
+      key: None,
+      cpu_us: 0,
+    }
+  }
+}
+
+pub struct UsageRowBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UsageRowBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UsageRow::VT_KEY, key);
+  }
+  #[inline]
+  pub fn add_cpu_us(&mut self, cpu_us: u64) {
+    self.fbb_.push_slot::<u64>(UsageRow::VT_CPU_US, cpu_us, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UsageRowBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UsageRowBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<UsageRow<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for UsageRow<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("UsageRow");
+      ds.field("key", &self.key());
+      ds.field("cpu_us", &self.cpu_us());
+      ds.finish()
+  }
+}
+pub enum UsageListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Some usage, by key.
+pub struct UsageList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for UsageList<'a> {
+  type Inner = UsageList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> UsageList<'a> {
+  pub const VT_ROWS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    UsageList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UsageListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<UsageList<'bldr>> {
+    let mut builder = UsageListBuilder::new(_fbb);
+    if let Some(x) = args.rows { builder.add_rows(x); }
+    builder.add_last(args.last);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn rows(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UsageRow<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UsageRow>>>>(UsageList::VT_ROWS, None)}
+  }
+  #[inline]
+  pub fn last(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(UsageList::VT_LAST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for UsageList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<UsageRow>>>>("rows", Self::VT_ROWS, false)?
+     .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UsageListArgs<'a> {
+    pub rows: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<UsageRow<'a>>>>>,
+    pub last: bool,
+}
+impl<'a> Default for UsageListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    UsageListArgs {
+      rows: None,
+      last: false,
+    }
+  }
+}
+
+pub struct UsageListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UsageListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_rows(&mut self, rows: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<UsageRow<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(UsageList::VT_ROWS, rows);
+  }
+  #[inline]
+  pub fn add_last(&mut self, last: bool) {
+    self.fbb_.push_slot::<bool>(UsageList::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UsageListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UsageListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<UsageList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for UsageList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("UsageList");
+      ds.field("rows", &self.rows());
+      ds.field("last", &self.last());
+      ds.finish()
+  }
+}
+pub enum AskCallerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks whose token the connection has shown. Answered by a `UserList` of that user.
+pub struct AskCaller<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskCaller<'a> {
+  type Inner = AskCaller<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskCaller<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskCaller { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args AskCallerArgs
+  ) -> ::flatbuffers::WIPOffset<AskCaller<'bldr>> {
+    let mut builder = AskCallerBuilder::new(_fbb);
+    builder.finish()
+  }
+
+}
+
+impl ::flatbuffers::Verifiable for AskCaller<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskCallerArgs {
+}
+impl<'a> Default for AskCallerArgs {
+  #[inline]
+  fn default() -> Self {
+    AskCallerArgs {
+    }
+  }
+}
+
+pub struct AskCallerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskCallerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskCallerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskCallerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskCaller<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskCaller<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskCaller");
+      ds.finish()
+  }
+}
+pub enum RemoveAgentOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Forgets a lost agent, and its drain. Answered by `Done`.
+pub struct RemoveAgent<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveAgent<'a> {
+  type Inner = RemoveAgent<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveAgent<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveAgent { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveAgentArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveAgent<'bldr>> {
+    let mut builder = RemoveAgentBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RemoveAgent::VT_NAME, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveAgent<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveAgentArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RemoveAgentArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveAgentArgs {
+      name: None,
+    }
+  }
+}
+
+pub struct RemoveAgentBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveAgentBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RemoveAgent::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveAgentBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveAgentBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveAgent<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveAgent<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveAgent");
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+pub enum TerminalSizeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct TerminalSize<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TerminalSize<'a> {
+  type Inner = TerminalSize<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TerminalSize<'a> {
+  pub const VT_ROWS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_COLUMNS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TerminalSize { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TerminalSizeArgs
+  ) -> ::flatbuffers::WIPOffset<TerminalSize<'bldr>> {
+    let mut builder = TerminalSizeBuilder::new(_fbb);
+    builder.add_columns(args.columns);
+    builder.add_rows(args.rows);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn rows(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TerminalSize::VT_ROWS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn columns(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TerminalSize::VT_COLUMNS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TerminalSize<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("rows", Self::VT_ROWS, false)?
+     .visit_field::<u32>("columns", Self::VT_COLUMNS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TerminalSizeArgs {
+    pub rows: u32,
+    pub columns: u32,
+}
+impl<'a> Default for TerminalSizeArgs {
+  #[inline]
+  fn default() -> Self {
+    TerminalSizeArgs {
+      rows: 0,
+      columns: 0,
+    }
+  }
+}
+
+pub struct TerminalSizeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TerminalSizeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_rows(&mut self, rows: u32) {
+    self.fbb_.push_slot::<u32>(TerminalSize::VT_ROWS, rows, 0);
+  }
+  #[inline]
+  pub fn add_columns(&mut self, columns: u32) {
+    self.fbb_.push_slot::<u32>(TerminalSize::VT_COLUMNS, columns, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TerminalSizeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TerminalSizeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TerminalSize<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TerminalSize<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TerminalSize");
+      ds.field("rows", &self.rows());
+      ds.field("columns", &self.columns());
+      ds.finish()
+  }
+}
+pub enum ExecStartOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ExecStart<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ExecStart<'a> {
+  type Inner = ExecStart<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ExecStart<'a> {
+  pub const VT_COMMAND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TERM: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ExecStart { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExecStartArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ExecStart<'bldr>> {
+    let mut builder = ExecStartBuilder::new(_fbb);
+    if let Some(x) = args.term { builder.add_term(x); }
+    if let Some(x) = args.command { builder.add_command(x); }
+    builder.finish()
+  }
+
+
+  /// Its words, each ended by a NUL.
+  #[inline]
+  pub fn command(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ExecStart::VT_COMMAND, None)}
+  }
+  /// The value of TERM, if it gets a terminal.
+  #[inline]
+  pub fn term(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ExecStart::VT_TERM, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ExecStart<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("command", Self::VT_COMMAND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("term", Self::VT_TERM, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExecStartArgs<'a> {
+    pub command: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub term: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for ExecStartArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExecStartArgs {
+      command: None,
+      term: None,
+    }
+  }
+}
+
+pub struct ExecStartBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecStartBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_command(&mut self, command: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecStart::VT_COMMAND, command);
+  }
+  #[inline]
+  pub fn add_term(&mut self, term: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecStart::VT_TERM, term);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecStartBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExecStartBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ExecStart<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ExecStart<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ExecStart");
+      ds.field("command", &self.command());
+      ds.field("term", &self.term());
+      ds.finish()
+  }
+}
+pub enum ExecOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Starts a command beside a running task or instance, writes its input, or reads its output. Each is safe to repeat.
+pub struct Exec<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Exec<'a> {
+  type Inner = Exec<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Exec<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 12;
+  pub const VT_START: ::flatbuffers::VOffsetT = 14;
+  pub const VT_TERMINAL: ::flatbuffers::VOffsetT = 16;
+  pub const VT_INPUT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_INPUT_OFFSET: ::flatbuffers::VOffsetT = 20;
+  pub const VT_ENDS_INPUT: ::flatbuffers::VOffsetT = 22;
+  pub const VT_PIECE: ::flatbuffers::VOffsetT = 24;
+  pub const VT_CLOSES: ::flatbuffers::VOffsetT = 26;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 28;
+  pub const VT_TASK: ::flatbuffers::VOffsetT = 30;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Exec { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExecArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Exec<'bldr>> {
+    let mut builder = ExecBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.piece { builder.add_piece(x); }
+    builder.add_input_offset(args.input_offset);
+    builder.add_key(args.key);
+    builder.add_lease(args.lease);
+    builder.add_index(args.index);
+    builder.add_job(args.job);
+    if let Some(x) = args.task { builder.add_task(x); }
+    if let Some(x) = args.input { builder.add_input(x); }
+    if let Some(x) = args.terminal { builder.add_terminal(x); }
+    if let Some(x) = args.start { builder.add_start(x); }
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.add_closes(args.closes);
+    builder.add_ends_input(args.ends_input);
+    builder.finish()
+  }
+
+
+  /// A detached job or a service.
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Exec::VT_AGENT, None)}
+  }
+  /// The task's lease. With 0 the agent finds it, and its answer has it.
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_LEASE, Some(0)).unwrap()}
+  }
+  /// A random number that names the command in every request.
+  #[inline]
+  pub fn key(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_KEY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn start(&self) -> Option<ExecStart<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ExecStart>>(Exec::VT_START, None)}
+  }
+  /// With `start`, the command gets a terminal. Later, that is resized.
+  #[inline]
+  pub fn terminal(&self) -> Option<TerminalSize<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<TerminalSize>>(Exec::VT_TERMINAL, None)}
+  }
+  #[inline]
+  pub fn input(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Exec::VT_INPUT, None)}
+  }
+  /// Where in its stdin `input` starts.
+  #[inline]
+  pub fn input_offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_INPUT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ends_input(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exec::VT_ENDS_INPUT, Some(false)).unwrap()}
+  }
+  /// Asks for the piece of output of this number, counted from 0. The answer waits a moment for one.
+  #[inline]
+  pub fn piece(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_PIECE, None)}
+  }
+  /// Kills the command if it still runs, and forgets it.
+  #[inline]
+  pub fn closes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Exec::VT_CLOSES, Some(false)).unwrap()}
+  }
+  /// The master sets it, and the agent repeats it.
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Exec::VT_TICKET, Some(0)).unwrap()}
+  }
+  /// The agent sets it for its launcher.
+  #[inline]
+  pub fn task(&self) -> Option<Task<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Task>>(Exec::VT_TASK, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Exec<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<u64>("key", Self::VT_KEY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ExecStart>>("start", Self::VT_START, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<TerminalSize>>("terminal", Self::VT_TERMINAL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("input", Self::VT_INPUT, false)?
+     .visit_field::<u64>("input_offset", Self::VT_INPUT_OFFSET, false)?
+     .visit_field::<bool>("ends_input", Self::VT_ENDS_INPUT, false)?
+     .visit_field::<u64>("piece", Self::VT_PIECE, false)?
+     .visit_field::<bool>("closes", Self::VT_CLOSES, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Task>>("task", Self::VT_TASK, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExecArgs<'a> {
+    pub job: u64,
+    pub index: u64,
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub lease: u64,
+    pub key: u64,
+    pub start: Option<::flatbuffers::WIPOffset<ExecStart<'a>>>,
+    pub terminal: Option<::flatbuffers::WIPOffset<TerminalSize<'a>>>,
+    pub input: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub input_offset: u64,
+    pub ends_input: bool,
+    pub piece: Option<u64>,
+    pub closes: bool,
+    pub ticket: u64,
+    pub task: Option<::flatbuffers::WIPOffset<Task<'a>>>,
+}
+impl<'a> Default for ExecArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExecArgs {
+      job: 0,
+      index: 0,
+      agent: None,
+      lease: 0,
+      key: 0,
+      start: None,
+      terminal: None,
+      input: None,
+      input_offset: 0,
+      ends_input: false,
+      piece: None,
+      closes: false,
+      ticket: 0,
+      task: None,
+    }
+  }
+}
+
+pub struct ExecBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_key(&mut self, key: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_KEY, key, 0);
+  }
+  #[inline]
+  pub fn add_start(&mut self, start: ::flatbuffers::WIPOffset<ExecStart<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ExecStart>>(Exec::VT_START, start);
+  }
+  #[inline]
+  pub fn add_terminal(&mut self, terminal: ::flatbuffers::WIPOffset<TerminalSize<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<TerminalSize>>(Exec::VT_TERMINAL, terminal);
+  }
+  #[inline]
+  pub fn add_input(&mut self, input: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Exec::VT_INPUT, input);
+  }
+  #[inline]
+  pub fn add_input_offset(&mut self, input_offset: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_INPUT_OFFSET, input_offset, 0);
+  }
+  #[inline]
+  pub fn add_ends_input(&mut self, ends_input: bool) {
+    self.fbb_.push_slot::<bool>(Exec::VT_ENDS_INPUT, ends_input, false);
+  }
+  #[inline]
+  pub fn add_piece(&mut self, piece: u64) {
+    self.fbb_.push_slot_always::<u64>(Exec::VT_PIECE, piece);
+  }
+  #[inline]
+  pub fn add_closes(&mut self, closes: bool) {
+    self.fbb_.push_slot::<bool>(Exec::VT_CLOSES, closes, false);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(Exec::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn add_task(&mut self, task: ::flatbuffers::WIPOffset<Task<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Task>>(Exec::VT_TASK, task);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExecBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Exec<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Exec<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Exec");
+      ds.field("job", &self.job());
+      ds.field("index", &self.index());
+      ds.field("agent", &self.agent());
+      ds.field("lease", &self.lease());
+      ds.field("key", &self.key());
+      ds.field("start", &self.start());
+      ds.field("terminal", &self.terminal());
+      ds.field("input", &self.input());
+      ds.field("input_offset", &self.input_offset());
+      ds.field("ends_input", &self.ends_input());
+      ds.field("piece", &self.piece());
+      ds.field("closes", &self.closes());
+      ds.field("ticket", &self.ticket());
+      ds.field("task", &self.task());
+      ds.finish()
+  }
+}
+pub enum ExecStateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers Exec. A piece is empty if the command has written nothing, and its number is then asked for again.
+pub struct ExecState<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ExecState<'a> {
+  type Inner = ExecState<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ExecState<'a> {
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ERROR: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INPUT_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_INPUT_CLOSED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_STDOUT: ::flatbuffers::VOffsetT = 14;
+  pub const VT_STDERR: ::flatbuffers::VOffsetT = 16;
+  pub const VT_END: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ExecState { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ExecStateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ExecState<'bldr>> {
+    let mut builder = ExecStateBuilder::new(_fbb);
+    builder.add_input_bytes(args.input_bytes);
+    builder.add_lease(args.lease);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.end { builder.add_end(x); }
+    if let Some(x) = args.stderr { builder.add_stderr(x); }
+    if let Some(x) = args.stdout { builder.add_stdout(x); }
+    if let Some(x) = args.error { builder.add_error(x); }
+    builder.add_is_input_closed(args.is_input_closed);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ExecState::VT_TICKET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ExecState::VT_LEASE, Some(0)).unwrap()}
+  }
+  /// Why the request can't be served, if it can't.
+  #[inline]
+  pub fn error(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ExecState::VT_ERROR, None)}
+  }
+  /// How much of its stdin has been taken.
+  #[inline]
+  pub fn input_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ExecState::VT_INPUT_BYTES, Some(0)).unwrap()}
+  }
+  /// Whether it takes no more.
+  #[inline]
+  pub fn is_input_closed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ExecState::VT_IS_INPUT_CLOSED, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn stdout(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ExecState::VT_STDOUT, None)}
+  }
+  #[inline]
+  pub fn stderr(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(ExecState::VT_STDERR, None)}
+  }
+  /// How it ended. This comes after all of its output.
+  #[inline]
+  pub fn end(&self) -> Option<Report<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Report>>(ExecState::VT_END, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ExecState<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("error", Self::VT_ERROR, false)?
+     .visit_field::<u64>("input_bytes", Self::VT_INPUT_BYTES, false)?
+     .visit_field::<bool>("is_input_closed", Self::VT_IS_INPUT_CLOSED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stdout", Self::VT_STDOUT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("stderr", Self::VT_STDERR, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Report>>("end", Self::VT_END, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ExecStateArgs<'a> {
+    pub ticket: u64,
+    pub lease: u64,
+    pub error: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub input_bytes: u64,
+    pub is_input_closed: bool,
+    pub stdout: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub stderr: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub end: Option<::flatbuffers::WIPOffset<Report<'a>>>,
+}
+impl<'a> Default for ExecStateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ExecStateArgs {
+      ticket: 0,
+      lease: 0,
+      error: None,
+      input_bytes: 0,
+      is_input_closed: false,
+      stdout: None,
+      stderr: None,
+      end: None,
+    }
+  }
+}
+
+pub struct ExecStateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ExecStateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(ExecState::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(ExecState::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_error(&mut self, error: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecState::VT_ERROR, error);
+  }
+  #[inline]
+  pub fn add_input_bytes(&mut self, input_bytes: u64) {
+    self.fbb_.push_slot::<u64>(ExecState::VT_INPUT_BYTES, input_bytes, 0);
+  }
+  #[inline]
+  pub fn add_is_input_closed(&mut self, is_input_closed: bool) {
+    self.fbb_.push_slot::<bool>(ExecState::VT_IS_INPUT_CLOSED, is_input_closed, false);
+  }
+  #[inline]
+  pub fn add_stdout(&mut self, stdout: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecState::VT_STDOUT, stdout);
+  }
+  #[inline]
+  pub fn add_stderr(&mut self, stderr: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ExecState::VT_STDERR, stderr);
+  }
+  #[inline]
+  pub fn add_end(&mut self, end: ::flatbuffers::WIPOffset<Report<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Report>>(ExecState::VT_END, end);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ExecStateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ExecStateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ExecState<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ExecState<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ExecState");
+      ds.field("ticket", &self.ticket());
+      ds.field("lease", &self.lease());
+      ds.field("error", &self.error());
+      ds.field("input_bytes", &self.input_bytes());
+      ds.field("is_input_closed", &self.is_input_closed());
+      ds.field("stdout", &self.stdout());
+      ds.field("stderr", &self.stderr());
+      ds.field("end", &self.end());
+      ds.finish()
+  }
+}
+pub enum AskTaskUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Asks an agent what its tasks use now: those of one job or service, or all.
+pub struct AskTaskUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AskTaskUsage<'a> {
+  type Inner = AskTaskUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AskTaskUsage<'a> {
+  pub const VT_AGENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AskTaskUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AskTaskUsageArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<AskTaskUsage<'bldr>> {
+    let mut builder = AskTaskUsageBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    builder.add_job(args.job);
+    if let Some(x) = args.agent { builder.add_agent(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn agent(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AskTaskUsage::VT_AGENT, None)}
+  }
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskTaskUsage::VT_JOB, Some(0)).unwrap()}
+  }
+  /// The master sets it, and the agent repeats it.
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AskTaskUsage::VT_TICKET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AskTaskUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("agent", Self::VT_AGENT, false)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AskTaskUsageArgs<'a> {
+    pub agent: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub job: u64,
+    pub ticket: u64,
+}
+impl<'a> Default for AskTaskUsageArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    AskTaskUsageArgs {
+      agent: None,
+      job: 0,
+      ticket: 0,
+    }
+  }
+}
+
+pub struct AskTaskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AskTaskUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_agent(&mut self, agent: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AskTaskUsage::VT_AGENT, agent);
+  }
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(AskTaskUsage::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(AskTaskUsage::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AskTaskUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AskTaskUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AskTaskUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AskTaskUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AskTaskUsage");
+      ds.field("agent", &self.agent());
+      ds.field("job", &self.job());
+      ds.field("ticket", &self.ticket());
+      ds.finish()
+  }
+}
+pub enum TaskUsageOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct TaskUsage<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TaskUsage<'a> {
+  type Inner = TaskUsage<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TaskUsage<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
+  pub const VT_RUN_US: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CPU_US: ::flatbuffers::VOffsetT = 12;
+  pub const VT_RSS_BYTES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TaskUsage { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TaskUsageArgs
+  ) -> ::flatbuffers::WIPOffset<TaskUsage<'bldr>> {
+    let mut builder = TaskUsageBuilder::new(_fbb);
+    builder.add_rss_bytes(args.rss_bytes);
+    builder.add_cpu_us(args.cpu_us);
+    builder.add_run_us(args.run_us);
+    builder.add_index(args.index);
+    builder.add_job(args.job);
+    builder.add_attempt(args.attempt);
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_INDEX, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn attempt(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TaskUsage::VT_ATTEMPT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn run_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_RUN_US, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cpu_us(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_CPU_US, Some(0)).unwrap()}
+  }
+  /// The resident memory of its processes, added up.
+  #[inline]
+  pub fn rss_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsage::VT_RSS_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TaskUsage<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("index", Self::VT_INDEX, false)?
+     .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
+     .visit_field::<u64>("run_us", Self::VT_RUN_US, false)?
+     .visit_field::<u64>("cpu_us", Self::VT_CPU_US, false)?
+     .visit_field::<u64>("rss_bytes", Self::VT_RSS_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TaskUsageArgs {
+    pub job: u64,
+    pub index: u64,
+    pub attempt: u32,
+    pub run_us: u64,
+    pub cpu_us: u64,
+    pub rss_bytes: u64,
+}
+impl<'a> Default for TaskUsageArgs {
+  #[inline]
+  fn default() -> Self {
+    TaskUsageArgs {
+      job: 0,
+      index: 0,
+      attempt: 0,
+      run_us: 0,
+      cpu_us: 0,
+      rss_bytes: 0,
+    }
+  }
+}
+
+pub struct TaskUsageBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskUsageBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_INDEX, index, 0);
+  }
+  #[inline]
+  pub fn add_attempt(&mut self, attempt: u32) {
+    self.fbb_.push_slot::<u32>(TaskUsage::VT_ATTEMPT, attempt, 0);
+  }
+  #[inline]
+  pub fn add_run_us(&mut self, run_us: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_RUN_US, run_us, 0);
+  }
+  #[inline]
+  pub fn add_cpu_us(&mut self, cpu_us: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_CPU_US, cpu_us, 0);
+  }
+  #[inline]
+  pub fn add_rss_bytes(&mut self, rss_bytes: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsage::VT_RSS_BYTES, rss_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskUsageBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TaskUsageBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskUsage<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TaskUsage<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TaskUsage");
+      ds.field("job", &self.job());
+      ds.field("index", &self.index());
+      ds.field("attempt", &self.attempt());
+      ds.field("run_us", &self.run_us());
+      ds.field("cpu_us", &self.cpu_us());
+      ds.field("rss_bytes", &self.rss_bytes());
+      ds.finish()
+  }
+}
+pub enum TaskUsagesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers AskTaskUsage. It leaves out tasks that have only just started.
+pub struct TaskUsages<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TaskUsages<'a> {
+  type Inner = TaskUsages<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TaskUsages<'a> {
+  pub const VT_TASKS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TICKET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TaskUsages { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TaskUsagesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TaskUsages<'bldr>> {
+    let mut builder = TaskUsagesBuilder::new(_fbb);
+    builder.add_ticket(args.ticket);
+    if let Some(x) = args.tasks { builder.add_tasks(x); }
+    builder.finish()
+  }
+
+
+  #[inline]
+  pub fn tasks(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskUsage<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskUsage>>>>(TaskUsages::VT_TASKS, None)}
+  }
+  #[inline]
+  pub fn ticket(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TaskUsages::VT_TICKET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TaskUsages<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<TaskUsage>>>>("tasks", Self::VT_TASKS, false)?
+     .visit_field::<u64>("ticket", Self::VT_TICKET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TaskUsagesArgs<'a> {
+    pub tasks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<TaskUsage<'a>>>>>,
+    pub ticket: u64,
+}
+impl<'a> Default for TaskUsagesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TaskUsagesArgs {
+      tasks: None,
+      ticket: 0,
+    }
+  }
+}
+
+pub struct TaskUsagesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskUsagesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_tasks(&mut self, tasks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<TaskUsage<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskUsages::VT_TASKS, tasks);
+  }
+  #[inline]
+  pub fn add_ticket(&mut self, ticket: u64) {
+    self.fbb_.push_slot::<u64>(TaskUsages::VT_TICKET, ticket, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskUsagesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TaskUsagesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskUsages<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TaskUsages<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TaskUsages");
+      ds.field("tasks", &self.tasks());
+      ds.field("ticket", &self.ticket());
       ds.finish()
   }
 }
@@ -30188,6 +35276,216 @@ impl<'a> Frame<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_work(&self) -> Option<AskWork<'a>> {
+    if self.body_type() == Body::AskWork {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskWork::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_work_list(&self) -> Option<WorkList<'a>> {
+    if self.body_type() == Body::WorkList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WorkList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_cancel_work(&self) -> Option<CancelWork<'a>> {
+    if self.body_type() == Body::CancelWork {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CancelWork::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_progress(&self) -> Option<Progress<'a>> {
+    if self.body_type() == Body::Progress {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Progress::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_usage(&self) -> Option<AskUsage<'a>> {
+    if self.body_type() == Body::AskUsage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskUsage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_usage_list(&self) -> Option<UsageList<'a>> {
+    if self.body_type() == Body::UsageList {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { UsageList::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_caller(&self) -> Option<AskCaller<'a>> {
+    if self.body_type() == Body::AskCaller {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskCaller::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_remove_agent(&self) -> Option<RemoveAgent<'a>> {
+    if self.body_type() == Body::RemoveAgent {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveAgent::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_exec(&self) -> Option<Exec<'a>> {
+    if self.body_type() == Body::Exec {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Exec::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_exec_state(&self) -> Option<ExecState<'a>> {
+    if self.body_type() == Body::ExecState {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ExecState::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_ask_task_usage(&self) -> Option<AskTaskUsage<'a>> {
+    if self.body_type() == Body::AskTaskUsage {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { AskTaskUsage::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_task_usages(&self) -> Option<TaskUsages<'a>> {
+    if self.body_type() == Body::TaskUsages {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TaskUsages::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_plan_service(&self) -> Option<PlanService<'a>> {
+    if self.body_type() == Body::PlanService {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PlanService::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn body_as_service_plan(&self) -> Option<ServicePlan<'a>> {
+    if self.body_type() == Body::ServicePlan {
+      self.body().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ServicePlan::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for Frame<'_> {
@@ -30323,6 +35621,20 @@ impl ::flatbuffers::Verifiable for Frame<'_> {
           Body::Checkpoint => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Checkpoint>>("Body::Checkpoint", pos),
           Body::Delivered => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Delivered>>("Body::Delivered", pos),
           Body::Copies => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Copies>>("Body::Copies", pos),
+          Body::AskWork => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskWork>>("Body::AskWork", pos),
+          Body::WorkList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WorkList>>("Body::WorkList", pos),
+          Body::CancelWork => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CancelWork>>("Body::CancelWork", pos),
+          Body::Progress => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Progress>>("Body::Progress", pos),
+          Body::AskUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskUsage>>("Body::AskUsage", pos),
+          Body::UsageList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<UsageList>>("Body::UsageList", pos),
+          Body::AskCaller => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskCaller>>("Body::AskCaller", pos),
+          Body::RemoveAgent => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveAgent>>("Body::RemoveAgent", pos),
+          Body::Exec => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Exec>>("Body::Exec", pos),
+          Body::ExecState => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ExecState>>("Body::ExecState", pos),
+          Body::AskTaskUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AskTaskUsage>>("Body::AskTaskUsage", pos),
+          Body::TaskUsages => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskUsages>>("Body::TaskUsages", pos),
+          Body::PlanService => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PlanService>>("Body::PlanService", pos),
+          Body::ServicePlan => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ServicePlan>>("Body::ServicePlan", pos),
           _ => Ok(()),
         }
      })?
@@ -31247,6 +36559,104 @@ impl ::core::fmt::Debug for Frame<'_> {
         },
         Body::Copies => {
           if let Some(x) = self.body_as_copies() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskWork => {
+          if let Some(x) = self.body_as_ask_work() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::WorkList => {
+          if let Some(x) = self.body_as_work_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::CancelWork => {
+          if let Some(x) = self.body_as_cancel_work() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Progress => {
+          if let Some(x) = self.body_as_progress() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskUsage => {
+          if let Some(x) = self.body_as_ask_usage() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::UsageList => {
+          if let Some(x) = self.body_as_usage_list() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskCaller => {
+          if let Some(x) = self.body_as_ask_caller() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::RemoveAgent => {
+          if let Some(x) = self.body_as_remove_agent() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::Exec => {
+          if let Some(x) = self.body_as_exec() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ExecState => {
+          if let Some(x) = self.body_as_exec_state() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::AskTaskUsage => {
+          if let Some(x) = self.body_as_ask_task_usage() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::TaskUsages => {
+          if let Some(x) = self.body_as_task_usages() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::PlanService => {
+          if let Some(x) = self.body_as_plan_service() {
+            ds.field("body", &x)
+          } else {
+            ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Body::ServicePlan => {
+          if let Some(x) = self.body_as_service_plan() {
             ds.field("body", &x)
           } else {
             ds.field("body", &"InvalidFlatbuffer: Union discriminant does not match value.")

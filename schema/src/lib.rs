@@ -7,7 +7,9 @@
 mod generated;
 
 mod batch;
+mod bridge;
 mod container;
+mod durations;
 mod envelope;
 mod fit;
 mod frame;
@@ -18,6 +20,7 @@ pub mod limits;
 pub mod message;
 mod named;
 mod pack;
+mod placement_rule;
 mod quota;
 mod replay;
 mod report;
@@ -27,7 +30,9 @@ mod stream;
 mod supervision;
 mod thousandths;
 
+pub use bridge::{Bridge, PortMapping, Transport};
 pub use container::{Container, Volume};
+pub use durations::Durations;
 pub use envelope::{Envelope, Item};
 pub use frame::{Encoder, FrameError, Inbox, Preamble, VERSION, decode, encode, settle_version};
 pub use ids::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD, SharedItemId, home_shard, is_agent_name};
@@ -39,10 +44,11 @@ pub use job::{
 pub use labels::{Constraint, check_constraints, check_labels};
 pub use message::Message;
 pub use named::{Amount, Kind, MilliItems, Named};
+pub use placement_rule::{LabelPattern, PlacementRule, RuleKind};
 pub use quota::Quota;
 pub use replay::{BadCount, RESUME_TIME, ReplayBuffer};
 pub use report::{Chunk, Outcome, Report, SPANS, STAGES, Stream, TaskState, signal_name, spans_us};
 pub use resources::{MilliCpus, Resources};
 pub use row::Row;
 pub use stream::{BadStreamData, StreamWindow};
-pub use supervision::{CheckKind, HealthCheck, Supervision, check_service_name};
+pub use supervision::{CheckKind, HealthCheck, SandboxSetup, Supervision, check_service_name};

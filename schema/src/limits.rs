@@ -34,6 +34,10 @@ pub const CAPTURED_BYTES: usize = 16 * MIB;
 pub const RECONCILE_TASKS: usize = 8192;
 /// An agent's name, or a job's.
 pub const NAME_BYTES: usize = 128;
+/// Of a command, the characters that listings show.
+pub const SHOWN_CHARS: usize = 200;
+/// The ids in one request to cancel work or tasks, and the rows in one list of work.
+pub const WORK_AT_ONCE: usize = 1024;
 /// Steps in one graph, and what one job or step depends on.
 pub const STEPS: usize = 4096;
 /// The commands, environments and dependencies of one graph's steps.
@@ -108,3 +112,8 @@ pub const RETURNS: u32 = 16_384;
 pub const VALUES_AT_ONCE: usize = 64;
 /// What a call that makes calls may send ahead of its pool's acknowledgement. One of its inputs may have half of that.
 pub const NESTED_WINDOW_BYTES: u64 = 8 * MIB as u64;
+
+/// The most bytes of input in one `Exec`, and of each stream in its answer.
+pub const EXEC_PIECE_BYTES: usize = 256 << 10;
+/// The most tasks in one `TaskUsages`.
+pub const TASK_USAGES: usize = 16_384;

@@ -25,11 +25,11 @@ use crate::process::variables::LeaseVariables;
 use crate::setup::{SETUP_VARIABLE, Setup};
 use crate::sys::descriptors::DescriptorUse;
 use crate::sys::{PROCESS_NAME, syscalls};
-use crate::task_files;
 use crate::tasks::queues::Queues;
 use crate::tasks::starter::Starter;
 use crate::tasks::table::{SHORTAGE_PAUSE, TaskTable};
-use crate::tasks::{fork_servers, stdin};
+use crate::tasks::{exec, fork_servers, stdin};
+use crate::{network, task_files};
 
 /// The poller's tokens for the agent's socket and for signals.
 const LINK: u64 = u64::MAX;
@@ -136,6 +136,8 @@ impl<'a> LauncherLoop<'a> {
                     LINK => self.read_link(now)?,
                     SIGNALS => self.read_signals(now),
                     task_files::TOKEN => self.tasks.files.on_readable(),
+                    exec::TOKEN => self.tasks.execs.on_ready(now),
+                    network::TOKEN => self.tasks.on_networks(now),
                     token @ OOM_TOKENS.. => {
                         if let Some(cgroups) = &mut self.tasks.isolator.cgroups {
                             cgroups.on_oom_event(token, now);
@@ -204,6 +206,7 @@ impl<'a> LauncherLoop<'a> {
                 self.tasks.evict(evict.lease, self.queues.running_in_recalled_slots(evict.lease), now)
             }
             AgentToLauncher::RunCheck(check) => self.on_check(check),
+            AgentToLauncher::Exec(request) => self.tasks.on_exec(request, &mut self.queues, now),
             AgentToLauncher::Tasks(tasks) => self.queues.on_tasks(tasks, now),
             AgentToLauncher::StreamData(data) => self.tasks.on_stream_data(data, now),
             AgentToLauncher::TakeBack(ask) => self.queues.take_back(ask.lease, ask.count),
@@ -249,6 +252,11 @@ impl<'a> LauncherLoop<'a> {
         let no_account = Account::default();
         let account = order.account.as_ref().unwrap_or(&no_account);
         let user = account.user.as_str().into();
+        // An executor's limit is for each call, and its agent keeps that.
+        if account.max_time_us > 0 && !assign.template.executor && assign.template.service.is_none() {
+            let template = std::sync::Arc::make_mut(&mut assign.template);
+            template.timeout_us = account.limit_timeout(template.timeout_us);
+        }
         let (workdir, request) = self.tasks.isolator.workdirs.state_for(&assign, account);
         if let Some(request) = request {
             self.send(request);
@@ -267,7 +275,7 @@ impl<'a> LauncherLoop<'a> {
         if answer.error.is_empty() && !self.tasks.has_descriptors(DescriptorUse::Lock) {
             return self
                 .postponed_requests
-                .push_back(WantImage { name: answer.name, pinned: answer.pinned }.into());
+                .push_back(WantImage { name: answer.name, pinned: answer.pinned, renews_tag: false }.into());
         }
         let wanted = (answer.name.clone(), answer.pinned.clone());
         let is_wanted =

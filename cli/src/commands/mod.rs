@@ -8,14 +8,17 @@ mod doctor;
 mod drain;
 mod embedded;
 mod etcd;
+mod exec;
 mod image;
 mod java_driver;
 mod jobs;
 mod man;
 mod master;
+mod ps;
 mod run;
 mod service;
 mod token;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -40,6 +43,15 @@ const HELP_WIDTH: usize = 100;
 enum CliCommand {
     Run(#[bpaf(external(run_command))] Box<run::RunArgs>),
     Jobs(#[bpaf(external(jobs::job_command))] jobs::JobCommand),
+    /// List all that holds resources or waits for them: jobs, runs, pools, services and frameworks
+    #[bpaf(command)]
+    Ps(#[bpaf(external(ps::ps_args))] ps::PsArgs),
+    /// Show the cpu time that was leased, by user, agent or day
+    #[bpaf(command)]
+    Usage(#[bpaf(external(usage::usage_args))] usage::UsageArgs),
+    /// Run a command inside a running task of a submitted job
+    #[bpaf(command, usage("Usage: kaon exec JOB INDEX -- COMMAND [ARGUMENTS]"), footer(exec::DETAILS))]
+    Exec(#[bpaf(external(exec::job_exec_args))] exec::JobExecArgs),
     /// Benchmark and compare commands on dedicated cores
     #[bpaf(command, usage("Usage: kaon bench [FLAGS] 'COMMAND'..."), footer(bench::EXAMPLES))]
     Bench(#[bpaf(external(bench::bench_args))] bench::BenchArgs),
@@ -52,9 +64,12 @@ enum CliCommand {
     /// Create, update, list and revoke users' tokens
     #[bpaf(command, fallback_to_usage)]
     Token(#[bpaf(external(token::token_command))] token::TokenCommand),
-    /// List a cluster's agents
+    /// Show your token's name, role and limits
     #[bpaf(command)]
-    Agents(#[bpaf(external(cluster_flags))] ClusterFlags),
+    Whoami(#[bpaf(external(cluster_flags))] ClusterFlags),
+    /// List a cluster's agents, or remove a lost one
+    #[bpaf(command)]
+    Agents(#[bpaf(external(agents::agents_command))] agents::AgentsCommand),
     Drain(#[bpaf(external(drain::drain_command))] drain::DrainCommand),
     /// Start a cluster's master
     #[bpaf(command, usage("Usage: kaon master [FLAGS]"))]
@@ -145,13 +160,17 @@ fn parse_and_run(mut words: Vec<OsString>) -> Result<u8, Failure> {
 
 fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failure> {
     match parsed {
-        CliCommand::Run(args) => run::run(*args, task_command),
+        CliCommand::Run(args) => run::run(*args, task_command).map_err(Failure::offer_local),
         CliCommand::Jobs(command) => Sink::with(|sink| jobs::run(command, task_command, sink)),
-        CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)),
+        CliCommand::Exec(args) => Sink::with(|sink| exec::in_task(args, task_command, sink)),
+        CliCommand::Bench(args) => Sink::with(|sink| bench::run(args, sink)).map_err(Failure::offer_local),
         CliCommand::Service(command) => Sink::with(|sink| service::run(command, task_command, sink)),
         CliCommand::Image(command) => Sink::with(|sink| image::run(command, sink)),
         CliCommand::Token(command) => Sink::with(|sink| token::run(command, sink)),
-        CliCommand::Agents(args) => Sink::with(|sink| agents::list(args, sink)),
+        CliCommand::Ps(args) => Sink::with(|sink| ps::run(args, sink)),
+        CliCommand::Usage(args) => Sink::with(|sink| usage::run(args, sink)),
+        CliCommand::Whoami(args) => Sink::with(|sink| token::whoami(&args, sink)),
+        CliCommand::Agents(command) => Sink::with(|sink| agents::run(command, sink)),
         CliCommand::Drain(command) => Sink::with(|sink| drain::run(command, sink)),
         CliCommand::Master(args) => master::serve(*args),
         CliCommand::Agent(args) => agent::serve(args),
@@ -166,7 +185,11 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
 /// Removes `--` and the task's command after it. If bpaf saw that command, it would mistake the value of a misspelt flag
 /// for its start, and report the wrong error.
 fn take_task_command(words: &mut Vec<OsString>) -> Option<Vec<OsString>> {
-    verb_with_command(words)?;
+    let is_exec = matches!(&words[..], [verb, ..] if verb == "exec")
+        || matches!(&words[..], [noun, verb, ..] if noun == "service" && verb == "exec");
+    if !is_exec {
+        verb_with_command(words)?;
+    }
     let dashes = words.iter().position(|word| word == "--")?;
     Some(words.drain(dashes..).skip(1).collect())
 }

@@ -25,14 +25,16 @@ from kaon._future import Future
 from kaon._job import Job, Output, Reason, Result, Status, Task
 from kaon._keywords import CommonFlags, JobFlags, ServiceFlags, SourceFlags
 from kaon._native import VERSION
-from kaon._service import Instance, Service, ServiceStatus
+from kaon._service import Address, Instance, Service, ServicePlan, ServiceStatus, service_addresses
 from kaon._submitter import Submitter
 from kaon._tasks import Step, TaskFlags
+from kaon._work import Usage, User, Work
 
 __version__ = VERSION
 __all__ = [
     "Actor",
     "ActorLostError",
+    "Address",
     "Agent",
     "CallError",
     "CallTimeoutError",
@@ -53,6 +55,7 @@ __all__ = [
     "Result",
     "Service",
     "ServiceFlags",
+    "ServicePlan",
     "ServiceStatus",
     "SourceFlags",
     "Status",
@@ -60,5 +63,9 @@ __all__ = [
     "Submitter",
     "Task",
     "TaskFlags",
+    "Usage",
+    "User",
     "ValueLostError",
+    "Work",
+    "service_addresses",
 ]

@@ -59,6 +59,28 @@ def test_a_service_can_be_scaled_updated_stopped_and_removed(tmp_path):
             web.status()
 
 
+def test_a_service_is_found_planned_rolled_back_and_tailed(cluster, tmp_path):
+    file = tmp_path / "found.toml"
+    file.write_text("name = 'found'\ncommand = ['sleep', '600']\nports = 2\n[[health]]\ncommand = 'true'\n")
+    with kaon.Client(cluster.access) as client:
+        web = client.start_service("found", "seq 3; exec sleep 600", shell=True, ports=2, **FAST_CHECKS)
+        assert web.wait()
+        wait_until(lambda: list(web.logs(tail=2)) == [(0, "stdout", b"2\n3\n")])
+        [address], [member] = web.addresses(1), web.status().members
+        assert (str(address), address.ports) == (f"{address.host}:{member.ports[1]}", member.ports)
+        with kaon.Executor(access=cluster.access) as pool:
+            assert pool.submit(kaon.service_addresses, "found", 1).result() == [address]
+
+        plan = client.plan_service(file)
+        assert (plan.action, plan.changes, web.status().version) == ("update", ["command", "health"], 1)
+        with pytest.raises(kaon.JobError, match="no earlier definition"):
+            web.rollback()
+        assert client.apply_service(file).wait()
+        web.rollback()
+        assert web.wait() and "seq 3" in web.status().command
+        web.remove()
+
+
 def test_a_wait_that_times_out_says_why():
     with kaon.Client() as client:
         web = client.start_service("web", "exit 3", shell=True, backoff="1h")
@@ -76,6 +98,9 @@ def test_a_wait_that_times_out_says_why():
         ({"instances": -1}, "instances can't be"),
         ({"volumes": ["/a:/b"]}, "no image"),
         ({"image": "app", "volumes": ["/a"]}, "SRC:DST"),
+        ({"publish": 70000}, "from 1 to 65535"),
+        ({"publish": [22, "8080:80", "8080:81"]}, "published twice"),
+        ({"publish": "80", "network": "host"}, "no port to publish"),
     ],
 )
 def test_a_bad_description_is_a_value_error(keywords, hint):
@@ -118,3 +143,18 @@ def test_a_service_takes_files_cores_and_a_priority(cluster, tmp_path):
         web = client.start_service("web", "cat word; exec sleep 600", shell=True, **options, **FAST_CHECKS)
         assert web.wait() and web.status().cpus == 1
         wait_until(lambda: list(web.logs()) == [(0, "stdout", b"hello\n")])
+
+
+def test_exec_runs_inside_an_instance_or_a_task(cluster):
+    with kaon.Client(cluster.access) as client:
+        service = client.start_service("inside", ["sleep", 600], cpus=0.1, env={"WHO": 7}, **FAST_CHECKS)
+        assert service.wait()
+        ran = service.exec(0, "echo $WHO >&2; cat; kill -9 $$", input=b"x" * 300_000)
+        assert (ran.returncode, ran.stdout, ran.stderr) == (-9, b"x" * 300_000, b"7\n")
+        service.remove()
+        job = client.submit(["sleep", 600], cpus=0.1)
+        wait_until(lambda: any(task.rss_bytes for task in job.tasks()))
+        assert job.exec(0, ["echo", 1.5]).stdout == b"1.5\n"
+        with pytest.raises(kaon.JobError, match="no-such-program"):
+            job.exec(0, ["no-such-program"])
+        job.cancel()

@@ -49,7 +49,7 @@ pub struct AgentTable {
 
 impl AgentTable {
     pub(crate) fn add(&mut self, member: Arc<JoinedAgent>) {
-        self.lost.retain(|(lost, _)| lost.info.name != member.info.name);
+        self.forget(&member.info.name);
         self.count(member.info.resources, 1);
         self.by_label.extend(label_keys(&member));
         let has_containers = member.info.isolation.is_some_and(|it| it.containers);
@@ -80,6 +80,11 @@ impl AgentTable {
             self.lost.pop_front();
         }
         self.lost.push_back((member, drain_state));
+    }
+
+    /// Stops listing the lost agent of this name.
+    pub(crate) fn forget(&mut self, name: &str) {
+        self.lost.retain(|(lost, _)| lost.info.name != name);
     }
 
     /// Whether the agent is drained or retiring, and so gets no new work.
@@ -170,7 +175,13 @@ impl AgentTable {
     /// The description of an agent that is up, with its current state and leases.
     pub fn info(&self, member: &JoinedAgent) -> AgentInfo {
         let (leased, leases) = *member.leased();
-        AgentInfo { state: self.state(member.id), leased, leases, ..member.info.clone() }
+        AgentInfo {
+            state: self.state(member.id),
+            leased,
+            leases,
+            milli_load: member.milli_load(),
+            ..member.info.clone()
+        }
     }
 
     fn state(&self, id: AgentId) -> AgentState {

@@ -7,6 +7,7 @@
 //! It is on one shard because the store has one writer, which is slower than a shard. So names, ids and recovery need no
 //! agreement between shards, and `--shards` may change at a restart.
 
+mod relay;
 #[cfg(test)]
 mod tests;
 
@@ -17,10 +18,13 @@ use std::time::{Duration, Instant};
 use kaon_runtime::ConnId;
 use kaon_schema::JobId;
 use kaon_schema::message::{
-    BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, UserRequest,
+    BlobRequest, Denial, Denied, DrainRequest, Inputs, JobRequest, ServiceRequest, Submit, TaskRequest,
+    UserRequest, WorkRequest,
 };
 
+use self::relay::AgentRelay;
 use crate::allocator;
+use crate::audit::AuditEntry;
 use crate::auth::{TOKEN_OUTDATED, User, UserTable};
 use crate::blobs::service::{BlobEvent, BlobMail};
 use crate::cluster::drains::Drains;
@@ -31,7 +35,9 @@ use crate::journal::{HeldAnswer, HeldOutput, Journal, cant_write};
 use crate::pending::{PendingRequests, Served};
 use crate::services::ServiceTable;
 use crate::store::{LoadedState, StoreOp, StoreReply, StoreRequest};
+use crate::usage::{ReadingPurpose, UsageReading, UsageTable};
 use crate::users::UserRegistry;
+use crate::work::WorkQuery;
 
 const MAY_BE_REPLACED: &str = "this master reaches neither etcd nor all of its standbys, so another may have taken over\n  \
                                hint: mend its network, or use a host that reaches the other masters";
@@ -45,9 +51,11 @@ pub(crate) enum ControlRequest {
     Inputs(Inputs),
     Job(JobRequest),
     Service(ServiceRequest),
+    Task(TaskRequest),
     Blob(BlobRequest),
     User(UserRequest),
     Drain(DrainRequest),
+    Work(WorkRequest),
 }
 
 pub(crate) struct ControlPlane {
@@ -55,8 +63,10 @@ pub(crate) struct ControlPlane {
     pub pending: PendingRequests,
     pub jobs: DetachedJobs,
     pub services: ServiceTable,
+    pub relay: AgentRelay,
     users: UserRegistry,
     drains: Drains,
+    usage: UsageTable,
     /// The clients that have sent a blob, and the standbys. The blob service must hear when they leave.
     uploaders: BTreeSet<ConnId>,
     is_stopping: bool,
@@ -81,8 +91,10 @@ impl ControlPlane {
             journal,
             pending: PendingRequests::default(),
             services: ServiceTable::load(loaded.services)?,
+            relay: AgentRelay::default(),
             users: UserRegistry { current: users.clone() },
             drains: Drains { names: loaded.drained },
+            usage: UsageTable::load(loaded.usage),
             uploaders: BTreeSet::new(),
             is_stopping: false,
             current_until: None,
@@ -107,13 +119,22 @@ impl ControlPlane {
         if self.is_stopping {
             return true;
         }
-        match self.serve(conn, user, request, dispatchers, shard) {
+        if !matches!(request, ControlRequest::Inputs(_)) {
+            self.pending.audit(conn, AuditEntry::of(&user.info.name, &request));
+        }
+        let served = self.serve(conn, user, request, dispatchers, shard);
+        self.answer(conn, served);
+        true
+    }
+
+    fn answer(&mut self, conn: ConnId, served: Result<Served, Denied>) {
+        match served {
+            Ok(Served::ByAgent(request)) => self.relay.unsent.push((conn, request)),
             Ok(Served::Now(answer)) => self.pending.answer(conn, answer),
             Ok(Served::WhenStored(answer)) => self.journal.hold_answer(conn, answer),
             Ok(Served::Later) => {}
             Err(denied) => self.pending.answer(conn, denied),
         }
-        true
     }
 
     fn serve(
@@ -137,11 +158,44 @@ impl ControlPlane {
         match request {
             ControlRequest::Submit(submit) => self.jobs.on_submit(conn, user, submit, cx),
             ControlRequest::Inputs(inputs) => self.jobs.on_inputs(conn, inputs, cx),
+            ControlRequest::Job(JobRequest::Explain(ask)) if !self.jobs.has(ask.job) => {
+                Ok(self.gather_work(WorkQuery::explain(conn, user, ask.job), dispatchers, shard))
+            }
+            ControlRequest::Work(WorkRequest::AskWork(ask)) => {
+                Ok(self.gather_work(WorkQuery::list(conn, user, ask, &shard.agents), dispatchers, shard))
+            }
+            ControlRequest::Work(WorkRequest::CancelWork(cancel)) => {
+                Ok(self.gather_work(WorkQuery::cancel(conn, user, cancel)?, dispatchers, shard))
+            }
+            ControlRequest::Work(WorkRequest::AskUsage(ask)) if ask.after.is_empty() => {
+                shard
+                    .effects
+                    .tell_allocator(allocator::AllocatorMail::ReadUsage(ReadingPurpose::Answer(conn, ask)));
+                Ok(Served::Later)
+            }
+            ControlRequest::Work(WorkRequest::AskUsage(ask)) => {
+                self.usage.list(&ask, shard.now_us()).map(Served::now)
+            }
             ControlRequest::Job(request) => self.jobs.serve(conn, user, users, request, cx),
             ControlRequest::Service(request) => {
-                self.services.serve(conn, user, users, request, cx.journal, cx.shard)
+                self.services.serve(user, users, request, cx.journal, cx.shard)
             }
-            ControlRequest::Drain(request) => self.drains.serve(request, &cx.shard.agents, cx.journal),
+            ControlRequest::Task(TaskRequest::AskTaskUsage(ask)) => Ok(Served::ByAgent(ask.into())),
+            ControlRequest::Task(TaskRequest::Exec(exec)) => {
+                match self.jobs.has(exec.job) {
+                    true => self.jobs.check_owner(user, exec.job)?,
+                    false => self.services.check_owner(user, exec.job)?,
+                }
+                exec.check().map_err(|why| Denied::new(Denial::Invalid, why))?;
+                Ok(Served::ByAgent(exec.into()))
+            }
+            ControlRequest::Drain(DrainRequest::Drain(drain)) => {
+                self.drains.serve(drain, &cx.shard.agents, cx.journal)
+            }
+            ControlRequest::Drain(DrainRequest::RemoveAgent(remove)) => {
+                let is_awaited = self.jobs.awaited_agents().any(|name| name == remove.name);
+                self.drains.remove_agent(remove.name, is_awaited, &cx.shard.agents, cx.journal)
+            }
             ControlRequest::User(request) => {
                 let (served, barred) = self.users.serve(user, request, cx.journal)?;
                 if let Some(name) = barred {
@@ -168,6 +222,54 @@ impl ControlPlane {
                 }));
                 Ok(Served::Later)
             }
+        }
+    }
+
+    /// Adds the jobs and the services to a query, and sends it on its way.
+    fn gather_work(&self, mut query: WorkQuery, dispatchers: &Dispatchers, shard: &mut ShardState) -> Served {
+        self.jobs.view(dispatchers, &self.journal, &shard.agents).add_work(&mut query);
+        self.services.add_work(&mut query, &self.users.current, &shard.agents);
+        shard.effects.tell_allocator(allocator::AllocatorMail::Work(Box::new(query)));
+        Served::Later
+    }
+
+    pub fn on_work_gathered(&mut self, query: WorkQuery, dispatchers: &mut Dispatchers) {
+        if !self.is_stopping {
+            let conn = query.conn;
+            let served = self.finish_query(query, dispatchers);
+            self.answer(conn, served);
+        }
+    }
+
+    fn finish_query(
+        &mut self,
+        mut query: WorkQuery,
+        dispatchers: &mut Dispatchers,
+    ) -> Result<Served, Denied> {
+        let jobs = query.jobs_to_cancel()?;
+        if jobs.is_empty() {
+            return query.into_answer().map(Served::Now);
+        }
+        self.journal.check_writable()?;
+        self.jobs.cancel(jobs, dispatchers);
+        query.into_answer().map(Served::when_stored)
+    }
+
+    pub fn on_usage(&mut self, reading: UsageReading, purpose: ReadingPurpose, now_us: u64) {
+        self.usage.record(reading, now_us, &mut self.journal);
+        match purpose {
+            ReadingPurpose::Store => {}
+            ReadingPurpose::Answer(conn, ask) => {
+                // While commits fail, an answer that isn't stored is better than none.
+                let can_store = self.journal.check_writable().is_ok();
+                let list = self.usage.list(&ask, now_us);
+                self.answer(
+                    conn,
+                    list.map(|it| if can_store { Served::when_stored(it) } else { Served::now(it) }),
+                );
+            }
+            // The store closes, once all that has been decided is in it.
+            ReadingPurpose::Stop => self.is_stopping = true,
         }
     }
 
@@ -224,16 +326,12 @@ impl ControlPlane {
         }
     }
 
-    /// Closes the store, once all that has been decided is in it.
-    pub fn stop(&mut self) {
-        self.is_stopping = true;
-    }
-
     /// Steps the dispatchers, the jobs and the services, and starts the next commit. Returns when it next needs a turn.
     pub fn end_turn(&mut self, dispatchers: &mut Dispatchers, shard: &mut ShardState) -> Option<Instant> {
         let jobs_due = self.jobs.end_turn(&mut JobContext { dispatchers, journal: &mut self.journal, shard });
         let services_due = self.services.end_turn(shard);
-        self.services.flush(&mut self.journal, &mut self.pending, &mut shard.effects);
+        self.services.flush(&mut self.journal);
+        let relay_due = self.relay.end_turn(&mut self.pending, shard);
 
         let is_last_turn = self.is_stopping && self.journal.is_idle();
         let has_unwritten = self.jobs.write_changes(&mut self.journal, shard.now);
@@ -263,6 +361,9 @@ impl ControlPlane {
             &JobContext { dispatchers, journal: &mut self.journal, shard },
         );
         self.pending.flush(&mut shard.effects);
-        [jobs_due, services_due, watches_due, self.journal.next_deadline()].into_iter().flatten().min()
+        [jobs_due, services_due, relay_due, watches_due, self.journal.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }

@@ -9,6 +9,8 @@ table! {
     WantImage, WantImageArgs {
         name: String,
         pinned: String,
+        /// Whether the registry is asked even if it has answered for this tag lately.
+        renews_tag: bool,
     }
 }
 
@@ -100,6 +102,10 @@ table! {
         pid: u32,
         /// The uid that it was started with.
         uid: u32,
+        /// How many of its processes, from the first, are kaon's own: an init and a fork server.
+        own_processes: u32,
+        /// Its IPv4 address, if it has a network of its own.
+        address: String,
     }
 }
 
@@ -144,5 +150,7 @@ table! {
         pid: u32,
         /// The uid that it runs with.
         uid: u32,
+        /// Its IPv4 address, if it has a network of its own.
+        address: String,
     }
 }

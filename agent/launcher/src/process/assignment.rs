@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use kaon_schema::message::{Assign, Task};
-use kaon_schema::{Filling, ForkServer, JobId, Outcome, Template, Word, limits};
+use kaon_schema::{Filling, ForkServer, JobId, Outcome, PortMapping, Template, Word, limits};
 
 use super::child::{AttributeChanges, ChildOutputs, OutputLocation, WriteMode};
 use super::variables::{THREADS, sets};
@@ -100,7 +100,12 @@ impl Assignment {
                 .split(|&byte| byte == b'=')
                 .next()
                 .and_then(|name| name.strip_prefix(b"PORT"));
-            let is_port = name.is_some_and(|rest| rest == b"S" || rest.iter().all(u8::is_ascii_digit));
+            let mappings = template.bridge.iter().flat_map(|bridge| &bridge.mappings);
+            let is_port = name.is_some_and(|rest| {
+                let is_named =
+                    || mappings.filter_map(PortMapping::variable).any(|it| sets(entry.to_bytes(), &it));
+                rest == b"S" || rest.iter().all(u8::is_ascii_digit) || is_named()
+            });
             match entry.to_bytes().strip_prefix(b"PWD=").filter(|_| template.cwd != Word::default()) {
                 Some(pwd) => old_pwd = Some(pwd.to_vec()),
                 None if is_port && template.ports > 0 => {}
@@ -193,16 +198,36 @@ impl Assignment {
     /// For a script that runs beside one of its tasks.
     pub(crate) fn for_script(&self, script: &str, timeout_us: u64) -> Self {
         let argv = ["/bin/sh", "-c", script].map(Word::literal).to_vec();
-        let template = Template {
+        self.with_template(Template { timeout_us: Some(timeout_us), ..self.template_for(argv) })
+    }
+
+    /// The same for a user's command, whose words each end with a NUL. With a terminal, it has that value of `TERM`.
+    pub(crate) fn for_exec(&self, command: &[u8], term: Option<&str>) -> Self {
+        let words = command.strip_suffix(&[0]).unwrap_or(command).split(|&byte| byte == 0);
+        let mut template = self.template_for(words.map(Word::literal).collect());
+        if let Some(term) = term.filter(|term| !term.is_empty()) {
+            let inherited = template.inherited_env.split_inclusive(|&byte| byte == 0);
+            template.inherited_env =
+                inherited.filter(|entry| !sets(entry, "TERM")).flatten().copied().collect();
+            template.env.retain(|entry| !sets(&entry.text, "TERM"));
+            template.env.push(Word::literal(format!("TERM={term}")));
+        }
+        self.with_template(template)
+    }
+
+    /// Its tasks' environment, with another command and plain streams.
+    fn template_for(&self, argv: Vec<Word>) -> Template {
+        Template {
             argv,
-            timeout_us: Some(timeout_us),
+            program: Vec::new(),
+            fork_server: None,
             grace_us: None,
             live: false,
+            merges_stderr: false,
             stdout_path: None,
             stderr_path: None,
             ..(*self.template).clone()
-        };
-        self.with_template(template)
+        }
     }
 
     /// The template is complete already.
