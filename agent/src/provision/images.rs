@@ -103,7 +103,8 @@ impl ImageFetcher {
         if let Some(root) = imported {
             return Ok(root);
         }
-        let fetched = Registry::new(self.config.auth_file.clone()).fetch(&self.cache, &want.name);
+        let fetch = if want.renews_tag { Registry::fetch_anew } else { Registry::fetch };
+        let fetched = fetch(&Registry::new(self.config.auth_file.clone()), &self.cache, &want.name);
         let Fetched { root, stale_because } =
             fetched.map_err(|error| format!("it was not imported, and {error}"))?;
         if let Some(error) = stale_because {

@@ -110,7 +110,9 @@ impl Provisioner {
             let digest = want.bundle.as_ref().map_or("", |bundle| &bundle.digest);
             let round = want.earlier_steps.first().map_or(0, |step| step.round);
             let fill = |dir: &Path| self.fill(want, dir, owner);
-            self.scratch_folders.provide(key(&format!("{digest} {round}")), owner, Duration::ZERO, fill)?
+            let content =
+                if want.is_for_sandboxes { "instances".into() } else { format!("{digest} {round}") };
+            self.scratch_folders.provide(key(&content), owner, Duration::ZERO, fill)?
         } else if want.is_for_sandboxes {
             self.scratch_folders.provide(key(&"sandboxes"), owner, self.config.keep, |_| Ok(()))?
         } else {

@@ -112,6 +112,9 @@ pub fn execute() -> Result<u8, Failure> {
         Some(kaon_mesos_agent::fetcher::SUBCOMMAND) => {
             kaon_mesos_agent::fetcher::run().map(|()| status::SUCCESS).map_err(Failure::usage)
         }
+        Some(kaon_mesos_agent::app_sandbox::SUBCOMMAND) => {
+            kaon_mesos_agent::app_sandbox::run(words.next()).map(|()| status::SUCCESS).map_err(Failure::usage)
+        }
         Some(kaon_client::embedded::SUBCOMMAND) => embedded::serve(words.next()),
         Some(bench::runner::SUBCOMMAND) => bench::run_runner(words.next()),
         Some(man::REFERENCE_SUBCOMMAND) => sink::print(&man::reference(&cli_command())),

@@ -66,6 +66,8 @@ pub(crate) struct MountTemplate {
     renewed: Option<Instant>,
     /// Those that root keeps in a container, as bits.
     pub capabilities: u64,
+    /// The same for a privileged container.
+    pub all_capabilities: u64,
 }
 
 impl MountTemplate {
@@ -76,8 +78,16 @@ impl MountTemplate {
             std::thread::Builder::new().spawn_scoped(scope, || build(roots)).map(|it| it.join())
         });
         let (namespace, etc) = built?.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        let capabilities = (rustix::thread::capabilities(None)?.permitted & KEPT_CAPABILITIES).bits();
-        Ok(Self { namespace, etc, resolver: Default::default(), renewed: None, capabilities })
+        let all_capabilities = rustix::thread::capabilities(None)?.permitted.bits();
+        let capabilities = all_capabilities & KEPT_CAPABILITIES.bits();
+        Ok(Self {
+            namespace,
+            etc,
+            resolver: Default::default(),
+            renewed: None,
+            capabilities,
+            all_capabilities,
+        })
     }
 
     pub fn descriptor(&self) -> RawFd {

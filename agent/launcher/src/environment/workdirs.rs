@@ -63,6 +63,13 @@ impl Workdir {
                 let folder = [scratch, &template.sandbox].join(&b'/');
                 let conventions = TaskConventions::get();
                 variables.push([conventions.sandbox_host_path_variable.as_bytes(), &folder].join(&b'='));
+                // A volume can name a path in the sandbox as the container sees it.
+                for volume in template.container.iter_mut().flat_map(|it| &mut it.volumes) {
+                    let within = volume.source.strip_prefix(conventions.sandbox_mount_point.as_bytes());
+                    if let Some(within) = within.filter(|it| it.first().is_none_or(|&byte| byte == b'/')) {
+                        volume.source = [&folder, within].concat();
+                    }
+                }
                 for file in template.stdout_path.iter_mut().chain(&mut template.stderr_path) {
                     file.text = [&folder[..], &file.text].join(&b'/');
                 }
@@ -145,13 +152,19 @@ impl WorkdirCache {
         if is_agents_own && !has_scratch && !is_for_sandboxes {
             return (WorkdirState::Plain, None);
         }
+        // The sandboxes of a service are in a scratch folder for each lease, so that none outlasts its version.
+        let is_for_instances = is_for_sandboxes && template.service.is_some();
         let want = WantTaskEnvironment {
             account: account.clone(),
             bundle: template.bundle.clone(),
             is_for_sandboxes,
-            job: if has_scratch || is_for_sandboxes { assign.job } else { JobId::default() },
+            job: match (is_for_instances, has_scratch || is_for_sandboxes) {
+                (true, _) => JobId(assign.lease.0),
+                (false, true) => assign.job,
+                (false, false) => JobId::default(),
+            },
             is_for_containers: has_scratch && template.container.is_some(),
-            needs_scratch: has_scratch,
+            needs_scratch: has_scratch || is_for_instances,
             // Only a master has checked that those steps are the job's own.
             earlier_steps: template
                 .earlier_steps

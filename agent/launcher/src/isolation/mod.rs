@@ -185,13 +185,19 @@ impl Isolator {
                 let cgroup = self.cgroups.as_ref().zip(resources.cgroup.as_ref());
                 let cgroups = cgroup.map(|(cgroups, cgroup)| cgroups.mounts(cgroup)).unwrap_or_default();
                 let host = HostMounts { volumes: &container.volumes, devices, cgroups: &cgroups };
-                Some(ContainerPlan::new(
-                    namespace,
-                    image.clone(),
-                    host,
-                    mount_template.capabilities,
-                    self.filter.clone(),
-                ))
+                // Only an admin's tasks have no account.
+                Some(if container.privileged && assignment.account().is_none() {
+                    ContainerPlan::new(namespace, image.clone(), host, mount_template.all_capabilities, None)
+                        .privileged()
+                } else {
+                    ContainerPlan::new(
+                        namespace,
+                        image.clone(),
+                        host,
+                        mount_template.capabilities,
+                        self.filter.clone(),
+                    )
+                })
             }
             _ => None,
         };

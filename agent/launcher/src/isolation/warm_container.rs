@@ -23,9 +23,10 @@ pub(crate) struct ContainerShape {
 
 impl ContainerShape {
     /// There is none with volumes or output files, whose paths must be looked up when their task starts, or with
-    /// anything of the caller's.
+    /// anything of the caller's, or if it is privileged.
     pub fn of(assignment: &Rc<Assignment>, needs: Resources) -> Option<Self> {
-        let has_no_volumes = assignment.template.container.as_ref()?.volumes.is_empty();
+        let has_no_volumes =
+            assignment.template.container.as_ref().filter(|it| !it.privileged)?.volumes.is_empty();
         let is_inherited = assignment.template.stdin.is_some()
             || assignment.template.has_blocks
             || assignment.template.attributes.is_some();

@@ -22,7 +22,7 @@ const MESSAGE_CHARS: usize = 240;
 
 #[derive(Serialize, Deserialize)]
 struct CheckState {
-    /// When it is tried next. Absent while a try is under way.
+    /// When it is tried next. Absent while a try is under way, and once a readiness check has passed.
     #[serde(with = "As::<Option<Monotonic>>")]
     due: Option<Instant>,
     has_passed: bool,
@@ -62,6 +62,9 @@ pub(super) struct SupervisedInstance {
     /// Of its present run, or of its last.
     pub process: FirstProcess,
     phase: InstancePhase,
+    /// Whether what the launcher has is the setup of its sandbox.
+    #[serde(default)]
+    pub is_setting_up: bool,
     /// How many runs in a row have been too short to reset the backoff.
     short_runs: u32,
     /// Why the last run ended.
@@ -74,9 +77,14 @@ impl SupervisedInstance {
             status,
             process: FirstProcess::default(),
             phase: InstancePhase::Launching,
+            is_setting_up: false,
             short_runs: 0,
             last_end: String::new(),
         }
+    }
+
+    pub fn is_launching(&self) -> bool {
+        matches!(self.phase, InstancePhase::Launching)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
@@ -107,6 +115,7 @@ impl SupervisedInstance {
             _ => {
                 self.phase = InstancePhase::Launching;
                 self.status.restarts = restarts.saturating_add(1);
+                self.status.backoff_us = 0;
                 self.status.state = InstanceState::Starting;
                 self.status.health = Health::Unknown;
                 Some(DueAction::Launch(self.status.attempt()))
@@ -115,7 +124,7 @@ impl SupervisedInstance {
     }
 
     pub fn on_started(&mut self, watch: &Watch, supervision: &Supervision, now: Instant) {
-        if let InstancePhase::Launching = self.phase {
+        if self.is_launching() && !self.is_setting_up {
             let dues = supervision
                 .checks
                 .iter()
@@ -133,7 +142,7 @@ impl SupervisedInstance {
     pub fn on_probes_lost(&mut self, supervision: &Supervision, now: Instant) {
         let InstancePhase::Up { checks, .. } = &mut self.phase else { return };
         for (check, rule) in checks.iter_mut().zip(&supervision.checks) {
-            if rule.kind != CheckKind::Command {
+            if rule.kind != CheckKind::Command && !(rule.is_readiness && check.has_passed) {
                 check.due.get_or_insert(now);
             }
         }
@@ -154,11 +163,14 @@ impl SupervisedInstance {
         let rule = &supervision.checks[ran.check as usize];
         check.has_passed |= failure.is_empty();
         let is_early = !check.has_passed && now < *since + Duration::from_micros(rule.grace_us);
-        check.failures = if failure.is_empty() || is_early { 0 } else { check.failures + 1 };
+        check.failures =
+            if failure.is_empty() || is_early || rule.is_readiness { 0 } else { check.failures + 1 };
+        let kind = if rule.is_readiness { "readiness" } else { "health" };
         check.failure =
-            if failure.is_empty() { failure } else { clipped(format!("its health check failed: {failure}")) };
+            if failure.is_empty() { failure } else { clipped(format!("its {kind} check failed: {failure}")) };
         let interval = Duration::from_micros(rule.interval_us);
-        check.due = Some(now + if is_early { interval.min(EARLY_INTERVAL) } else { interval });
+        let is_over = rule.is_readiness && check.has_passed;
+        check.due = (!is_over).then(|| now + if is_early { interval.min(EARLY_INTERVAL) } else { interval });
 
         if check.failures >= rule.failures {
             self.status.message = check.failure.clone();
@@ -172,7 +184,9 @@ impl SupervisedInstance {
         }
         if checks.iter().all(|check| check.has_passed) {
             self.status.state = InstanceState::Running;
-            self.status.health = Health::Healthy;
+            if supervision.checks.iter().any(|rule| !rule.is_readiness) {
+                self.status.health = Health::Healthy;
+            }
             self.status.cant_start = false;
         }
         let mut failures = checks.iter().map(|check| &check.failure).filter(|failure| !failure.is_empty());
@@ -180,7 +194,16 @@ impl SupervisedInstance {
         false
     }
 
-    pub fn on_ended(&mut self, report: &Report, supervision: &Supervision, now: Instant) {
+    /// `setup_failure` says why its sandbox couldn't be filled, if that is what has ended.
+    pub fn on_ended(
+        &mut self,
+        report: &Report,
+        setup_failure: Option<String>,
+        supervision: &Supervision,
+        now: Instant,
+    ) {
+        let cant_start =
+            report.outcome.is_launch_failure() || (setup_failure.is_some() && self.is_launching());
         self.status.ports.clear();
         self.status.address.clear();
         match self.phase {
@@ -191,7 +214,7 @@ impl SupervisedInstance {
             InstancePhase::Backoff { .. } => return,
             InstancePhase::Failing => {}
             InstancePhase::Launching | InstancePhase::Up { .. } => {
-                self.status.message = clipped(report.sentence());
+                self.status.message = clipped(setup_failure.unwrap_or_else(|| report.sentence()));
                 self.status.health = Health::Unknown;
                 if Duration::from_micros(report.run_us) >= BACKOFF_RESET_AFTER {
                     self.short_runs = 0;
@@ -200,12 +223,13 @@ impl SupervisedInstance {
         }
         self.last_end.clone_from(&self.status.message);
         self.status.state = InstanceState::Backoff;
-        self.status.cant_start = report.outcome.is_launch_failure();
+        self.status.cant_start = cant_start;
         let longest_us = supervision.longest_backoff_us.max(supervision.backoff_us);
         let factor = supervision.backoff_permille.map_or(2.0, |it| f64::from(it) / 1000.0);
         let pause_us =
             ((supervision.backoff_us as f64 * factor.powf(self.short_runs.into())) as u64).min(longest_us);
         self.short_runs = self.short_runs.saturating_add(1);
+        self.status.backoff_us = pause_us;
         self.phase = InstancePhase::Backoff { until: now + Duration::from_micros(pause_us) };
     }
 
@@ -219,6 +243,16 @@ impl SupervisedInstance {
                 last_end = message,
                 "crash loop: an instance has failed {runs} times in a row"
             );
+        }
+    }
+
+    /// Ends the pause after that run.
+    pub fn skip_backoff(&mut self, attempt: u32) {
+        if let InstancePhase::Backoff { until } = &mut self.phase
+            && attempt == self.status.attempt()
+        {
+            *until = until.checked_sub(Duration::from_micros(self.status.backoff_us)).unwrap_or(*until);
+            self.short_runs = 0;
         }
     }
 

@@ -8,6 +8,7 @@ mod connector;
 mod instance;
 pub(crate) mod logs;
 pub(crate) mod prober;
+mod sandbox;
 #[cfg(test)]
 mod tests;
 
@@ -84,6 +85,9 @@ impl ServiceLease {
         match message {
             HolderToAgent::Tasks(batch) => self.start_instances(batch, slots),
             HolderToAgent::Kill(kill) => self.stop(kill.index),
+            HolderToAgent::EndRun(EndRun { index, attempt, skips_backoff: true, .. }) => {
+                self.change(index, |instance, _| instance.skip_backoff(attempt));
+            }
             HolderToAgent::EndRun(EndRun { index, attempt, .. }) => {
                 self.kill_if(index, |instance, _| instance.end_run(attempt));
             }
@@ -199,10 +203,27 @@ impl ServiceLease {
         }
     }
 
+    /// Begins a run, with the setup of its sandbox if it has one.
     fn launch(&mut self, index: u64, attempt: u32) {
-        if std::mem::take(&mut self.must_assign) {
-            self.effects.push(LeaseEffect::ToLauncher(self.assign.clone().into()));
-        }
+        let Some(setup) = sandbox::setup_assign(&self.assign, index) else {
+            return self.launch_command(index, attempt);
+        };
+        self.change(index, |instance, _| instance.is_setting_up = true);
+        self.send_task(Some(setup), index, attempt);
+    }
+
+    fn launch_command(&mut self, index: u64, attempt: u32) {
+        let pulls =
+            self.assign.template.container.as_ref().is_some_and(|it| it.always_pulls && it.pinned.is_empty());
+        let must_assign = std::mem::take(&mut self.must_assign) || pulls;
+        let assign =
+            sandbox::command_assign(&self.assign, index).or_else(|| must_assign.then(|| self.assign.clone()));
+        self.send_task(assign, index, attempt);
+    }
+
+    /// In the launcher, a task belongs to the last `Assign` ahead of it.
+    fn send_task(&mut self, assign: Option<Assign>, index: u64, attempt: u32) {
+        self.effects.extend(assign.map(|assign| LeaseEffect::ToLauncher(assign.into())));
         let tasks = vec![Task { index, attempt, input: Vec::new(), slot: 0 }];
         self.effects.push(LeaseEffect::ToLauncher(
             Tasks { lease: self.assign.lease, claim: self.claim, tasks }.into(),
@@ -210,12 +231,20 @@ impl ServiceLease {
     }
 
     fn on_exit(&mut self, mut report: Report, now: Instant) {
+        let ends_setup = self.change(report.index, |instance, _| std::mem::take(&mut instance.is_setting_up));
+        let has_failed_setup = ends_setup == Some(true) && !report.succeeded();
+        let setup_failure = has_failed_setup.then(|| sandbox::failure(&report));
         for (stream, bytes) in [(Stream::Stdout, &mut report.stdout), (Stream::Stderr, &mut report.stderr)] {
             self.log(report.index, stream, bytes.len() as u64, std::mem::take(bytes));
         }
         self.must_assign |= report.outcome.is_launch_failure();
+        let goes_on =
+            |it: &&SupervisedInstance| ends_setup == Some(true) && !has_failed_setup && it.is_launching();
+        if let Some(instance) = self.instances.get(&report.index).filter(goes_on) {
+            return self.launch_command(report.index, instance.status.attempt());
+        }
         self.change(report.index, |instance, supervision| {
-            instance.on_ended(&report, supervision, now);
+            instance.on_ended(&report, setup_failure, supervision, now);
             instance.log_crash_loop(&supervision.name);
         });
     }

@@ -32,6 +32,8 @@ pub struct HealthProbe {
     port: u16,
     /// Absent for a TCP check.
     path: Option<String>,
+    /// Those that pass, unless it is empty.
+    statuses: Vec<u32>,
     timeout: Duration,
 }
 
@@ -50,6 +52,7 @@ impl HealthProbe {
             address: instance.status.address.parse().ok(),
             port: rule.port.unwrap_or(bridge.map_or(on_host, |it| it.container_port(n, on_host))) as u16,
             path: (rule.kind == CheckKind::Http).then(|| rule.target.clone()),
+            statuses: rule.statuses.clone(),
             timeout: Duration::from_micros(rule.timeout_us),
         }
     }
@@ -110,7 +113,8 @@ impl PendingProbe {
     fn outcome(&self) -> io::Result<()> {
         match probe::status(&self.head) {
             _ if self.probe.path.is_none() => Ok(()),
-            Some(200..400) => Ok(()),
+            Some(200..400) if self.probe.statuses.is_empty() => Ok(()),
+            Some(status) if self.probe.statuses.contains(&status.into()) => Ok(()),
             Some(status) => Err(io::Error::other(format!("status {status}"))),
             None => Err(io::Error::other("the answer is not HTTP")),
         }

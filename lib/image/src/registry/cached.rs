@@ -23,12 +23,21 @@ pub struct Fetched {
 impl Registry {
     /// Gives the image that `name` has in its registry, from the cache where that has it.
     pub fn fetch(&self, cache: &Cache, name: &str) -> Result<Fetched, ImageError> {
+        self.fetch_within(cache, name, TAG_TTL)
+    }
+
+    /// The same, but it asks for a tag even if it has lately.
+    pub fn fetch_anew(&self, cache: &Cache, name: &str) -> Result<Fetched, ImageError> {
+        self.fetch_within(cache, name, Duration::ZERO)
+    }
+
+    fn fetch_within(&self, cache: &Cache, name: &str, tag_ttl: Duration) -> Result<Fetched, ImageError> {
         let reference = Reference::parse(name)?;
         let copy = cached_tag(cache, name);
         let pinned =
             reference.digest.as_ref().and_then(|digest| cached_tag(cache, &pinned_name(&reference, digest)));
         // What a digest stands for never changes.
-        let is_current = |(_, age): &(UnpackedImage, Duration)| reference.digest.is_some() || *age < TAG_TTL;
+        let is_current = |(_, age): &(UnpackedImage, Duration)| reference.digest.is_some() || *age < tag_ttl;
         let copy = match copy.or(pinned) {
             Some(copy) if is_current(&copy) => return Ok(Fetched { root: copy.0, stale_because: None }),
             other => other.map(|(root, _)| root),

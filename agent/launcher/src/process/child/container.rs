@@ -98,6 +98,8 @@ pub(crate) struct ContainerPlan {
     /// The capabilities that root keeps, as bits.
     capabilities: u64,
     filter: Option<Rc<SeccompFilter>>,
+    /// Whether the kernel's settings in `/proc` are read-only.
+    protects_proc: bool,
 }
 
 impl ContainerPlan {
@@ -142,7 +144,13 @@ impl ContainerPlan {
             links: links.collect(),
             capabilities,
             filter,
+            protects_proc: true,
         }
+    }
+
+    /// Lets it change the kernel's settings.
+    pub fn privileged(self) -> Self {
+        Self { protects_proc: false, ..self }
     }
 
     pub(super) fn stop_signal(&self) -> i32 {
@@ -206,7 +214,7 @@ impl ContainerPlan {
                 }
                 self.make_devices(account.unwrap_or(&self.image.identity))?;
                 self.attach_volumes(account)?;
-                mount_proc()?;
+                mount_proc(if self.protects_proc { &READ_ONLY_IN_PROC } else { &[] })?;
             }
         }
         call(libc::SYS_umask, [0o022]);
@@ -410,10 +418,10 @@ fn renew_stdin() -> Result<(), ChildFailure> {
     must(step, libc::SYS_dup3, [null, 0]).map(drop)
 }
 
-fn mount_proc() -> Result<(), ChildFailure> {
+fn mount_proc(read_only: &[&CStr]) -> Result<(), ChildFailure> {
     let step = ChildStep::Container("mount /proc");
     mount(step, c"proc", c"/proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, c"")?;
-    READ_ONLY_IN_PROC.into_iter().try_for_each(|path| match clone_tree(step, PathAt(CWD_FD, path), true) {
+    read_only.iter().try_for_each(|path| match clone_tree(step, PathAt(CWD_FD, path), true) {
         Err((_, error)) if error == -libc::ENOENT as isize => Ok(()),
         tree => attach(step, tree?, PathAt(CWD_FD, path)),
     })

@@ -29,9 +29,9 @@ impl ProcessIdentity {
             }
             must(step, libc::SYS_setresuid, [uid; 3])?;
         }
-        let kept = if uid == 0 { capabilities as u32 } else { 0 };
+        let (low, high) = if uid == 0 { (capabilities as u32, (capabilities >> 32) as u32) } else { (0, 0) };
         // Effective, permitted and inheritable: of the first 32, and then of the rest.
-        let (mut header, sets) = ([CAPABILITY_VERSION_3, 0], [kept, kept, 0, 0, 0, 0]);
+        let (mut header, sets) = ([CAPABILITY_VERSION_3, 0], [low, low, 0, high, high, 0]);
         must(step, libc::SYS_capset, [&raw mut header as usize, address(&sets)])?;
         must(step, libc::SYS_prctl, [libc::PR_SET_NO_NEW_PRIVS as usize, 1]).map(drop)
     }
