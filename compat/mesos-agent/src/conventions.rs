@@ -8,7 +8,7 @@ use kaon_schema::Supervision;
 
 /// For the launcher's process.
 pub const TASK_CONVENTIONS: TaskConventions = TaskConventions {
-    sandbox_mount_point: "/mnt/mesos/sandbox",
+    sandbox_mount_point: kaon_mesos::app_sandbox::MOUNT_POINT,
     sandbox_variable: "MESOS_SANDBOX",
     sandbox_host_path_variable: "MESOS_DIRECTORY",
     app_variables,
@@ -27,9 +27,11 @@ fn app_variables(&AppInstance { app, job, agent, task, ports }: &AppInstance<'_>
     variables
 }
 
-/// One variable for each port's number, and one for its name.
+/// Variables for each port's numbers, and for its name.
 fn port_aliases(app: &Supervision, ports: &[u32]) -> BTreeMap<String, u32> {
-    let mut aliases = BTreeMap::new();
+    let for_service =
+        app.service_ports.iter().zip(ports).map(|(number, &port)| (format!("PORT_{number}"), port));
+    let mut aliases = BTreeMap::from_iter(for_service);
     for (n, &port) in ports.iter().enumerate() {
         let declared = app.declared_ports.get(n).copied().filter(|&number| number > 0);
         aliases.insert(format!("PORT_{}", declared.unwrap_or(port)), port);

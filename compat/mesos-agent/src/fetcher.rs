@@ -43,7 +43,11 @@ pub(crate) fn failure(report: &Report) -> String {
 /// Fetches into the working directory. The error is for the framework.
 pub fn run() -> Result<(), String> {
     let uris = std::env::var(VARIABLE).ok().and_then(|text| serde_json::from_str::<Vec<Uri>>(&text).ok());
-    uris.ok_or("only an agent can start it")?.iter().try_for_each(|uri| {
+    fetch_all(&uris.ok_or("only an agent can start it")?)
+}
+
+pub(crate) fn fetch_all(uris: &[Uri]) -> Result<(), String> {
+    uris.iter().try_for_each(|uri| {
         let shown = uri.value.split('?').next().unwrap_or_default();
         fetch(uri, uri.file_name()?).map_err(|cause| format!("can't fetch {shown:.300}: {cause}"))
     })

@@ -3,6 +3,7 @@
 //! The gateway on the master sends orders, and hears notes, in `Tunnel` messages. Each task takes a share of its
 //! framework's bulk lease. Tasks go on without a master, and the next master learns of them from here.
 
+pub mod app_sandbox;
 mod conventions;
 mod executors;
 pub mod fetcher;

@@ -8,6 +8,7 @@ use kaon_mesos::transport::{Encodings, MesosHttpError};
 use kaon_runtime::{BlockingPool, ConnId, Sender};
 
 use crate::auth::MesosCaller;
+use crate::page_streams::PageStreams;
 
 const THREADS: usize = 3;
 const MAX_QUEUED: usize = 64;
@@ -16,17 +17,21 @@ const MAX_QUEUED: usize = 64;
 pub(crate) enum WorkResult {
     Call(MesosCaller, Box<Result<SchedulerCall, MesosHttpError>>),
     Page(Response<Vec<u8>>),
+    /// Of a page that is a stream.
+    Chunk(Vec<u8>),
 }
 
 pub(crate) struct BackgroundWork {
     pool: BlockingPool,
     pages: PageHandler,
     shard: Sender<MasterMail>,
+    pub streams: PageStreams,
 }
 
 impl BackgroundWork {
     pub fn new(pages: PageHandler, shard: Sender<MasterMail>) -> Self {
-        Self { pool: BlockingPool::new("mesos", THREADS, MAX_QUEUED), pages, shard }
+        let streams = PageStreams::new(shard.clone());
+        Self { pool: BlockingPool::new("mesos", THREADS, MAX_QUEUED), pages, shard, streams }
     }
 
     pub fn parse_call(

@@ -127,7 +127,10 @@ impl MesosGateway {
             }
             None => return Err(caller.unknown()),
         };
-        if caller.is_some() && !path.starts_with("/v2/") {
+        if path.starts_with("/v2/") {
+            snapshot =
+                Arc::new(GatewaySnapshot { master_info: self.master_info.clone(), ..Default::default() });
+        } else if caller.is_some() {
             let last = self.last_snapshot.as_ref().filter(|(_, until)| now < *until);
             snapshot = last.and_then(|(last, _)| last.upgrade()).unwrap_or_else(|| self.snapshot(shard, now));
         }
@@ -225,7 +228,9 @@ impl Gateway for MesosGateway {
 
     fn on_work_done(&mut self, conn: ConnId, result: Box<dyn Any>, shard: &mut ShardState, io: &mut Io) {
         let handled = match *result.downcast().expect("the gateway sends itself only `WorkResult`s") {
-            WorkResult::Page(response) => return io.answer(conn, HttpAnswer::Whole(response)),
+            WorkResult::Page(_) if !self.connections.contains(&conn) => return,
+            WorkResult::Page(response) => self.background.streams.answer(conn, response, io),
+            WorkResult::Chunk(bytes) => return self.background.streams.on_chunk(conn, bytes, io),
             // The connection may have closed meanwhile, and nothing would then end the subscription.
             WorkResult::Call(_, call)
                 if matches!(*call, Ok(SchedulerCall { body: SchedulerCallBody::Subscribe(_), .. })) =>
@@ -242,6 +247,7 @@ impl Gateway for MesosGateway {
     fn on_closed(&mut self, conn: ConnId, shard: &mut ShardState) -> bool {
         let was_its_own = self.connections.remove(&conn);
         if was_its_own {
+            self.background.streams.on_closed(conn);
             self.frameworks.on_closed(conn, &mut self.shared.context(shard));
         }
         was_its_own

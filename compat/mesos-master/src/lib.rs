@@ -19,6 +19,7 @@ mod frameworks;
 mod gateway;
 mod metrics;
 mod offers;
+mod page_streams;
 mod reconcile;
 mod roles;
 mod stream;
@@ -68,9 +69,9 @@ impl GatewayFactory for MesosFactory {
         tracing::info!(mesos = %address, "listens for Mesos frameworks and Marathon's clients");
     }
 
-    /// Marathon's clients and monitors drop their token at a redirect. Schedulers expect one.
+    /// Marathon's clients and monitors drop their token at a redirect. Schedulers expect one, and a stream can't be forwarded.
     fn is_forwarded_by_standby(&self, path: &str) -> bool {
-        !path.ends_with("/scheduler")
+        !path.ends_with("/scheduler") && path.trim_end_matches('/') != "/v2/events"
     }
 
     fn start(

@@ -6,6 +6,7 @@
 
 #![allow(missing_docs, reason = "the fields are Mesos's, under its names")]
 
+pub mod app_sandbox;
 pub mod executor;
 mod health;
 mod json;

@@ -1,6 +1,6 @@
 //! A copy of the gateway's state, from which another thread renders the monitoring pages.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use http::{Request, Response};
 use kaon_schema::message::{AgentInfo, UserInfo};
@@ -11,12 +11,22 @@ use crate::{MesosId, MesosTaskState, ResourceSet};
 /// Answers the requests to the gateway's port that are not for the scheduler API. It may block.
 pub type PageHandler = Arc<dyn Fn(&PageRequest) -> Response<Vec<u8>> + Send + Sync>;
 
+/// In a response's extensions, it makes the body a stream. It is called again and again on a thread of its own, for the next
+/// bytes. It may wait for a second at most, and then give none. `None` ends the stream.
+#[derive(Clone)]
+pub struct PageFeed(pub Arc<Mutex<dyn FnMut() -> Option<Vec<u8>> + Send>>);
+
+impl PageFeed {
+    /// The most that may be open at once.
+    pub const MAX_OPEN: usize = 64;
+}
+
 /// A request for one of those pages.
 pub struct PageRequest {
     pub request: Request<Vec<u8>>,
     /// The user, and a token that the master accepts as theirs. Only a request for `/version` has none.
     pub caller: Option<(UserInfo, String)>,
-    /// It is empty for Marathon's routes.
+    /// For Marathon's routes it has only `master_info`.
     pub snapshot: Arc<GatewaySnapshot>,
 }
 

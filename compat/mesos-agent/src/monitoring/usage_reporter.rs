@@ -53,7 +53,8 @@ pub(crate) struct UsageReporter {
 impl UsageReporter {
     pub fn on_task_environment(&mut self, environment: &TaskEnvironment, processes: &FrameworkProcesses) {
         let TaskEnvironment { want, scratch, .. } = environment;
-        if !want.is_for_sandboxes || scratch.is_empty() {
+        // Only a service's sandboxes are in a scratch folder.
+        if !want.is_for_sandboxes || want.needs_scratch || scratch.is_empty() {
             return;
         }
         let oldest = processes.oldest_generation().map_or(want.job, |job| job.min(want.job));

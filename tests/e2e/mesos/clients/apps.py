@@ -58,6 +58,16 @@ for tasks in [client.list_tasks("web"), client.list_tasks()]:
     assert {(it.id, it.app_id, it.host) for it in tasks} == {(it, "/web", "a") for it in restarted}
     assert all(it.started_at.year >= 2024 for it in tasks)
 
+assert client.get_info().leader == client.get_leader()["leader"] == sys.argv[1]
+events = client.event_stream()
+assert next(events).event_type == "event_stream_attached"
+receipt = client.update_app("apart", MarathonApp(cpus=99, instances=1))
+assert next(it for it in events if it.event_type == "deployment_info").plan.id == receipt["deploymentId"]
+assert [(it.app.id, it.count, it.delay.overdue) for it in client.list_queue()] == [("/apart", 1, True)]
+assert client.delete_deployment(receipt["deploymentId"])["deploymentId"]
+assert next(it for it in events if it.event_type == "deployment_failed").id == receipt["deploymentId"]
+assert client.get_app("apart").instances == 0
+
 for name in ["web", "apart"]:
     assert client.delete_app(name, force=True)["deploymentId"]
 while client.list_apps():

@@ -1,0 +1,95 @@
+//! Empties and fills the sandbox of a Marathon app's task. This runs as a process of the task's account, in the folder
+//! above the sandbox.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Component, Path};
+use std::process::Command;
+
+pub use kaon_mesos::app_sandbox::SUBCOMMAND;
+use kaon_mesos::app_sandbox::{AppSandbox, VARIABLE};
+
+use crate::fetcher;
+
+/// `folder` is the sandbox's name. The error is for the app's owner.
+pub fn run(folder: Option<String>) -> Result<(), String> {
+    let sandbox =
+        std::env::var(VARIABLE).ok().and_then(|text| serde_json::from_str::<AppSandbox>(&text).ok());
+    let is_name =
+        |it: &String| matches!(Vec::from_iter(Path::new(it).components())[..], [Component::Normal(_)]);
+    let (sandbox, folder) = sandbox.zip(folder.filter(is_name)).ok_or("only an agent can start it")?;
+    let mode = Permissions::from_mode(if sandbox.is_shared { 0o777 } else { 0o755 });
+    enter_empty(&folder, &mode).map_err(|error| format!("can't make its sandbox: {error}"))?;
+    check_disk(sandbox.disk_bytes)?;
+    fetcher::fetch_all(&sandbox.uris)?;
+
+    let failed =
+        |path: &str, error: io::Error| format!("can't make the volume {path:.200} in its sandbox: {error}");
+    for source in &sandbox.sources {
+        make_within(source, |path| make_folder(path, &mode)).map_err(|error| failed(source, error))?;
+    }
+    for (target, source) in &sandbox.mount_points {
+        let is_file = fs::metadata(source).is_ok_and(|it| !it.is_dir());
+        let make =
+            |path: &Path| if is_file { File::create_new(path).map(drop) } else { make_folder(path, &mode) };
+        make_within(target, make).map_err(|error| failed(target, error))?;
+    }
+    for (link, source) in sandbox.links.iter().filter(|(link, source)| link != source) {
+        let linked = fs::canonicalize(source).and_then(|source| {
+            make_parents(Path::new(link))?;
+            symlink(source, link)
+        });
+        linked.map_err(|error| failed(&format!("{source}:{link}"), error))?;
+    }
+    Ok(())
+}
+
+fn enter_empty(folder: &str, mode: &Permissions) -> io::Result<()> {
+    match fs::remove_dir_all(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        // The last run has left a folder that is read-only.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            Command::new("chmod").args(["-R", "u+rwX", "--", folder]).output()?;
+            fs::remove_dir_all(folder)?;
+        }
+        other => other?,
+    }
+    make_folder(Path::new(folder), mode)?;
+    std::env::set_current_dir(folder)
+}
+
+fn check_disk(bytes: u64) -> Result<(), String> {
+    let disk =
+        rustix::fs::statvfs(".").map_err(|error| format!("can't measure its sandbox's disk: {error}"))?;
+    match disk.f_bavail.saturating_mul(disk.f_frsize) {
+        free if free < bytes => Err(format!(
+            "it asks for {} MiB of disk, and the agent's --scratch-dir has {} MiB free",
+            bytes.div_ceil(1 << 20),
+            free >> 20
+        )),
+        _ => Ok(()),
+    }
+}
+
+fn make_folder(path: &Path, mode: &Permissions) -> io::Result<()> {
+    fs::create_dir(path)?;
+    fs::set_permissions(path, mode.clone())
+}
+
+/// Makes what is missing of a path, with `make` for its last part.
+fn make_within(path: &str, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    let path = Path::new(path);
+    make_parents(path)?;
+    if path.exists() { Ok(()) } else { make(path) }
+}
+
+/// An archive may have put a link on the way, which must not give a container the host's files.
+fn make_parents(path: &Path) -> io::Result<()> {
+    let (sandbox, path) = (std::env::current_dir()?, Path::new(".").join(path));
+    let nearest = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(Path::new("."));
+    if !nearest.canonicalize()?.starts_with(sandbox) {
+        return Err(io::Error::other("a link there leads out of the sandbox"));
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
