@@ -10,9 +10,9 @@ mod service;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::LinkError;
-use kaon_schema::message::{AskServices, ControlService, Denial, EndRun, ServiceList, ServiceVerb};
+use kaon_schema::message::{AskServices, ControlService, Denial, EndRun, ServiceVerb};
 pub use kaon_schema::message::{
-    Health, Instance, InstanceState, ServiceInfo, ServicePlan, ServiceState, ServiceVersion,
+    Health, Instance, InstanceState, ServiceInfo, ServiceList, ServicePlan, ServiceState, ServiceVersion,
 };
 use kaon_schema::{InvalidJob, limits};
 
@@ -62,15 +62,20 @@ impl Services {
 
     /// Every service, by name and without its members.
     pub fn list(&mut self) -> Result<Vec<ServiceInfo>, Error> {
-        let mut all = Vec::<ServiceInfo>::new();
-        loop {
-            let after = all.last().map(|info| info.name.clone()).unwrap_or_default();
-            let list = ask!(self, AskServices { after, ..AskServices::default() }, ServiceList)?;
-            all.extend(list.services);
-            if list.last {
-                return Ok(all);
-            }
+        Ok(self.list_changed(0)?.services)
+    }
+
+    /// The same, for only those that may have changed since the list that had this `revision`. With 0, that is all.
+    pub fn list_changed(&mut self, revision: u64) -> Result<ServiceList, Error> {
+        let first = AskServices { changed_after: revision, ..AskServices::default() };
+        let mut all = ask!(self, first.clone(), ServiceList)?;
+        while !all.last {
+            let after = all.services.last().map(|info| info.name.clone()).unwrap_or_default();
+            let page = ask!(self, AskServices { after, ..first.clone() }, ServiceList)?;
+            all.services.extend(page.services);
+            (all.last, all.total) = (page.last, page.total);
         }
+        Ok(all)
     }
 
     /// Where a service and its members stand.
@@ -121,11 +126,20 @@ impl Services {
 
     /// Ends the present processes of these members. Their agents start them again.
     pub fn end_runs(&mut self, name: &str, members: &[&Instance]) -> Result<ServiceInfo, Error> {
+        self.end(name, members, false)
+    }
+
+    /// Ends the pause of those of these members that wait to start again, and resets their backoff.
+    pub fn skip_backoff(&mut self, name: &str, members: &[&Instance]) -> Result<ServiceInfo, Error> {
+        self.end(name, members, true)
+    }
+
+    fn end(&mut self, name: &str, members: &[&Instance], skips_backoff: bool) -> Result<ServiceInfo, Error> {
         let run = |it: &&Instance| EndRun {
             lease: it.lease,
             index: it.index,
             attempt: it.attempt(),
-            skips_backoff: false,
+            skips_backoff,
         };
         self.control(ControlService {
             runs: members.iter().map(run).collect(),

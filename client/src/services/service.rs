@@ -8,7 +8,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use kaon_schema::message::ApplyService;
-use kaon_schema::{InvalidJob, MilliCpus, Resources, Supervision, Template, Word, limits};
+use kaon_schema::{
+    HealthCheck, InvalidJob, MilliCpus, PlacementRule, Resources, SandboxSetup, Supervision, Template, Word,
+    limits,
+};
 
 use super::Check;
 use crate::spec::SpecKey;
@@ -71,10 +74,24 @@ pub struct ImportedSettings {
     pub backoff_permille: u32,
     /// For each port, a further variable that holds it, or an empty string.
     pub port_variables: Vec<String>,
-    /// For each port, the number that the original gives it, or 0.
+    /// For each port, a number that names a variable for it, or 0.
     pub declared_ports: Vec<u32>,
-    /// Whether those numbers are the host's ports. Otherwise they only name variables, and are kept for load balancers.
+    /// Whether those numbers are the host's ports.
     pub requires_ports: bool,
+    /// For each port, the number at which load balancers offer it. The master replaces 0 with a free one.
+    pub service_ports: Vec<u32>,
+    /// What an agent must meet, beside the spec's constraints.
+    pub rules: Vec<PlacementRule>,
+    /// They must pass once before an instance counts as running.
+    pub readiness_checks: Vec<HealthCheck>,
+    /// If set, each instance has a sandbox. Without an image, it starts there.
+    pub setup: Option<SandboxSetup>,
+    /// Whether a container starts there too, if its image sets no working directory.
+    pub prefers_sandbox: bool,
+    /// Whether the image's tag is looked up at each start.
+    pub always_pulls: bool,
+    /// Whether root keeps all its rights in the container.
+    pub privileged: bool,
 }
 
 impl Default for Service {
@@ -217,6 +234,18 @@ impl Service {
             supervision.port_variables = imported.port_variables.clone();
             supervision.declared_ports = imported.declared_ports.clone();
             supervision.requires_ports = imported.requires_ports;
+            supervision.service_ports = imported.service_ports.clone();
+            supervision.checks.extend(imported.readiness_checks.iter().cloned());
+            supervision.setup = imported.setup.clone();
+            match &mut template.container {
+                Some(container) => {
+                    container.prefers_sandbox = imported.prefers_sandbox && imported.setup.is_some();
+                    container.always_pulls = imported.always_pulls;
+                    container.privileged = imported.privileged;
+                }
+                None if imported.setup.is_some() => template.cwd = Word::default(),
+                None => {}
+            }
         }
         template.service = Some(supervision);
         template.check()?;
@@ -230,7 +259,7 @@ impl Service {
             unix_user: imported.unix_user,
             definition: imported.definition,
             priority: self.priority,
-            rules: Vec::new(),
+            rules: imported.rules,
         })
     }
 

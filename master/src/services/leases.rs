@@ -9,6 +9,7 @@ use kaon_dispatch::AllocatorRequest;
 use kaon_schema::message::{ApplyService, Assign, Class, Leased, Task, Tasks};
 use kaon_schema::{AgentId, ClaimId, JobId, LeaseId, STORE_SHARD};
 
+use super::rules::RuleCheck;
 use super::{ServiceDecision, tell};
 use crate::allocator::{AllocatorMail, ClaimTerms};
 use crate::auth::UserId;
@@ -117,6 +118,7 @@ impl ServiceLeases {
     pub fn place(
         &mut self,
         request: &mut PlacementRequest<'_>,
+        rules: &mut RuleCheck<'_>,
         used: &mut BTreeMap<LeaseId, u32>,
         decisions: &mut Vec<ServiceDecision>,
     ) -> Vec<(u64, LeaseId, AgentId)> {
@@ -129,12 +131,16 @@ impl ServiceLeases {
             .filter(|(_, it)| it.version == request.version && is_not_avoided(it.agent));
         for (&id, lease) in usable {
             let used = used.entry(id).or_default();
-            let mut count = request.indexes.len().min(lease.slots.saturating_sub(*used) as usize);
-            if count == 0 || request.unable.contains(&lease.agent) {
+            let room = request.indexes.len().min(lease.slots.saturating_sub(*used) as usize);
+            if request.unable.contains(&lease.agent) {
+                continue;
+            }
+            let most = if request.one_per_agent { room.min(1) } else { room };
+            let count = (0..most).take_while(|_| rules.take(lease.agent)).count();
+            if count == 0 {
                 continue;
             }
             if request.one_per_agent {
-                count = 1;
                 request.unable.insert(lease.agent);
             }
             if !std::mem::replace(&mut lease.is_assigned, true) {

@@ -12,7 +12,9 @@ mod leases;
 mod ports;
 mod requests;
 mod rollout;
+mod rules;
 mod service;
+mod service_ports;
 #[cfg(test)]
 mod tests;
 mod work;

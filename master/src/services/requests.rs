@@ -1,6 +1,7 @@
 //! Serves clients' requests about services. Only a service's owner or an admin may change it or read its logs.
 
 use std::ops::Bound;
+use std::sync::Arc;
 
 use kaon_schema::message::{
     ApplyService, AskServices, ControlService, Denial, Denied, PlanService, ServiceInfo, ServiceList,
@@ -11,6 +12,7 @@ use kaon_schema::{InvalidJob, JobId, limits};
 use super::ServiceTable;
 use super::ports::HeldPorts;
 use super::service::{self, ManagedService};
+use super::service_ports;
 use crate::auth::{User, UserTable};
 use crate::blobs::check_image;
 use crate::cluster::agent_table::AgentTable;
@@ -117,12 +119,19 @@ impl ServiceTable {
         let invalid = |error: InvalidJob| Denied::new(Denial::Invalid, error);
         apply.template.check_as_sent(apply.needs).and(check_image(&apply.template)).map_err(invalid)?;
         let name = service::check(apply).map_err(invalid)?.to_owned();
+        check_rules(apply)?;
+        check_privilege(owner, apply)?;
         user.check_quota(apply.needs)?;
         if existing.is_none() && self.all.len() >= limits::SERVICES {
             let message = format!("a cluster has at most {} services; remove one", limits::SERVICES);
             return Err(Denied::new(Denial::Conflict, message));
         }
         shard.pin_image(&mut apply.template);
+        if let Some(supervision) = &mut Arc::make_mut(&mut apply.template).service {
+            let old = existing.map(ManagedService::service_ports).unwrap_or_default();
+            let taken = self.all.values().flat_map(ManagedService::advertised_ports);
+            service_ports::assign(&mut supervision.service_ports, old, taken)?;
+        }
         Ok(name)
     }
 
@@ -244,6 +253,30 @@ fn check_account(owner: &User, named: &str) -> Result<(), Denied> {
          that was made with that --unix-user"
     );
     Err(Denied::new(Denial::Invalid, why))
+}
+
+fn check_rules(apply: &ApplyService) -> Result<(), Denied> {
+    if apply.rules.len() > limits::LABELS {
+        return Err(Denied::new(Denial::Invalid, InvalidJob::Constraint));
+    }
+    apply
+        .rules
+        .iter()
+        .try_for_each(|rule| rule.compile().map(drop))
+        .map_err(|why| Denied::new(Denial::Invalid, why))
+}
+
+/// A privileged container is root on its host, so its owner must be that already.
+fn check_privilege(owner: &User, apply: &ApplyService) -> Result<(), Denied> {
+    let is_root = owner.is_admin() && ["", "root"].contains(&&*owner.info.unix_user);
+    if is_root || apply.template.container.as_ref().is_none_or(|it| !it.privileged) {
+        return Ok(());
+    }
+    let why = format!(
+        "`privileged` is only for the services of an admin whose tasks run as root, and this one is {}'s; leave it out",
+        owner.info.name
+    );
+    Err(Denied::new(Denial::Forbidden, why))
 }
 
 fn no_service(name: &str) -> Denied {

@@ -13,6 +13,7 @@ use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits}
 use super::leases::{PlacementRequest, ServiceLeases};
 use super::ports::{FixedPorts, HeldPorts};
 use super::rollout::{self, InstanceKey, PlacedInstance};
+use super::rules::RuleCheck;
 use super::{ServiceDecision, changes, tell};
 use crate::auth::{User, UserId, UserTable};
 use crate::cluster::agent_table::AgentTable;
@@ -162,6 +163,18 @@ impl ManagedService {
         info
     }
 
+    /// Those of its target version.
+    pub fn service_ports(&self) -> &[u32] {
+        let supervision = self.versions.get(&self.desired.target).and_then(|it| it.template.service.as_ref());
+        supervision.map_or(&[], |it| &it.service_ports)
+    }
+
+    /// The ports at which a load balancer may offer any of its versions.
+    pub fn advertised_ports(&self) -> impl Iterator<Item = u32> {
+        let supervisions = self.versions.values().filter_map(|it| it.template.service.as_ref());
+        supervisions.flat_map(|it| it.service_ports.iter().chain(&it.declared_ports)).copied()
+    }
+
     pub fn apply(&mut self, mut apply: ApplyService, now_us: u64, decisions: &mut Vec<ServiceDecision>) {
         let instances = apply.instances.take().unwrap_or(self.desired.instances);
         let desired = if self.is_target(&apply) {
@@ -267,13 +280,19 @@ impl ManagedService {
         }
         let known = self.members.get(&key).filter(|known| known.info.restarts == info.restarts);
         info.since_us = known.map_or(0, |known| known.info.since_us);
+        info.restarts_at_us = known.map_or(0, |known| known.info.restarts_at_us);
         self.members.insert(key, PlacedInstance { agent, info });
     }
 
-    /// Sets the start time of each instance that has started or restarted since the last call.
+    /// Sets the times of each instance that has started, restarted or begun a pause since the last call.
     pub fn set_start_times(&mut self, now_us: u64) {
-        for member in self.members.values_mut().filter(|member| member.info.since_us == 0) {
-            member.info.since_us = now_us;
+        for PlacedInstance { info, .. } in self.members.values_mut() {
+            if info.since_us == 0 {
+                info.since_us = now_us;
+            }
+            if info.restarts_at_us == 0 && info.backoff_us > 0 {
+                info.restarts_at_us = now_us.saturating_add(info.backoff_us);
+            }
         }
     }
 
@@ -336,7 +355,8 @@ impl ManagedService {
         }
         unable.extend(self.taken(&ports, cx.ports).into_keys());
         self.would_move = self.members.values().any(|member| agents.is_draining(member.agent));
-        let may_fit = agents.fitting(description.needs, &description.template.on) > 0;
+        let may_fit = agents.fitting(description.needs, &description.template.on) > 0
+            && RuleCheck::new(description, agents).suits_any();
         let (ignores_gaps, must_leave) =
             (self.lacks_room && !self.has_gap, |agent| may_fit && agents.is_draining(agent));
         let mut plan = rollout::plan(&self.desired, &self.members, stops_first, ignores_gaps, must_leave);
@@ -358,6 +378,14 @@ impl ManagedService {
         for &(_, lease) in self.members.keys() {
             *used.entry(lease).or_default() += 1;
         }
+        // The instances that are to be replaced don't count, or an update could find no place.
+        let staying = self.members.values().filter(|it| it.info.version == version && !it.is_stopping());
+        let staying = staying.map(|it| it.agent).filter(|&agent| !agents.is_draining(agent));
+        let needs_slots = !plan.start.is_empty() || !plan.stop_for_move.is_empty();
+        let mut rules = RuleCheck::new(&self.versions[&version], agents);
+        if needs_slots {
+            rules = rules.with_instances(staying);
+        }
         let mut request = PlacementRequest {
             service: self.id,
             user: UserId::of(self.owner()),
@@ -367,7 +395,10 @@ impl ManagedService {
             one_per_agent,
             unable,
         };
-        let placed = self.leases.place(&mut request, &mut used, decisions);
+        let placed = self.leases.place(&mut request, &mut rules, &mut used, decisions);
+        if needs_slots {
+            request.unable.extend(rules.excluded());
+        }
         for &(index, lease, agent) in &placed {
             let info = Instance {
                 service: self.id,
@@ -435,7 +466,7 @@ impl ManagedService {
         agents: &AgentTable,
         awaits_reports: bool,
     ) -> ServiceInfo {
-        let (desired, ApplyService { template, needs, one_per_agent, .. }) =
+        let (desired, ApplyService { template, needs, one_per_agent, rules, .. }) =
             (&self.desired, &self.versions[&self.desired.current()]);
         let state = if desired.is_stopped {
             ServiceState::Stopped
@@ -463,11 +494,12 @@ impl ManagedService {
                 agents.why_unfit("instance", *needs, &template.on).map(|it| it.message).or_else(|| {
                     let (count, _) = unplaced.filter(|_| self.lacks_room)?;
                     let apart = if *one_per_agent { " and on an agent with no other" } else { "" };
+                    let ruled = if rules.is_empty() { "" } else { ", where its constraints allow" };
                     let owner = users.named(self.owner()).filter(|owner| !owner.quota.is_unlimited());
                     let within = owner.map(|it| format!(", within {}'s quota of {}", it.info.name, it.quota));
                     let within = within.unwrap_or_default();
                     Some(format!(
-                        "there is no room yet for {count} of its instances, of {needs} each{apart}{within}{port_cause}"
+                        "there is no room yet for {count} of its instances, of {needs} each{apart}{ruled}{within}{port_cause}"
                     ))
                 })
             }
