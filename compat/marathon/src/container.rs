@@ -1,122 +1,104 @@
-//! An app's image, volumes and ports.
+//! An app's container: its image, its volumes, and Docker's options.
 
-use kaon_schema::limits;
+use std::collections::BTreeMap;
+
 use serde_json::json;
 
 use super::fields::JsonFields;
-use super::{Service, variable_name};
-use kaon_client::Volume;
+use super::network::{self, AppPort, NetworkMode};
+use super::sandbox::{self, AppVolume};
 
-const HOST_NETWORK: &str =
-    "tasks share their host's network; leave it out, give `portDefinitions`, and listen on $PORT0";
+const PARAMETERS: &str = "kaon doesn't run Docker, and knows only the parameters env, workdir, volume, pids-limit, label, init, \
+                          rm, and log-driver and log-opt for local files; leave this one out";
 
-pub(super) fn read(app: &mut JsonFields<'_>, service: &mut Service) {
-    app.refuse(&["ipAddress"], &[], HOST_NETWORK);
-    app.objects("networks", |network| {
-        network.refuse(&["mode", "name", "labels"], &[json!("host")], HOST_NETWORK)
-    });
-    app.keep("networks", json!([{"mode": "host"}]));
-    app.object("container", |container| {
-        if !["DOCKER", "MESOS"].contains(&&*container.or("type", String::from("DOCKER"))) {
-            container.reject("type", "give DOCKER or MESOS");
-        }
-        container.refuse(&["portMappings"], &[], HOST_NETWORK);
-        container.refuse(&["appc"], &[], "kaon runs Docker and OCI images; give `docker.image`");
-        container.refuse(&["linuxInfo"], &[], "kaon doesn't honour it; leave it out");
-        service.image = container.object("docker", image).flatten();
-        service.volumes = container.objects("volumes", volume);
-        if service.image.is_none() && !service.volumes.is_empty() {
-            container
-                .reject("volumes", "kaon mounts them only with an image; name one, or use the host's paths");
-        }
-    });
+/// What `container` says. Without that field, it has its defaults.
+#[derive(Default)]
+pub(super) struct AppContainer {
+    pub is_present: bool,
+    /// Whether Marathon would hand it to Docker.
+    pub is_docker: bool,
+    pub image: Option<String>,
+    pub always_pulls: bool,
+    pub privileged: bool,
+    pub volumes: Vec<AppVolume>,
+    /// As `docker.network` spells it.
+    pub network: Option<NetworkMode>,
+    pub port_mappings: Option<Vec<AppPort>>,
+    pub env: BTreeMap<String, String>,
+    pub workdir: Option<String>,
+    pub pids: Option<u32>,
 }
 
-fn image(docker: &mut JsonFields<'_>) -> Option<String> {
-    docker.refuse(&["network", "portMappings"], &[json!("HOST")], HOST_NETWORK);
-    docker.refuse(&["privileged"], &[], "no container is privileged; run the app without an image");
-    docker.refuse(&["parameters"], &[], "kaon doesn't run Docker; leave them out");
-    docker.refuse(
-        &["forcePullImage"],
-        &[],
-        "kaon doesn't pull anew for each task; name the image by its digest",
-    );
-    docker.refuse(&["credential", "pullConfig"], &[], "give a registry's credentials to the agents");
-    let image = docker.optional::<String>("image");
+pub(super) fn read(app: &mut JsonFields<'_>) -> AppContainer {
+    let container = app.object("container", |fields| {
+        let kind = fields.or("type", String::from("DOCKER")).to_ascii_uppercase();
+        if !["DOCKER", "MESOS"].contains(&&*kind) {
+            fields.reject("type", "give DOCKER or MESOS");
+        }
+        fields.keep("type", &kind);
+        fields.refuse(&["appc"], &[], "kaon runs Docker and OCI images; give `docker.image`");
+        fields.refuse(&["linuxInfo"], &[], "kaon doesn't honour it; leave it out");
+        let mut container = fields.object("docker", docker).unwrap_or_default();
+        container.is_present = true;
+        container.is_docker = kind == "DOCKER";
+        // An export may have both spellings, with one of them empty.
+        let newer = fields.take_objects("portMappings", network::port_mapping);
+        if newer.as_ref().is_some_and(|it| !it.is_empty()) || container.port_mappings.is_none() {
+            container.port_mappings = newer;
+        }
+        let has_image = container.image.is_some();
+        container.volumes.extend(fields.objects("volumes", |volume| sandbox::volume(volume, has_image)));
+        container
+    });
+    container.unwrap_or_default()
+}
+
+fn docker(fields: &mut JsonFields<'_>) -> AppContainer {
+    fields.refuse(&["credential", "pullConfig"], &[], "give a registry's credentials to the agents");
+    let image = fields.optional::<String>("image");
     match image.as_deref().map(kaon_image::canonical_name) {
         Some(Ok(_)) => {}
-        Some(Err(why)) => docker.reject("image", why),
-        None => docker.reject("image", "name one, or leave `docker` out"),
+        Some(Err(why)) => fields.reject("image", why),
+        None => fields.reject("image", "name one, or leave `docker` out"),
     }
-    image
+    let mut container = AppContainer {
+        image,
+        always_pulls: fields.or("forcePullImage", false),
+        privileged: fields.or("privileged", false),
+        network: network::docker_mode(fields),
+        port_mappings: fields.take_objects("portMappings", network::port_mapping),
+        ..AppContainer::default()
+    };
+    fields.objects("parameters", |it| parameter(it, &mut container));
+    container
 }
 
-fn volume(volume: &mut JsonFields<'_>) -> Volume {
-    volume.refuse(
-        &["persistent", "external", "secret"],
-        &[],
-        "kaon's volumes are paths of the host; give `hostPath`",
-    );
-    let [source, target] = ["hostPath", "containerPath"].map(|key| {
-        let path = volume.or(key, String::new());
-        if !path.starts_with('/') {
-            volume.reject(key, "an app has no sandbox; give an absolute path");
+/// One option of `docker run`.
+fn parameter(fields: &mut JsonFields<'_>, container: &mut AppContainer) {
+    let [key, value] = ["key", "value"].map(|key| fields.or(key, String::new()));
+    match (&*key, &*value) {
+        ("env", entry) => match entry.split_once('=') {
+            Some((name, value)) => _ = container.env.insert(name.into(), value.into()),
+            None => fields.reject("value", "give NAME=VALUE"),
+        },
+        ("workdir", path) if path.starts_with('/') => container.workdir = Some(path.into()),
+        ("workdir", _) => fields.reject("value", "give an absolute path"),
+        ("volume", text) => match AppVolume::from_docker(text) {
+            Some(volume) => container.volumes.push(volume),
+            None => {
+                fields.reject("value", "give /HOST/PATH:/PATH, or that and :ro; kaon has no named volumes")
+            }
+        },
+        ("pids-limit", count) => match count.parse() {
+            Ok(count) => container.pids = Some(count),
+            Err(_) => fields.reject("value", "give a number of processes"),
+        },
+        // Each container has an init and is removed, its logs are rotated files, and nothing lists labels.
+        ("label" | "init" | "rm", _) | ("log-driver", "json-file" | "local") => {}
+        ("log-opt", option) if option.starts_with("max-size=") || option.starts_with("max-file=") => {}
+        ("cap-add" | "device" | "security-opt", _) => {
+            fields.reject("key", format!("kaon doesn't honour {key}; an admin's app may be `privileged`"));
         }
-        path.into()
-    });
-    let mode = volume.or("mode", String::from("RW"));
-    if !["RO", "RW"].contains(&&*mode) {
-        volume.reject("mode", "give RO or RW");
+        _ => fields.reject("key", format!("{:.100}: {PARAMETERS}", json!(key).to_string())),
     }
-    Volume { source, target, read_only: mode == "RO" }
-}
-
-/// An app's ports, each in turn.
-pub(super) struct AppPorts {
-    /// The variable that its name gives, or an empty string.
-    pub variables: Vec<String>,
-    /// Its number, or 0.
-    pub numbers: Vec<u32>,
-    /// Whether those are the host's ports. Otherwise they only name variables, and are kept for load balancers.
-    pub are_required: bool,
-}
-
-pub(super) fn ports(app: &mut JsonFields<'_>, service: &mut Service) -> AppPorts {
-    let are_required = app.take("requirePorts").unwrap_or(false);
-    if are_required {
-        app.keep("requirePorts", true);
-    }
-    let are_defined = app.has("portDefinitions");
-    let numbers = app.take::<Vec<u16>>("ports").unwrap_or(if are_defined { Vec::new() } else { vec![0] });
-    let mut variables = app.objects("portDefinitions", |port| {
-        port.or("port", 0u16);
-        port.optional::<std::collections::BTreeMap<_, _>>("labels");
-        if !port.or("protocol", String::from("tcp")).split(',').all(|it| ["tcp", "udp"].contains(&it)) {
-            port.reject("protocol", "give tcp, udp or udp,tcp");
-        }
-        let name = port.optional::<String>("name");
-        if name.as_ref().is_some_and(|name| name.len() > 63) {
-            port.reject("name", "give at most 63 characters");
-        }
-        let variable = |name: String| Vec::from_iter(name.split('-').map(variable_name)).join("-");
-        name.map(|name| format!("PORT_{}", variable(name))).unwrap_or_default()
-    });
-    if variables.is_empty() {
-        variables.resize(numbers.len(), String::new());
-        let definition = |port| json!({"port": port, "protocol": "tcp"});
-        app.keep("portDefinitions", Vec::from_iter(numbers.iter().map(definition)));
-    } else if ![0, variables.len()].contains(&numbers.len()) {
-        app.reject("ports", "it differs from `portDefinitions`; give only one of them");
-    }
-    if variables.len() > limits::PORTS as usize {
-        app.reject("portDefinitions", format!("give at most {}", limits::PORTS));
-    }
-    let defined = app.kept["portDefinitions"].as_array().into_iter().flatten();
-    let numbers = Vec::from_iter(defined.map(|it| it["port"].as_u64().unwrap_or(0) as u32));
-    if are_required && (0..numbers.len()).any(|at| numbers[at] > 0 && numbers[..at].contains(&numbers[at])) {
-        app.reject("portDefinitions", "with `requirePorts`, give each number once");
-    }
-    app.keep("ports", numbers.clone());
-    service.ports = variables.len() as u32;
-    AppPorts { variables, numbers, are_required }
 }

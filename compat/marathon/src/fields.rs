@@ -38,7 +38,8 @@ impl<'a> JsonFields<'a> {
 
     /// Reads a field without keeping it. The error doesn't quote the value, which may be a secret.
     pub fn take<T: FieldType>(&mut self, key: &str) -> Option<T> {
-        let value = serde_json::from_value(whole_numbers(self.unread.remove(key)?));
+        let given = whole_numbers(self.unread.remove(key)?);
+        let value = T::deserialize(&given).or_else(|_| T::deserialize(unquoted(given.clone())));
         value.inspect_err(|_| self.reject(key, format!("it must be {}", T::NAME))).ok()
     }
 
@@ -74,6 +75,13 @@ impl<'a> JsonFields<'a> {
         results
     }
 
+    /// As [`Self::objects`], but it keeps nothing. There is no list if the field is absent.
+    pub fn take_objects<T>(&mut self, key: &str, read: impl FnMut(&mut Self) -> T) -> Option<Vec<T>> {
+        let results = self.has(key).then(|| self.objects(key, read));
+        self.kept.remove(key);
+        results
+    }
+
     pub fn ignore(&mut self, keys: &[&str]) {
         for key in keys {
             self.unread.remove(*key);
@@ -83,7 +91,7 @@ impl<'a> JsonFields<'a> {
     /// For fields that kaon doesn't honour. They may be blank, or have one of the `harmless` values.
     pub fn refuse(&mut self, keys: &[&str], harmless: &[Value], hint: &str) {
         for key in keys {
-            let value = self.unread.remove(*key).map(whole_numbers);
+            let value = self.unread.remove(*key).map(unquoted);
             if value.is_some_and(|it| !is_blank(&it) && !harmless.contains(&it)) {
                 self.reject(key, hint);
             }
@@ -125,14 +133,16 @@ macro_rules! kinds {
 }
 
 kinds! {
-    f64 = "a number, with no quotes",
-    u32 = "a whole number from 0, with no quotes",
-    u16 = "a port from 0 to 65535, with no quotes",
-    bool = "true or false, with no quotes",
+    f64 = "a number",
+    u32 = "a whole number from 0",
+    u16 = "a port from 0 to 65535",
+    bool = "true or false",
     String = "a string",
     Vec<u16> = "a list of ports from 0 to 65535",
     Vec<String> = "a list of strings",
-    Vec<Vec<String>> = "a list of lists of strings",
+    Vec<u32> = "a list of whole numbers",
+    Vec<Vec<Value>> = "a list of lists",
+    Value = "JSON",
     Map<String, Value> = "an object",
     Vec<Map<String, Value>> = "a list of objects",
     std::collections::BTreeMap<String, String> = "an object whose values are strings",
@@ -153,4 +163,16 @@ fn is_blank(value: &Value) -> bool {
 fn whole_numbers(value: Value) -> Value {
     let whole = value.as_f64().filter(|&number| f64::from(number as u32) == number);
     whole.map_or(value, |number| json!(number as u32))
+}
+
+/// Templates of apps put numbers and truths in quotes.
+fn unquoted(value: Value) -> Value {
+    match value {
+        Value::String(text) => match serde_json::from_str(&text) {
+            Ok(inner @ (Value::Number(_) | Value::Bool(_))) => whole_numbers(inner),
+            _ => text.into(),
+        },
+        Value::Array(items) => items.into_iter().map(unquoted).collect(),
+        other => whole_numbers(other),
+    }
 }

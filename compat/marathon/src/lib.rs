@@ -6,7 +6,9 @@
 mod container;
 mod fields;
 mod file;
+mod network;
 mod placement;
+mod sandbox;
 mod supervision;
 #[cfg(test)]
 mod tests;
@@ -21,6 +23,7 @@ use serde_json::{Map, Value, json};
 
 use self::fields::JsonFields;
 pub use self::file::read_service_file;
+pub use self::network::show_service_ports;
 
 /// What Marathon adds to an app that it shows.
 const READ_ONLY: [&str; 11] = [
@@ -101,14 +104,25 @@ pub fn to_service(app: Map<String, Value>) -> Result<Service, BadApp> {
     if service.instances > Some(limits::INSTANCES) {
         fields.reject("instances", format!("give at most {}", limits::INSTANCES));
     }
-    let unix_user = fields.optional("user").unwrap_or_default();
-    container::read(&mut fields, &mut service);
-    let ports = container::ports(&mut fields, &mut service);
-    let one_per_agent = placement::read(&mut fields, &mut service);
-    let backoff_permille = supervision::read(&mut fields, &mut service);
+    let container = container::read(&mut fields);
+    let mut imported = ImportedSettings {
+        unix_user: fields.optional("user").unwrap_or_default(),
+        always_pulls: container.always_pulls,
+        privileged: container.privileged,
+        ..ImportedSettings::default()
+    };
+    service.image = container.image.clone();
+    service.pids = container.pids;
+    // So without an image, no program is looked for where the app was read.
+    service.cwd =
+        if service.image.is_some() { container.workdir.clone().map(Into::into) } else { Some("/".into()) };
+    let ports = network::read(&mut fields, &container, &mut service, &mut imported);
+    placement::read(&mut fields, &mut service, &mut imported);
+    supervision::read(&mut fields, &ports, &mut service, &mut imported);
     command(&mut fields, &mut service);
-    needs(&mut fields, &mut service);
-    variables(&mut fields, &mut service);
+    let disk_bytes = needs(&mut fields, &mut service);
+    variables(&mut fields, &container.env, &mut service);
+    sandbox::read(&mut fields, &container, disk_bytes, &mut service, &mut imported);
     refuse_the_rest(&mut fields);
     let definition = Value::from(fields.finish()).to_string();
     let errors = errors.into_inner();
@@ -118,15 +132,7 @@ pub fn to_service(app: Map<String, Value>) -> Result<Service, BadApp> {
     if definition.len() > limits::DEFINITION_BYTES {
         return Err(BadApp::at("/", "it is over 256 KiB; move its largest values into files"));
     }
-    service.imported = Some(ImportedSettings {
-        definition,
-        unix_user,
-        one_per_agent,
-        backoff_permille,
-        port_variables: ports.variables,
-        declared_ports: ports.numbers,
-        requires_ports: ports.are_required,
-    });
+    service.imported = Some(ImportedSettings { definition, ..imported });
     service.to_request().map_err(|why| BadApp::at("/", why))?;
     Ok(service)
 }
@@ -142,11 +148,10 @@ fn command(fields: &mut JsonFields<'_>, service: &mut Service) {
         (None, None) if service.image.is_some() => {}
         (None, None) => fields.reject("cmd", "give `cmd`, `args` or `container.docker.image`"),
     }
-    // So no program is looked for where the app was read.
-    service.cwd = service.image.is_none().then(|| "/".into());
 }
 
-fn needs(fields: &mut JsonFields<'_>, service: &mut Service) {
+/// Returns the bytes of its `disk`.
+fn needs(fields: &mut JsonFields<'_>, service: &mut Service) -> u64 {
     let needs = &mut service.needs;
     needs.milli_cpus = MilliCpus((fields.or("cpus", 1.0) * 1000.0).round() as u64);
     if !needs.is_valid() {
@@ -162,11 +167,14 @@ fn needs(fields: &mut JsonFields<'_>, service: &mut Service) {
         Ok(named) => needs.named = named,
         Err(hint) => fields.reject("gpus", hint),
     }
-    fields.refuse(&["disk"], &[], "kaon neither reserves nor limits disk; set it to 0");
-    fields.keep("disk", 0.0);
+    let disk = fields.or("disk", 0.0);
+    if disk < 0.0 {
+        fields.reject("disk", "give a number of MiB, or 0");
+    }
+    (disk * f64::from(1 << 20)) as u64
 }
 
-fn variables(fields: &mut JsonFields<'_>, service: &mut Service) {
+fn variables(fields: &mut JsonFields<'_>, from_docker: &BTreeMap<String, String>, service: &mut Service) {
     let (mut own, mut env) = (BTreeMap::new(), BTreeMap::new());
     for (name, value) in fields.or("env", Map::new()) {
         let reject = |error| fields.reject(&format!("env/{name}"), error);
@@ -193,6 +201,7 @@ fn variables(fields: &mut JsonFields<'_>, service: &mut Service) {
         env.insert(format!("MARATHON_APP_RESOURCE_{}", variable_name(key)), fields.kept[key].to_string());
     }
     env.extend(own);
+    env.extend(from_docker.clone());
     let variable =
         |(name, value): (String, String)| Variable { name: name.into(), value: Some(value.into()) };
     service.env = env.into_iter().map(variable).collect();
@@ -209,18 +218,14 @@ fn variable_name(text: &str) -> String {
 fn refuse_the_rest(fields: &mut JsonFields<'_>) {
     fields.ignore(&READ_ONLY);
     let mut refuse = |keys: &[&str], harmless: &[Value], hint| fields.refuse(keys, harmless, hint);
-    refuse(
-        &["fetch", "uris", "storeUrls"],
-        &[],
-        "kaon fetches no files for an app; put them in an image or on the agents, or download them in `cmd`",
-    );
+    refuse(&["storeUrls"], &[], "kaon has no store of artifacts; list the URLs in `fetch`");
     refuse(&["executor"], &[json!("//cmd")], "an app can't have an executor of its own; leave it out");
     refuse(
         &["dependencies"],
         &[],
         "kaon doesn't order apps; leave it out, and apply each with --wait in turn",
     );
-    refuse(&["readinessChecks", "check"], &[], "an update waits for `healthChecks` alone; move it there");
+    refuse(&["check"], &[], "kaon runs only `healthChecks` and `readinessChecks`; move it there");
     refuse(&["secrets"], &[], "kaon has no store of secrets; give the values in `env`");
     refuse(
         &["residency"],

@@ -2,19 +2,27 @@
 
 use std::time::Duration;
 
-use kaon_schema::limits;
+use kaon_client::services::{Check, ImportedSettings, Probe, Service};
+use kaon_schema::{CheckKind, HealthCheck, limits};
 use serde_json::json;
 
-use super::Service;
 use super::fields::JsonFields;
-use kaon_client::services::{Check, Probe};
+use super::network::AppPort;
 
-/// Returns the backoff's factor, in thousandths.
-pub(super) fn read(app: &mut JsonFields<'_>, service: &mut Service) -> u32 {
+/// For this long after a start, a readiness check is tried twice a second, whatever its interval.
+const EAGER_READINESS: Duration = Duration::from_secs(60);
+
+pub(super) fn read(
+    app: &mut JsonFields<'_>,
+    ports: &[AppPort],
+    service: &mut Service,
+    imported: &mut ImportedSettings,
+) {
     service.backoff = time(app, "backoffSeconds", 1.0);
     service.max_backoff = time(app, "maxLaunchDelaySeconds", 300.0);
     service.kill_grace = Some(time(app, "taskKillGracePeriodSeconds", 3.0));
-    service.checks = app.objects("healthChecks", |fields| check(fields, service.ports));
+    service.checks = app.objects("healthChecks", |fields| check(fields, ports));
+    imported.readiness_checks = app.objects("readinessChecks", |fields| readiness_check(fields, ports));
     if !app.has("upgradeStrategy") {
         app.keep("upgradeStrategy", json!({"minimumHealthCapacity": 1.0, "maximumOverCapacity": 1.0}));
     }
@@ -23,7 +31,7 @@ pub(super) fn read(app: &mut JsonFields<'_>, service: &mut Service) -> u32 {
     if factor < 1.0 {
         app.reject("backoffFactor", "give 1 or more");
     }
-    (factor * 1000.0).round() as u32
+    imported.backoff_permille = (factor * 1000.0).round() as u32;
 }
 
 /// No time is shorter than a service's may be.
@@ -53,12 +61,48 @@ fn stops_first(strategy: &mut JsonFields<'_>) -> bool {
     stops_first
 }
 
-fn check(fields: &mut JsonFields<'_>, ports: u32) -> Check {
+fn readiness_check(fields: &mut JsonFields<'_>, ports: &[AppPort]) -> HealthCheck {
+    fields.or("name", String::from("readinessCheck"));
+    // It only adds the last answer to the list of deployments, for debugging.
+    fields.or("preserveLastResponse", false);
+    if fields.or("protocol", String::from("HTTP")) != "HTTP" {
+        fields.reject("protocol", "give HTTP, or check HTTPS with a COMMAND in `healthChecks`");
+    }
+    let name = fields.or("portName", String::from("http-api"));
+    let port_index = ports.iter().position(|it| it.name.as_ref() == Some(&name));
+    if port_index.is_none() {
+        fields.reject(
+            "portName",
+            format!("the app has no port named {name:.100}; give one of its ports that `name`"),
+        );
+    }
+    let statuses =
+        fields.take::<Vec<u32>>("httpStatusCodesForReady").filter(|it| !it.is_empty()).unwrap_or(vec![200]);
+    fields.keep("httpStatusCodesForReady", &statuses);
+    HealthCheck {
+        kind: CheckKind::Http,
+        target: absolute(&fields.or("path", String::from("/"))),
+        port: None,
+        port_index: port_index.unwrap_or(0) as u32,
+        interval_us: time(fields, "intervalSeconds", 30.0).as_micros() as u64,
+        timeout_us: time(fields, "timeoutSeconds", 10.0).as_micros() as u64,
+        grace_us: EAGER_READINESS.as_micros() as u64,
+        failures: u32::MAX,
+        is_readiness: true,
+        statuses,
+    }
+}
+
+fn absolute(path: &str) -> String {
+    format!("/{}", path.strip_prefix('/').unwrap_or(path))
+}
+
+fn check(fields: &mut JsonFields<'_>, ports: &[AppPort]) -> Check {
     fields.refuse(&["ipProtocol"], &[json!("IPv4"), json!("IPv6")], "give IPv4 or IPv6");
     let script = fields.object("command", |command| command.or("value", String::new()));
     let path = fields.optional::<String>("path").unwrap_or_default();
     let probe = match (&*fields.or("protocol", String::from("HTTP")), script) {
-        ("HTTP" | "MESOS_HTTP", None) => Probe::Http(format!("/{}", path.strip_prefix('/').unwrap_or(&path))),
+        ("HTTP" | "MESOS_HTTP", None) => Probe::Http(absolute(&path)),
         ("TCP" | "MESOS_TCP", None) => Probe::Tcp,
         ("COMMAND", Some(script)) => Probe::Command(script),
         _ => {
@@ -69,15 +113,26 @@ fn check(fields: &mut JsonFields<'_>, ports: u32) -> Check {
             Probe::Command(String::new())
         }
     };
-    let (port, port_index) = (fields.optional("port"), fields.optional("portIndex").unwrap_or(0));
-    if !matches!(probe, Probe::Command(_)) && port.is_none() && port_index >= ports {
+    let port = fields.optional::<u16>("port").filter(|&port| port > 0);
+    let uses_index = port.is_none() && !matches!(probe, Probe::Command(_));
+    // Load balancers look for it in the definition.
+    let port_index =
+        if uses_index { fields.or("portIndex", 0u32) } else { fields.optional("portIndex").unwrap_or(0) };
+    if uses_index && port_index as usize >= ports.len() {
+        let count = ports.len();
         fields.reject(
             "portIndex",
-            format!("the app has {ports} ports; add to `portDefinitions`, or give `port`"),
+            format!("the app has {count} ports; add to its definitions or mappings, or give `port`"),
         );
     }
+    // Behind a bridge, a check is made inside. So a host's port stands for the one that it leads to.
+    let inside = |port: u16| {
+        let is_inside = ports.iter().any(|it| it.container_port == port);
+        let mapped = ports.iter().find(|it| !is_inside && it.host_port == port && it.container_port > 0);
+        mapped.map_or(port, |it| it.container_port)
+    };
     let mut check = Check::new(probe);
-    check.port = port;
+    check.port = port.map(inside);
     check.port_index = port_index;
     check.interval = time(fields, "intervalSeconds", 60.0);
     check.timeout = time(fields, "timeoutSeconds", 20.0);

@@ -27,7 +27,93 @@ fn full() -> Value {
         "upgradeStrategy": {"minimumHealthCapacity": 0.5, "maximumOverCapacity": 0},
         "healthChecks": [{"path": "up", "portIndex": 1, "maxConsecutiveFailures": 0},
                          {"protocol": "COMMAND", "command": {"value": "true"}, "intervalSeconds": 2}],
+        "readinessChecks": [{"portName": "admin-ui", "path": "ready", "httpStatusCodesForReady": [204]}],
+        "fetch": [{"uri": "http://127.0.0.1/a.tgz", "destPath": "b/a.tgz"}], "disk": 5, "acceptedResourceRoles": ["edge"],
     })
+}
+
+fn bridged() -> Value {
+    json!({
+        "networks": [{"mode": "container/bridge"}], "uris": ["file:///a.zip"], "constraints": [["rack", "GROUP_BY", 2]],
+        "container": {
+            "docker": {"image": "web", "forcePullImage": true, "parameters": [{"key": "env", "value": "B=c=d"}]},
+            "portMappings": [{"containerPort": 80, "name": "http"},
+                             {"containerPort": 53, "hostPort": 5353, "servicePort": 53, "protocol": "udp,tcp"}],
+            "volumes": [{"hostPath": "./data/", "containerPath": "/data"}, {"hostPath": "/etc", "containerPath": "conf"}],
+        },
+        "healthChecks": [{"protocol": "TCP", "port": 5353}],
+    })
+}
+
+#[test]
+fn both_spellings_of_a_bridge_are_one_service() {
+    let (mut older, apply) = (bridged(), applied(&bridged()));
+    older["container"]["docker"]["portMappings"] = older["container"]["portMappings"].take();
+    older["container"]["docker"]["network"] = "BRIDGE".into();
+    older["networks"] = json!([]);
+    older["ports"] = json!([10000, 53]);
+    assert_eq!(applied(&older), apply);
+
+    let (template, supervision) = (&apply.template, apply.template.service.as_ref().unwrap());
+    let mappings = template.bridge.iter().flat_map(|it| &it.mappings);
+    let mappings =
+        Vec::from_iter(mappings.map(|it| (it.container_port, it.host_port, it.transport.has_udp())));
+    assert_eq!((mappings, template.ports), (vec![(80, 0, false), (53, 5353, true)], 2));
+    assert_eq!((&supervision.service_ports, &supervision.declared_ports), (&vec![0, 53], &vec![80, 53]));
+    assert_eq!((supervision.checks[0].port, &*supervision.port_variables[0]), (Some(53), "PORT_HTTP"));
+    let container = template.container.as_ref().unwrap();
+    let volumes = Vec::from_iter(container.volumes.iter().flat_map(|it| [&it.source[..], &it.target]));
+    assert_eq!(
+        volumes,
+        ["/mnt/mesos/sandbox/data", "/data", "/etc", "/mnt/mesos/sandbox/conf"].map(str::as_bytes)
+    );
+    assert!(container.always_pulls && template.env.contains(&Word::literal("B=c=d")));
+}
+
+#[test]
+fn numbers_and_truths_may_be_in_quotes() {
+    let quoted =
+        json!({"instances": "2", "cpus": "0.5", "ports": ["80"], "requirePorts": "true", "tty": "false"});
+    assert_eq!(
+        applied(&quoted),
+        applied(&json!({"instances": 2, "cpus": 0.5, "ports": [80], "requirePorts": true}))
+    );
+}
+
+#[test]
+fn only_an_app_that_needs_a_sandbox_has_one() {
+    let has_one = |fields| applied(&fields).template.service.as_ref().unwrap().setup.is_some();
+    let linked = json!({"type": "MESOS", "volumes": [{"hostPath": "/a", "containerPath": "a"}]});
+    let needing = [
+        json!({"uris": ["/a"]}),
+        json!({"disk": 1}),
+        json!({"cmd": "cd $MESOS_SANDBOX"}),
+        json!({"container": linked}),
+    ];
+    assert!(needing.into_iter().all(has_one) && !has_one(json!({"disk": 0, "uris": []})));
+}
+
+#[test]
+fn a_constraint_that_is_no_plain_label_becomes_a_rule() {
+    use kaon_schema::RuleKind::*;
+    for (fields, rule) in [
+        (json!({"constraints": [["rack", "UNIQUE"]]}), ("rack", MaxPer, "", 1)),
+        (json!({"constraints": [["hostname", "MAX_PER", "2"]]}), ("name", MaxPer, "", 2)),
+        (json!({"constraints": [["@zone", "GROUP_BY"]]}), ("zone", GroupBy, "", 0)),
+        (json!({"constraints": [["hostname", "CLUSTER"]]}), ("name", Same, "", 0)),
+        (json!({"constraints": [["rack", "LIKE", "a|b"]]}), ("rack", Like, "a|b", 0)),
+        (json!({"constraints": [["rack", "UNLIKE", "r[7-9]"]]}), ("rack", Unlike, "r[7-9]", 0)),
+        (
+            json!({"acceptedResourceRoles": ["slave_public", "a.b"]}),
+            ("role", LikeOrAbsent, "slave_public|a\\.b", 0),
+        ),
+    ] {
+        let rules = applied(&fields).rules;
+        assert_eq!(
+            Vec::from_iter(rules.iter().map(|it| (&*it.key, it.kind, &*it.pattern, it.count))),
+            [rule]
+        );
+    }
 }
 
 #[test]
@@ -48,7 +134,10 @@ fn each_field_reaches_the_service() {
     assert_eq!((rules.backoff_us, rules.backoff_permille), (10_000, Some(1500)));
     assert_eq!(rules.port_variables, ["", "PORT_ADMIN-UI"]);
     let checks = rules.checks.iter().map(|it| (&*it.target, it.port_index, it.interval_us, it.failures));
-    assert_eq!(Vec::from_iter(checks), [("/up", 1, 60_000_000, u32::MAX), ("true", 0, 2_000_000, 3)]);
+    assert_eq!(
+        Vec::from_iter(checks),
+        [("/up", 1, 60_000_000, u32::MAX), ("true", 0, 2_000_000, 3), ("/ready", 1, 30_000_000, u32::MAX)]
+    );
     for entry in ["A=b", "MARATHON_APP_LABEL_TIER_NAME=front", "MARATHON_APP_RESOURCE_MEM=64.0"] {
         assert!(apply.template.env.contains(&Word::literal(entry)), "{entry}");
     }
@@ -69,6 +158,8 @@ fn what_an_export_adds_changes_nothing() {
 
 #[test]
 fn a_refusal_names_its_field() {
+    let docker = |docker: Value| json!({"container": {"docker": docker}});
+    let volume = |volume: Value| json!({"container": {"docker": {"image": "a"}, "volumes": [volume]}});
     for (fields, path) in [
         (json!({"id": "a_b"}), "/id"),
         (json!({"id": "/a/../b"}), "/id"),
@@ -77,15 +168,31 @@ fn a_refusal_names_its_field() {
         (json!({"cpu": 1}), "/cpu"),
         (json!({"cpus": 0}), "/cpus"),
         (json!({"mem": -1}), "/mem"),
-        (json!({"disk": 1}), "/disk"),
-        (json!({"instances": "2"}), "/instances"),
+        (json!({"disk": -1}), "/disk"),
+        (json!({"instances": "two"}), "/instances"),
         (json!({"env": {"A": {"secret": "a"}}}), "/env/A"),
-        (json!({"uris": ["/a"]}), "/uris"),
+        (json!({"uris": ["hdfs://a/b"]}), "/uris(0)"),
+        (json!({"fetch": [{"uri": "/a", "destPath": "../a"}]}), "/fetch(0)/uri"),
+        (json!({"readinessChecks": [{}]}), "/readinessChecks(0)/portName"),
+        (json!({"acceptedResourceRoles": ["a|b"]}), "/acceptedResourceRoles"),
+        (volume(json!({"hostPath": "a/../../b", "containerPath": "/b"})), "/container/volumes(0)/hostPath"),
+        (
+            volume(json!({"hostPath": "/mnt/mesos/sandbox/..", "containerPath": "/b"})),
+            "/container/volumes(0)/hostPath",
+        ),
+        (
+            volume(json!({"containerPath": "b", "persistent": {"size": 1}})),
+            "/container/volumes(0)/persistent",
+        ),
+        (
+            docker(json!({"image": "a", "parameters": [{"key": "pid", "value": "host"}]})),
+            "/container/docker/parameters(0)/key",
+        ),
         (json!({"requirePorts": true, "ports": [80, 80]}), "/portDefinitions"),
-        (json!({"constraints": [["rack", "UNIQUE"]]}), "/constraints(0)"),
-        (json!({"constraints": [["rack", "LIKE", "a.*"]]}), "/constraints(0)"),
-        (json!({"networks": [{"mode": "container/bridge"}]}), "/networks(0)/mode"),
-        (json!({"container": {"docker": {"image": "a", "network": "BRIDGE"}}}), "/container/docker/network"),
+        (json!({"constraints": [["rack", "MAX_PER", "0"]]}), "/constraints(0)"),
+        (json!({"constraints": [["rack", "LIKE", "(?!a).*"]]}), "/constraints(0)"),
+        (json!({"networks": [{"mode": "container", "name": "dcos"}]}), "/networks(0)/mode"),
+        (json!({"container": {"docker": {"image": "a", "network": "USER"}}}), "/container/docker/network"),
         (json!({"healthChecks": [{"protocol": "HTTPS"}]}), "/healthChecks(0)/protocol"),
         (json!({"healthChecks": [{"portIndex": 1}]}), "/healthChecks(0)/portIndex"),
     ] {
@@ -94,7 +201,7 @@ fn a_refusal_names_its_field() {
 }
 
 fn any_value() -> impl Strategy<Value = Value> {
-    let words = "UNIQUE|hostname|LIKE|COMMAND|/a|.{0,3}".prop_map(Value::from);
+    let words = "UNIQUE|hostname|LIKE|COMMAND|BRIDGE|/a|2|.{0,3}".prop_map(Value::from);
     let leaf = prop_oneof![
         Just(Value::Null),
         any::<f64>().prop_map(Value::from),
@@ -102,21 +209,31 @@ fn any_value() -> impl Strategy<Value = Value> {
         words
     ];
     leaf.prop_recursive(2, 8, 3, |inner| {
-        let object = prop::collection::btree_map("port|name|docker|image|path|protocol", inner.clone(), 0..3);
+        let object = prop::collection::btree_map(
+            "port|name|docker|image|path|protocol|uri|network|mode",
+            inner.clone(),
+            0..3,
+        );
         prop_oneof![prop::collection::vec(inner, 0..3).prop_map(Value::from), object.prop_map(|it| json!(it))]
     })
 }
 
 proptest! {
     #[test]
-    fn an_app_is_refused_or_its_definition_reads_back_the_same(key: prop::sample::Index, value in any_value()) {
-        let mut app = full();
+    fn an_app_is_refused_or_its_definition_reads_back_the_same(
+        is_bridged: bool,
+        key: prop::sample::Index,
+        value in any_value(),
+    ) {
+        let mut app = if is_bridged { bridged() } else { full() };
         let count = app.as_object().unwrap().len();
         *app.as_object_mut().unwrap().values_mut().nth(key.index(count)).unwrap() = value;
         if let Ok(mut service) = read(&app) {
-            let again = read(&serde_json::from_str(&service.imported.as_ref().unwrap().definition).unwrap());
+            let imported = service.imported.as_ref().unwrap();
+            let mut shown = serde_json::from_str(&imported.definition).unwrap();
+            show_service_ports(&mut shown, &imported.service_ports);
             service.instances = None;
-prop_assert_eq!(again, Ok(service));
+            prop_assert_eq!(read(&shown.into()), Ok(service));
         }
     }
 

@@ -70,7 +70,7 @@ fn start_noting(cluster: &Cluster, scratch: &Scratch, flags: &str, version: &str
 }
 
 /// The command of `server.py`, with these arguments.
-fn server(scratch: &Scratch, arguments: &str) -> String {
+pub(crate) fn server(scratch: &Scratch, arguments: &str) -> String {
     if !scratch.path("server.py").exists() {
         fs::write(scratch.path("server.py"), include_str!("server.py")).unwrap();
     }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::{MarathonError, MarathonRequest, MarathonResult, check_owner, json_response, ok, render};
 
 /// Pairs of keys that set the same thing. An update that has either key replaces both.
-const ALTERNATIVES: [[&str; 2]; 2] = [["cmd", "args"], ["ports", "portDefinitions"]];
+const ALTERNATIVES: [[&str; 2]; 3] = [["cmd", "args"], ["ports", "portDefinitions"], ["uris", "fetch"]];
 
 pub(super) fn list(call: &mut MarathonRequest<'_>) -> MarathonResult {
     let embeds_tasks = call.parameters("embed").any(|it| matches!(&*it, "apps.tasks" | "app.tasks"));
@@ -82,7 +82,7 @@ pub(super) fn delete(call: &mut MarathonRequest<'_>, id: &str) -> MarathonResult
     let info = call.app(id)?;
     call.check_change(&info)?;
     call.services.remove(&info.name)?;
-    ok(render::receipt(&ServiceInfo { instances: 0, ..info }))
+    ok(render::removal_receipt(&info))
 }
 
 pub(super) fn version_named<'a>(
@@ -92,7 +92,7 @@ pub(super) fn version_named<'a>(
     info.versions.iter().find(|it| render::version(it) == name).ok_or_else(|| {
         let id = render::id(info);
         let message =
-            format!("app {id} has no version {name:.40}; kaon keeps only the newest and the last good one");
+            format!("app {id} has no version {name:.40}; kaon keeps only the newest, the last good one and the one before that");
         MarathonError::new(StatusCode::NOT_FOUND, message)
     })
 }
@@ -139,9 +139,13 @@ fn stored(version: Option<&ServiceVersion>) -> Result<Map<String, Value>, Marath
 }
 
 fn merged(mut app: Map<String, Value>, mut change: Map<String, Value>) -> Map<String, Value> {
+    // `networks` is stored in place of Docker's spelling.
+    if change.get("container").and_then(|it| it.pointer("/docker/network")).is_some_and(Value::is_string) {
+        app.remove("networks");
+    }
     for keys in ALTERNATIVES {
-        // A client that sends every field has empty lists for those that it wasn't given.
-        change.retain(|key, value| !keys.contains(&&**key) || *value != json!([]));
+        // A client that sends every field has empty lists for those that it wasn't given. Only files can be cleared so.
+        change.retain(|key, value| !keys.contains(&&**key) || *value != json!([]) || keys.contains(&"fetch"));
         if keys.iter().any(|key| change.contains_key(*key)) {
             app.retain(|key, _| !keys.contains(&&**key));
         }

@@ -1,7 +1,10 @@
 //! Marathon's REST API. An app is a kaon service, and each request is passed to the master with its sender's token.
 
 mod apps;
+mod cluster;
+mod deployments;
 mod error;
+mod events;
 mod render;
 mod tasks;
 
@@ -28,6 +31,8 @@ static CHANGE_LOCK: Mutex<()> = Mutex::new(());
 struct MarathonRequest<'a> {
     request: &'a Request<Vec<u8>>,
     services: Services,
+    /// As Mesos describes this master.
+    master_info: &'a Value,
 }
 
 pub fn answer(endpoint: &Endpoint, page_request: &PageRequest) -> Response<Vec<u8>> {
@@ -36,7 +41,7 @@ pub fn answer(endpoint: &Endpoint, page_request: &PageRequest) -> Response<Vec<u
 
 fn authorize_and_route(
     endpoint: &Endpoint,
-    PageRequest { request, caller, .. }: &PageRequest,
+    PageRequest { request, caller, snapshot }: &PageRequest,
 ) -> MarathonResult {
     let (user, token) = caller.as_ref().ok_or_else(|| MarathonError::forbidden("send a kaon token"))?;
     let is_change = request.method() != Method::GET;
@@ -48,7 +53,11 @@ fn authorize_and_route(
     }
     let services = RetryingConnection::connect_to(endpoint.clone(), token.clone())?.into();
     let _lock = is_change.then(|| CHANGE_LOCK.lock().unwrap_or_else(PoisonError::into_inner));
-    route(&mut MarathonRequest { request, services })
+    let mut call = MarathonRequest { request, services, master_info: &snapshot.master_info };
+    if !is_change && request.uri().path().trim_end_matches('/') == "/v2/events" {
+        return events::subscribe(call, &user.name);
+    }
+    route(&mut call)
 }
 
 /// Guards against cross-site request forgery: any web page can make a browser post a form, with no token or with one
@@ -81,16 +90,26 @@ fn route(call: &mut MarathonRequest<'_>) -> MarathonResult {
         ("GET", ["v2", "tasks"]) => tasks::list_all(call),
         ("POST", ["v2", "tasks", "delete"]) => tasks::kill_listed(call),
         ("GET", ["v2", "deployments"]) => {
-            ok(call.all_apps()?.iter().filter_map(render::deployment).collect())
+            ok(call.all_apps()?.iter().filter_map(deployments::listed).collect())
         }
+        ("DELETE", ["v2", "deployments", id]) => deployments::cancel(call, id),
+        ("GET", ["v2", "queue"]) => deployments::queue(call),
+        ("DELETE", ["v2", "queue", id @ .., "delay"]) => {
+            deployments::reset_delay(call, &format!("/{}", id.join("/")))
+        }
+        ("GET", ["v2", "info"]) => ok(cluster::info(call.master_info)),
+        ("GET", ["v2", "leader"]) => ok(json!({"leader": cluster::leader(call.master_info)})),
+        ("DELETE", ["v2", "leader"]) => Err(MarathonError::new(
+            StatusCode::NOT_IMPLEMENTED,
+            "a kaon master doesn't abdicate on request; stop it, and a standby takes over",
+        )),
+        (_, ["v2", "deployments", _] | ["v2", "queue", .., "delay"]) => Err(MarathonError::only("DELETE")),
         (_, ["v2", "apps"]) => Err(MarathonError::only("GET, POST, PUT, PATCH")),
-        (_, ["ping"] | ["v2", "tasks" | "deployments"]) => Err(MarathonError::only("GET")),
+        (_, ["ping"] | ["v2", "tasks" | "deployments" | "queue" | "info" | "leader" | "events"]) => {
+            Err(MarathonError::only("GET"))
+        }
         (_, ["v2", "tasks", "delete"]) => Err(MarathonError::only("POST")),
         (_, ["v2", "apps", rest @ ..]) => route_app(call, method, rest),
-        ("DELETE", ["v2", "deployments", _]) => Err(MarathonError::new(
-            StatusCode::NOT_IMPLEMENTED,
-            "kaon can't cancel a deployment; PUT the app's earlier `version` with ?force=true",
-        )),
         _ => Err(MarathonError::new(
             StatusCode::NOT_IMPLEMENTED,
             format!("kaon does not serve {path:.200}; docs/reference/marathon-api.md says what works"),
@@ -172,7 +191,7 @@ impl MarathonRequest<'_> {
     /// Rejects a change to another user's app, or without `?force=true` to one that is being deployed.
     fn check_change(&self, info: &ServiceInfo) -> Result<(), MarathonError> {
         check_owner(info)?;
-        match render::deployment(info) {
+        match deployments::listed(info) {
             Some(deployment) if self.flag("force")? != Some(true) => {
                 Err(MarathonError::locked(info, &deployment))
             }

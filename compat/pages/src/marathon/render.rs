@@ -3,8 +3,10 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use kaon_client::services::{Health, Instance, InstanceState, ServiceInfo, ServiceState, ServiceVersion};
-use kaon_marathon::app_id;
+use kaon_marathon::{app_id, show_service_ports};
 use serde_json::{Map, Value, json};
+
+use super::deployments;
 
 pub(super) fn id(info: &ServiceInfo) -> String {
     app_id(&info.name).unwrap_or_default()
@@ -16,7 +18,9 @@ pub(super) fn version(version: &ServiceVersion) -> String {
 
 /// The app's JSON as it was sent. `None` for a service that was not made from an app, or that is another user's.
 pub(super) fn stored(version: &ServiceVersion) -> Option<Map<String, Value>> {
-    serde_json::from_str(&version.definition).ok()
+    let mut app = serde_json::from_str(&version.definition).ok()?;
+    show_service_ports(&mut app, &version.service_ports);
+    Some(app)
 }
 
 pub(super) fn definition(info: &ServiceInfo, of: Option<&ServiceVersion>) -> Map<String, Value> {
@@ -40,7 +44,7 @@ pub(super) fn app(info: &ServiceInfo, with_tasks: bool) -> Value {
         "tasksStaged": count(|it| it.state == InstanceState::Starting), "tasksRunning": info.running,
         "tasksHealthy": count(|it| it.state == InstanceState::Running && it.health == Health::Healthy),
         "tasksUnhealthy": info.members.iter().filter(|it| it.health == Health::Unhealthy).count(),
-        "deployments": Value::from_iter(deployment(info).map(|it| json!({"id": it["id"]}))),
+        "deployments": Value::from_iter(deployments::listed(info).map(|it| json!({"id": it["id"]}))),
     })));
     if let Some(failure) = last_failure(info) {
         app.insert("lastTaskFailure".into(), failure);
@@ -53,11 +57,25 @@ pub(super) fn app(info: &ServiceInfo, with_tasks: bool) -> Value {
 
 /// The instances that have a process, or are about to.
 pub(super) fn members(info: &ServiceInfo) -> impl Iterator<Item = &Instance> {
-    info.members.iter().filter(|it| !matches!(it.state, InstanceState::Backoff | InstanceState::Stopped))
+    info.members.iter().filter(|it| is_task(it))
+}
+
+pub(super) fn is_task(member: &Instance) -> bool {
+    !matches!(member.state, InstanceState::Backoff | InstanceState::Stopped)
 }
 
 pub(super) fn tasks(info: &ServiceInfo) -> Vec<Value> {
-    members(info).map(|member| task(info, member)).collect()
+    tasks_of(info, members(info))
+}
+
+pub(super) fn tasks_of<'a>(info: &ServiceInfo, members: impl Iterator<Item = &'a Instance>) -> Vec<Value> {
+    let checks = |version| Some(stored(version)?.get("healthChecks")?.as_array()?.len());
+    let versions = Vec::from_iter(info.versions.iter().map(|it| (it, checks(it))));
+    let of_member = |member: &Instance| {
+        let version = versions.iter().find(|(it, _)| it.number == member.version);
+        task(info, member, version.map(|it| it.0), version.and_then(|it| it.1).unwrap_or(1))
+    };
+    members.map(of_member).collect()
 }
 
 pub(super) fn task_id(info: &ServiceInfo, member: &Instance) -> String {
@@ -70,20 +88,34 @@ pub(super) fn task_id(info: &ServiceInfo, member: &Instance) -> String {
     )
 }
 
-pub(super) fn task(info: &ServiceInfo, member: &Instance) -> Value {
-    let (id, since) = (task_id(info, member), time(member.since_us));
-    let state = match member.state {
+pub(super) fn task_state(member: &Instance) -> &'static str {
+    match member.state {
         InstanceState::Starting => "TASK_STAGING",
         InstanceState::Running => "TASK_RUNNING",
         _ => "TASK_KILLING",
-    };
-    let of_version = info.versions.iter().find(|it| it.number == member.version);
-    let checks = of_version.and_then(stored).and_then(|app| Some(app.get("healthChecks")?.as_array()?.len()));
-    let verdicts = if member.health == Health::Unknown { 0 } else { checks.unwrap_or(1) };
+    }
+}
+
+/// There is none for a task whose version is no longer kept.
+pub(super) fn task_version(info: &ServiceInfo, member: &Instance) -> Option<String> {
+    info.versions.iter().find(|it| it.number == member.version).map(version)
+}
+
+/// Only a task behind a bridge has one.
+pub(super) fn ip_addresses(member: &Instance) -> Value {
+    Value::from_iter(
+        (!member.address.is_empty()).then(|| json!({"ipAddress": member.address, "protocol": "IPv4"})),
+    )
+}
+
+fn task(info: &ServiceInfo, member: &Instance, of_version: Option<&ServiceVersion>, checks: usize) -> Value {
+    let (id, since) = (task_id(info, member), time(member.since_us));
+    let verdicts = if member.health == Health::Unknown { 0 } else { checks };
     json!({
         "id": id, "appId": self::id(info), "host": member.agent, "slaveId": member.agent, "ports": member.ports,
-        "state": state, "stagedAt": since, "startedAt": (member.state != InstanceState::Starting).then_some(&since),
-        "version": of_version.map(version),
+        "servicePorts": of_version.map_or(&[][..], |it| &it.service_ports), "ipAddresses": ip_addresses(member),
+        "state": task_state(member), "stagedAt": since,
+        "startedAt": (member.state != InstanceState::Starting).then_some(&since), "version": of_version.map(version),
         "healthCheckResults": vec![json!({"taskId": id, "alive": member.health == Health::Healthy}); verdicts],
     })
 }
@@ -93,6 +125,11 @@ pub(super) fn receipt(info: &ServiceInfo) -> Value {
     let id =
         format!("{:08x}-0000-4000-8000-{:08x}{:04x}", info.service.0 as u32, info.version, info.instances);
     json!({"version": info.versions.last().map(version), "deploymentId": id})
+}
+
+/// The same, for the app's removal.
+pub(super) fn removal_receipt(info: &ServiceInfo) -> Value {
+    receipt(&ServiceInfo { version: 0, instances: 0, members: Vec::new(), ..info.clone() })
 }
 
 /// The deployment in progress, if any. A halted update stays listed, so that nobody takes it for finished. Restarting

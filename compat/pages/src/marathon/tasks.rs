@@ -71,7 +71,7 @@ fn kill(
     ok(body(
         kill_lists
             .iter()
-            .flat_map(|(info, members)| members.iter().map(|it| render::task(info, it)))
+            .flat_map(|(info, members)| render::tasks_of(info, members.iter().copied()))
             .collect(),
     ))
 }

@@ -1,5 +1,10 @@
 //! Marathon's API.
 
+mod containers;
+mod deployments;
+mod placement;
+mod sandboxes;
+
 use std::collections::BTreeSet;
 use std::fs;
 
@@ -65,6 +70,13 @@ fn app(id: &str, cmd: &str, more: Value) -> Value {
         json!({"id": id, "cmd": cmd, "cpus": 0.1, "mem": 32, "backoffSeconds": 0, "healthChecks": [check]});
     app.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
     app
+}
+
+/// What an app's tasks have printed, once that is so many lines.
+#[track_caller]
+fn printed(cluster: &Cluster, name: &str, lines: usize) -> String {
+    let logs = || about(cluster, &format!("service logs {name}")).stdout;
+    wait_for("its output", || Some(logs()).filter(|it| it.lines().count() >= lines))
 }
 
 fn column(list: &Value, key: &str) -> Vec<String> {
@@ -222,9 +234,9 @@ fn an_app_from_a_file_survives_the_masters_restart() {
     marathon.send("DELETE /v2/apps/shop/web/tasks", Value::Null, 200);
     marathon.app_when("shop/web", "a new task", |app| app["tasksRunning"] == 1 && kept(app) != kept(&before));
 
-    apply(&cluster, app("a", "true", json!({"uris": ["/a"]})).to_string())
+    apply(&cluster, app("a", "true", json!({"uris": ["hdfs://a/b"]})).to_string())
         .exits(2)
-        .says("/uris: kaon fetches no");
+        .says("/uris(0): kaon fetches absolute");
     apply(&cluster, "{\n\"id\": web}".into()).exits(2).says("line 2");
     apply(&cluster, json!({"apps": [written]}).to_string()).exits(2).says("not one app");
 }
@@ -234,7 +246,7 @@ fn what_is_not_honoured_is_refused_with_its_hint() {
     let cluster = mesos_cluster(&[]);
     let marathon = Marathon::admin(&cluster);
     let refusal =
-        marathon.send("POST /v2/apps", app("web", "true", json!({"disk": 9, "dependencies": ["/db"]})), 422);
+        marathon.send("POST /v2/apps", app("web", "true", json!({"disk": -9, "dependencies": ["/db"]})), 422);
     assert_eq!(column(&refusal["details"], "path"), ["/disk", "/dependencies"]);
     about(&cluster, "service start native --instances 0 -- true").exits(0);
     for (line, body, status, words) in [
@@ -249,6 +261,10 @@ fn what_is_not_honoured_is_refused_with_its_hint() {
         ("GET /v2/apps/native/versions/2020-01-01T00:00:00.000Z", Value::Null, 404, "last good"),
         ("GET /v2/apps/native/restart", Value::Null, 405, "POST"),
         ("GET /v2/apps/%ff%00/tasks/.", Value::Null, 404, "no app"),
+        ("DELETE /v2/deployments/none", Value::Null, 404, "no deployment"),
+        ("DELETE /v2/queue/web/delay", Value::Null, 404, "no app"),
+        ("DELETE /v2/leader", Value::Null, 501, "standby"),
+        ("POST /v2/events", Value::Null, 405, "GET"),
         ("GET /v2/groups", Value::Null, 501, "docs/reference/marathon-api.md"),
     ] {
         let refusal = marathon.send(line, body, status);
@@ -271,7 +287,16 @@ fn every_route_checks_every_role() {
     }
     let version = format!("/v2/apps/web/versions/{}", owner.settled("web", 1)["version"].as_str().unwrap());
     let whole = ["/v2/apps", "/v2/apps/web", &version];
-    let lists = ["/ping", "/v2/tasks", "/v2/deployments", "/v2/apps/web/tasks", "/v2/apps/web/versions"];
+    let lists = [
+        "/ping",
+        "/v2/tasks",
+        "/v2/deployments",
+        "/v2/apps/web/tasks",
+        "/v2/apps/web/versions",
+        "/v2/info",
+        "/v2/leader",
+        "/v2/queue",
+    ];
     for path in whole.iter().chain(&lists) {
         stranger.send(&format!("GET {path}"), Value::Null, 401);
         agent.send(&format!("GET {path}"), Value::Null, 403);
