@@ -101,7 +101,7 @@ impl<'a> JsonFields<'a> {
     pub fn finish(mut self) -> Map<String, Value> {
         let unread = std::mem::take(&mut self.unread);
         for (key, value) in &unread {
-            if !is_blank(value) {
+            if !is_blank(value) && !is_comment(key) {
                 self.reject(key, UNKNOWN);
             }
         }
@@ -146,6 +146,11 @@ kinds! {
     Map<String, Value> = "an object",
     Vec<Map<String, Value>> = "a list of objects",
     std::collections::BTreeMap<String, String> = "an object whose values are strings",
+}
+
+/// JSON has no comments, so people write them as fields that Marathon doesn't know.
+fn is_comment(key: &str) -> bool {
+    key.starts_with(['_', '#', '/']) || ["comment", "comments", "description", "$schema"].contains(&key)
 }
 
 fn is_blank(value: &Value) -> bool {

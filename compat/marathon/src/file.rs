@@ -17,10 +17,13 @@ pub fn read_service_file(path: &Path) -> Result<Service, BadJob> {
     }
 }
 
-/// The app may be bare, or wrapped as `GET /v2/apps/ID` gives it.
+/// The app may be bare, wrapped as `GET /v2/apps/ID` gives it, or alone in a list for `PUT /v2/apps`.
 fn from_json(text: &str) -> Result<Service, Box<dyn std::error::Error>> {
     let mut json: Value =
         serde_json::from_str(text).map_err(|error| format!("it is not valid JSON: {error}"))?;
+    if let Some([app]) = json.as_array_mut().map(Vec::as_mut_slice) {
+        json = app.take();
+    }
     match json.get_mut("app").map(Value::take).unwrap_or(json) {
         Value::Object(app) if !["apps", "groups"].iter().any(|key| app.contains_key(*key)) => {
             Ok(crate::to_service(app)?)

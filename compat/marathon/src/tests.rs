@@ -151,7 +151,7 @@ fn what_an_export_adds_changes_nothing() {
         "networks": [{"mode": "host"}], "killSelection": "YOUNGEST_FIRST", "acceptedResourceRoles": ["*"],
         "unreachableStrategy": {"inactiveAfterSeconds": 0, "expungeAfterSeconds": 0}, "secrets": {},
         "upgradeStrategy": {"minimumHealthCapacity": 1, "maximumOverCapacity": 1}, "tasksRunning": 3,
-        "version": "2020-01-02T03:04:05.678Z", "tasks": [{"id": "a"}],
+        "version": "2020-01-02T03:04:05.678Z", "tasks": [{"id": "a"}], "_comment": "a", "//": "b",
     });
     assert_eq!(applied(&export), applied(&json!({})));
 }

@@ -237,6 +237,9 @@ fn an_app_from_a_file_survives_the_masters_restart() {
     apply(&cluster, app("a", "true", json!({"uris": ["hdfs://a/b"]})).to_string())
         .exits(2)
         .says("/uris(0): kaon fetches absolute");
+    scratch.write("list.json", json!([written]).to_string());
+    let plan = about(&cluster, &format!("service apply {} --dry-run --json", scratch.file("list.json")));
+    assert_eq!(plan.exits(0).column("action"), ["none"]);
     apply(&cluster, "{\n\"id\": web}".into()).exits(2).says("line 2");
     apply(&cluster, json!({"apps": [written]}).to_string()).exits(2).says("not one app");
 }
