@@ -61,9 +61,12 @@ impl AuditEntry {
             }
             ControlRequest::Service(ServiceRequest::ControlService(control)) => {
                 let action = format!("service {:?}", control.verb).to_lowercase();
-                let instances =
-                    (control.verb == ServiceVerb::Scale).then(|| format!("instances={}", control.instances));
-                entry(&action, &control.name, instances.unwrap_or_default())
+                let details = match control.verb {
+                    ServiceVerb::Scale => format!("instances={}", control.instances),
+                    ServiceVerb::Rollback => format!("from version {}", control.version),
+                    _ => String::new(),
+                };
+                entry(&action, &control.name, details)
             }
             ControlRequest::Task(TaskRequest::Exec(exec)) => {
                 let command = String::from_utf8_lossy(&exec.start.as_ref()?.command).replace('\0', " ");

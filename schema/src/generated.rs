@@ -5166,7 +5166,8 @@ impl ::core::fmt::Debug for HealthCheck<'_> {
 pub enum SandboxSetupOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A command that fills an instance's sandbox before each run. It runs there, on the host, as the instance's account.
+/// A command that makes an instance's sandbox anew before each run. It runs on the host, as the instance's account, in the
+/// folder above the sandbox. The sandbox's name is added as its last argument.
 pub struct SandboxSetup<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }

@@ -32,7 +32,8 @@ table! {
 }
 
 table! {
-    /// A command that fills an instance's sandbox before each run. It runs there, on the host, as the instance's account.
+    /// A command that makes an instance's sandbox anew before each run. It runs on the host, as the instance's account, in the
+    /// folder above the sandbox. The sandbox's name is added as its last argument.
     SandboxSetup, SandboxSetupArgs {
         argv: Vec<String>,
         /// As `NAME=VALUE`.

@@ -65,6 +65,7 @@ impl HealthProbe {
             address: started.address.parse().ok(),
             port: rule.port.unwrap_or(0) as u16,
             path: (rule.kind == CheckKind::Http).then(|| rule.target.clone()),
+            statuses: rule.statuses.clone(),
             timeout: Duration::from_micros(rule.timeout_us),
         }
     }

@@ -25,7 +25,8 @@ pub(crate) struct DesiredService {
     pub halt: Option<String>,
     #[serde(deserialize_with = "may_be_absent")]
     pub owner: OwnerName,
-    /// The last version before `stable` that ran well and differs from it. Until one has run, the one before `target`.
+    /// The last version before `stable` that ran well and differs from it. If there is none, it is the definition that came
+    /// before `stable`, or before `target` while no version has run. That one may never have worked.
     #[serde(deserialize_with = "may_be_absent")]
     pub previous: Option<u32>,
     /// The last version whose update was rolled back, or 0. Its number is not used again.
