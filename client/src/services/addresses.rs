@@ -55,13 +55,14 @@ impl Services {
         }
     }
 
-    /// The address of each running instance, by index, with its `PORTn` for n = `port_index`. If none is known while a
+    /// The address of each running instance, by index, with its `PORTn` for n = `port_index`. If some are missing while a
     /// master that has restarted awaits its agents, it waits too.
     pub fn addresses(&mut self, name: &str, port_index: usize) -> Result<Vec<Address>, Error> {
         let request = AskServices { name: checked(name)?, only_addresses: true, ..AskServices::default() };
         let members = loop {
             let info = only(ask!(self, request.clone(), ServiceList)?)?;
-            if !info.members.is_empty() || !info.awaits_agents || info.instances == 0 {
+            let has_index = |index| info.members.binary_search_by_key(&index, |it| it.index).is_ok();
+            if !info.awaits_agents || (0..info.instances.into()).all(has_index) {
                 break info.members;
             }
             self.connection.pause(POLL_TIME)?;

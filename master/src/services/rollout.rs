@@ -26,6 +26,22 @@ impl PlacedInstance {
     }
 }
 
+/// What a rollback does, with the version that it returns to.
+#[derive(Clone, Copy)]
+pub(super) enum Rollback {
+    /// The last good version is the target again, and its instances stay.
+    AbandonUpdate(u32),
+    /// That definition becomes a new version.
+    Reapply(u32),
+}
+
+impl Rollback {
+    pub fn version(self) -> u32 {
+        let (Self::AbandonUpdate(version) | Self::Reapply(version)) = self;
+        version
+    }
+}
+
 impl DesiredService {
     pub(super) fn wanted(&self) -> u64 {
         if self.is_stopped { 0 } else { self.instances.into() }
@@ -45,9 +61,11 @@ impl DesiredService {
         self.target.max(self.abandoned).saturating_add(1)
     }
 
-    /// The last good version while an update is unfinished, and otherwise the one before that.
-    pub(super) fn rollback_version(&self) -> Option<u32> {
-        self.stable.filter(|&stable| stable != self.target).or(self.previous)
+    pub(super) fn rollback(&self) -> Option<Rollback> {
+        match self.stable {
+            Some(stable) if stable != self.target => Some(Rollback::AbandonUpdate(stable)),
+            _ => self.previous.map(Rollback::Reapply),
+        }
     }
 
     pub(super) fn is_updating(&self) -> bool {

@@ -12,7 +12,7 @@ use kaon_schema::{AgentId, ClaimId, InvalidJob, JobId, LeaseId, Message, limits}
 
 use super::leases::{PlacementRequest, ServiceLeases};
 use super::ports::{FixedPorts, HeldPorts};
-use super::rollout::{self, InstanceKey, PlacedInstance};
+use super::rollout::{self, InstanceKey, PlacedInstance, Rollback};
 use super::rules::RuleCheck;
 use super::{ServiceDecision, changes, tell};
 use crate::auth::{User, UserId, UserTable};
@@ -208,7 +208,7 @@ impl ManagedService {
 
     /// Whether a rollback from that version has nothing to return to.
     pub fn lacks_rollback(&self, from: u32) -> bool {
-        from == self.desired.target && self.desired.rollback_version().is_none()
+        from == self.desired.target && self.desired.rollback().is_none()
     }
 
     pub fn control(
@@ -226,13 +226,12 @@ impl ManagedService {
                 catalog.pin(&mut again.template);
                 desired = self.add_version(again, now_us, decisions);
             }
-            ServiceVerb::Rollback if control.version == desired.target => match desired.rollback_version() {
-                // The instances that the update has not replaced yet stay.
-                Some(stable) if Some(stable) == desired.stable => {
+            ServiceVerb::Rollback if control.version == desired.target => match desired.rollback() {
+                Some(Rollback::AbandonUpdate(stable)) => {
                     desired =
                         DesiredService { target: stable, abandoned: desired.target, halt: None, ..desired };
                 }
-                Some(previous) => {
+                Some(Rollback::Reapply(previous)) => {
                     desired = self.add_version(self.versions[&previous].clone(), now_us, decisions)
                 }
                 None => return,
@@ -533,7 +532,7 @@ impl ManagedService {
             versions: self.versions.iter().map(version).collect(),
             is_open_to_caller,
             awaits_agents: awaits_reports,
-            rollback_version: desired.rollback_version(),
+            rollback_version: desired.rollback().map(Rollback::version),
             settled_instances: desired.settled_instances,
         }
     }

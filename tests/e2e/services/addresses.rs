@@ -1,6 +1,7 @@
 //! Finding a service's instances.
 
 use std::net::TcpStream;
+use std::sync::mpsc;
 
 use kaon_runtime::Access;
 use kaon_schema::Message;
@@ -42,6 +43,24 @@ fn a_task_and_an_instance_find_a_service_with_no_access_file_even_after_the_mast
     cluster.restart_master();
     scratch.create("again");
     wait_until("its second look", || about(&cluster, "service logs client").stdout == address.repeat(2));
+}
+
+#[test]
+fn after_the_masters_restart_the_addresses_wait_for_an_agent_that_is_late() {
+    let mut cluster = cluster(&[1, 1]);
+    start_checked(&cluster, "--ports 1 --instances 2 --wait", Some("true"), "exec sleep 600")
+        .finish()
+        .exits(0);
+    cluster.agents["b"].signal(Signal::STOP);
+    cluster.restart_master_with(&["--agent-timeout", "5m"]);
+    web_when(&cluster, "the first report", |it| it["running"] == 1);
+    let (mut services, (paused, pauses)) =
+        (Services::from(cluster.client().line().unwrap()), mpsc::channel());
+    services.on_pause(move |_| paused.send(()).is_ok());
+    let lookup = std::thread::spawn(move || services.addresses("web", 0).unwrap());
+    let has_waited = pauses.recv().is_ok();
+    cluster.agents["b"].signal(Signal::CONT);
+    assert_eq!((has_waited, lookup.join().unwrap().len()), (true, 2));
 }
 
 #[test]

@@ -34,6 +34,17 @@ fn a_rollback_of_a_halted_update_leaves_the_good_instances_alone() {
 }
 
 #[test]
+fn a_rollback_to_a_definition_that_never_ran_halts_and_ends_no_instance() {
+    let (cluster, scratch) = (cluster(&[1]), Scratch::new());
+    start(&cluster, "--backoff 1h", "exit 7").finish().exits(0);
+    start_noting(&cluster, &scratch, "", "good");
+    about(&cluster, "service rollback web --wait").exits(1).says("code 7");
+    cluster.master.wait_for_log("from version 2");
+    about(&cluster, "service rollback web --wait").exits(0).says("runs version 2");
+    assert_eq!(scratch.lines("events"), ["start good 0"]);
+}
+
+#[test]
 fn a_dry_run_says_what_would_change_and_changes_nothing() {
     let (cluster, scratch) = (cluster(&[1]), Scratch::new());
     scratch.write("word", "one");

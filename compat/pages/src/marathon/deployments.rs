@@ -55,19 +55,23 @@ pub(super) fn cancel(call: &mut MarathonRequest<'_>, id: &str) -> MarathonResult
 }
 
 pub(super) fn queue(call: &mut MarathonRequest<'_>) -> MarathonResult {
+    let apps = call.all_apps()?;
     let now_us = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
     let entry = |info: &ServiceInfo| {
         let is_up = |it: &&Instance| it.state != InstanceState::Stopping && it.index < info.instances.into();
         let up = BTreeSet::from_iter(render::members(info).filter(is_up).map(|it| it.index));
         let count = Some(info.instances as usize - up.len()).filter(|&count| count > 0)?;
-        let left_us = pausing(info).map(|it| it.restarts_at_us.saturating_sub(now_us)).max().unwrap_or(0);
+        let left_us = pausing(info)
+            .map(|it| it.restarts_at_us.saturating_sub(now_us).min(it.backoff_us))
+            .max()
+            .unwrap_or(0);
         let newest = info.versions.last();
         Some(json!({
             "count": count, "delay": {"timeLeftSeconds": left_us.div_ceil(1_000_000), "overdue": left_us == 0},
             "since": newest.map(render::version), "app": render::definition(info, newest),
         }))
     };
-    ok(json!({"queue": Value::from_iter(call.all_apps()?.iter().filter_map(entry))}))
+    ok(json!({"queue": Value::from_iter(apps.iter().filter_map(entry))}))
 }
 
 pub(super) fn reset_delay(call: &mut MarathonRequest<'_>, id: &str) -> MarathonResult {
