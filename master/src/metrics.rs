@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use kaon_dispatch::{DispatchAction, JobEvent};
+use kaon_runtime::latency::LatencyRecorder;
 use kaon_runtime::metrics::{
     IntCounter, IntGauge, IntGaugeVec, MergedHistogram, TaskMeter, TaskMetrics, counters, gauges,
 };
@@ -12,6 +13,7 @@ use kaon_schema::{SPANS, spans_us};
 /// The metrics of one shard's jobs.
 pub(crate) struct JobsMeter {
     tasks: TaskMeter<7>,
+    latency: LatencyRecorder,
     /// The numbers of tasks that wait at the master, and that are on agents.
     depths: [IntGauge; 2],
 }
@@ -26,7 +28,11 @@ impl JobsMeter {
             ]
         });
         let tasks = TASKS.meter(SPANS);
-        Self { tasks, depths: DEPTHS.each_ref().map(|it| it.with_label_values(&[format!("master-{shard}")])) }
+        Self {
+            tasks,
+            latency: LatencyRecorder::default(),
+            depths: DEPTHS.each_ref().map(|it| it.with_label_values(&[format!("master-{shard}")])),
+        }
     }
 
     /// Counts the tasks that finished in a dispatcher's step, and the change in its queue depths.
@@ -36,6 +42,7 @@ impl JobsMeter {
             for report in reports {
                 self.tasks.count(report, report.steps_us().map(spans_us));
             }
+            self.latency.record(reports);
         }
         for at in (0..2).filter(|&at| before[at] != after[at]) {
             self.depths[at].add(after[at].wrapping_sub(before[at]) as i64);

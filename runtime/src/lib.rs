@@ -14,6 +14,8 @@ mod files;
 #[cfg(feature = "http-client")]
 pub mod http;
 #[cfg(feature = "shards")]
+pub mod latency;
+#[cfg(feature = "shards")]
 pub mod metrics;
 mod net;
 mod process;
