@@ -15712,6 +15712,10 @@ impl<'a> ::flatbuffers::Follow<'a> for ListAgents<'a> {
 }
 
 impl<'a> ListAgents<'a> {
+  pub const VT_LIMIT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FIRST_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SEARCH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SKIPS_UP: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -15720,12 +15724,49 @@ impl<'a> ListAgents<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    _args: &'args ListAgentsArgs
+    args: &'args ListAgentsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ListAgents<'bldr>> {
     let mut builder = ListAgentsBuilder::new(_fbb);
+    if let Some(x) = args.search { builder.add_search(x); }
+    if let Some(x) = args.first_name { builder.add_first_name(x); }
+    builder.add_limit(args.limit);
+    builder.add_skips_up(args.skips_up);
     builder.finish()
   }
 
+
+  /// The most agents to list. With 0, there is no limit, and the answer has no totals.
+  #[inline]
+  pub fn limit(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ListAgents::VT_LIMIT, Some(0)).unwrap()}
+  }
+  /// Leaves out the agents whose names sort before this.
+  #[inline]
+  pub fn first_name(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListAgents::VT_FIRST_NAME, None)}
+  }
+  /// Leaves out the agents that have this neither in their name nor in a label.
+  #[inline]
+  pub fn search(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ListAgents::VT_SEARCH, None)}
+  }
+  /// Leaves out the agents whose state is Up.
+  #[inline]
+  pub fn skips_up(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ListAgents::VT_SKIPS_UP, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ListAgents<'_> {
@@ -15734,16 +15775,28 @@ impl ::flatbuffers::Verifiable for ListAgents<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
+     .visit_field::<u32>("limit", Self::VT_LIMIT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("first_name", Self::VT_FIRST_NAME, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("search", Self::VT_SEARCH, false)?
+     .visit_field::<bool>("skips_up", Self::VT_SKIPS_UP, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ListAgentsArgs {
+pub struct ListAgentsArgs<'a> {
+    pub limit: u32,
+    pub first_name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub search: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub skips_up: bool,
 }
-impl<'a> Default for ListAgentsArgs {
+impl<'a> Default for ListAgentsArgs<'a> {
   #[inline]
   fn default() -> Self {
     ListAgentsArgs {
+      limit: 0,
+      first_name: None,
+      search: None,
+      skips_up: false,
     }
   }
 }
@@ -15753,6 +15806,22 @@ pub struct ListAgentsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListAgentsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_limit(&mut self, limit: u32) {
+    self.fbb_.push_slot::<u32>(ListAgents::VT_LIMIT, limit, 0);
+  }
+  #[inline]
+  pub fn add_first_name(&mut self, first_name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListAgents::VT_FIRST_NAME, first_name);
+  }
+  #[inline]
+  pub fn add_search(&mut self, search: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ListAgents::VT_SEARCH, search);
+  }
+  #[inline]
+  pub fn add_skips_up(&mut self, skips_up: bool) {
+    self.fbb_.push_slot::<bool>(ListAgents::VT_SKIPS_UP, skips_up, false);
+  }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListAgentsBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
@@ -15771,6 +15840,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListAgentsBuilder<'a, 'b, A> 
 impl ::core::fmt::Debug for ListAgents<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ListAgents");
+      ds.field("limit", &self.limit());
+      ds.field("first_name", &self.first_name());
+      ds.field("search", &self.search());
+      ds.field("skips_up", &self.skips_up());
       ds.finish()
   }
 }
@@ -16027,6 +16100,190 @@ impl ::core::fmt::Debug for AgentInfo<'_> {
       ds.finish()
   }
 }
+pub enum AgentTotalsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Sums over all agents, whichever of them are listed.
+pub struct AgentTotals<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for AgentTotals<'a> {
+  type Inner = AgentTotals<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> AgentTotals<'a> {
+  pub const VT_UP: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LOST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MILLI_CPUS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LEASED_MILLI_CPUS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MEM_BYTES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_LEASED_MEM_BYTES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    AgentTotals { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args AgentTotalsArgs
+  ) -> ::flatbuffers::WIPOffset<AgentTotals<'bldr>> {
+    let mut builder = AgentTotalsBuilder::new(_fbb);
+    builder.add_leased_mem_bytes(args.leased_mem_bytes);
+    builder.add_mem_bytes(args.mem_bytes);
+    builder.add_leased_milli_cpus(args.leased_milli_cpus);
+    builder.add_milli_cpus(args.milli_cpus);
+    builder.add_lost(args.lost);
+    builder.add_up(args.up);
+    builder.finish()
+  }
+
+
+  /// With those that are draining.
+  #[inline]
+  pub fn up(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AgentTotals::VT_UP, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lost(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(AgentTotals::VT_LOST, Some(0)).unwrap()}
+  }
+  /// Of those that are up.
+  #[inline]
+  pub fn milli_cpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AgentTotals::VT_MILLI_CPUS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn leased_milli_cpus(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AgentTotals::VT_LEASED_MILLI_CPUS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn mem_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AgentTotals::VT_MEM_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn leased_mem_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(AgentTotals::VT_LEASED_MEM_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for AgentTotals<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("up", Self::VT_UP, false)?
+     .visit_field::<u32>("lost", Self::VT_LOST, false)?
+     .visit_field::<u64>("milli_cpus", Self::VT_MILLI_CPUS, false)?
+     .visit_field::<u64>("leased_milli_cpus", Self::VT_LEASED_MILLI_CPUS, false)?
+     .visit_field::<u64>("mem_bytes", Self::VT_MEM_BYTES, false)?
+     .visit_field::<u64>("leased_mem_bytes", Self::VT_LEASED_MEM_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct AgentTotalsArgs {
+    pub up: u32,
+    pub lost: u32,
+    pub milli_cpus: u64,
+    pub leased_milli_cpus: u64,
+    pub mem_bytes: u64,
+    pub leased_mem_bytes: u64,
+}
+impl<'a> Default for AgentTotalsArgs {
+  #[inline]
+  fn default() -> Self {
+    AgentTotalsArgs {
+      up: 0,
+      lost: 0,
+      milli_cpus: 0,
+      leased_milli_cpus: 0,
+      mem_bytes: 0,
+      leased_mem_bytes: 0,
+    }
+  }
+}
+
+pub struct AgentTotalsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentTotalsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_up(&mut self, up: u32) {
+    self.fbb_.push_slot::<u32>(AgentTotals::VT_UP, up, 0);
+  }
+  #[inline]
+  pub fn add_lost(&mut self, lost: u32) {
+    self.fbb_.push_slot::<u32>(AgentTotals::VT_LOST, lost, 0);
+  }
+  #[inline]
+  pub fn add_milli_cpus(&mut self, milli_cpus: u64) {
+    self.fbb_.push_slot::<u64>(AgentTotals::VT_MILLI_CPUS, milli_cpus, 0);
+  }
+  #[inline]
+  pub fn add_leased_milli_cpus(&mut self, leased_milli_cpus: u64) {
+    self.fbb_.push_slot::<u64>(AgentTotals::VT_LEASED_MILLI_CPUS, leased_milli_cpus, 0);
+  }
+  #[inline]
+  pub fn add_mem_bytes(&mut self, mem_bytes: u64) {
+    self.fbb_.push_slot::<u64>(AgentTotals::VT_MEM_BYTES, mem_bytes, 0);
+  }
+  #[inline]
+  pub fn add_leased_mem_bytes(&mut self, leased_mem_bytes: u64) {
+    self.fbb_.push_slot::<u64>(AgentTotals::VT_LEASED_MEM_BYTES, leased_mem_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentTotalsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    AgentTotalsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<AgentTotals<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for AgentTotals<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("AgentTotals");
+      ds.field("up", &self.up());
+      ds.field("lost", &self.lost());
+      ds.field("milli_cpus", &self.milli_cpus());
+      ds.field("leased_milli_cpus", &self.leased_milli_cpus());
+      ds.field("mem_bytes", &self.mem_bytes());
+      ds.field("leased_mem_bytes", &self.leased_mem_bytes());
+      ds.finish()
+  }
+}
 pub enum AgentsOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -16045,6 +16302,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Agents<'a> {
 impl<'a> Agents<'a> {
   pub const VT_AGENTS: ::flatbuffers::VOffsetT = 4;
   pub const VT_LAST: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TOTALS: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16056,6 +16314,7 @@ impl<'a> Agents<'a> {
     args: &'args AgentsArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Agents<'bldr>> {
     let mut builder = AgentsBuilder::new(_fbb);
+    if let Some(x) = args.totals { builder.add_totals(x); }
     if let Some(x) = args.agents { builder.add_agents(x); }
     builder.add_last(args.last);
     builder.finish()
@@ -16076,6 +16335,14 @@ impl<'a> Agents<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Agents::VT_LAST, Some(false)).unwrap()}
   }
+  /// In the last part of the answer to a request with a limit.
+  #[inline]
+  pub fn totals(&self) -> Option<AgentTotals<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<AgentTotals>>(Agents::VT_TOTALS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Agents<'_> {
@@ -16086,6 +16353,7 @@ impl ::flatbuffers::Verifiable for Agents<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<AgentInfo>>>>("agents", Self::VT_AGENTS, false)?
      .visit_field::<bool>("last", Self::VT_LAST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<AgentTotals>>("totals", Self::VT_TOTALS, false)?
      .finish();
     Ok(())
   }
@@ -16093,6 +16361,7 @@ impl ::flatbuffers::Verifiable for Agents<'_> {
 pub struct AgentsArgs<'a> {
     pub agents: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<AgentInfo<'a>>>>>,
     pub last: bool,
+    pub totals: Option<::flatbuffers::WIPOffset<AgentTotals<'a>>>,
 }
 impl<'a> Default for AgentsArgs<'a> {
   #[inline]
@@ -16100,6 +16369,7 @@ impl<'a> Default for AgentsArgs<'a> {
     AgentsArgs {
       agents: None,
       last: false,
+      totals: None,
     }
   }
 }
@@ -16116,6 +16386,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AgentsBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_last(&mut self, last: bool) {
     self.fbb_.push_slot::<bool>(Agents::VT_LAST, last, false);
+  }
+  #[inline]
+  pub fn add_totals(&mut self, totals: ::flatbuffers::WIPOffset<AgentTotals<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<AgentTotals>>(Agents::VT_TOTALS, totals);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AgentsBuilder<'a, 'b, A> {
@@ -16137,6 +16411,7 @@ impl ::core::fmt::Debug for Agents<'_> {
     let mut ds = f.debug_struct("Agents");
       ds.field("agents", &self.agents());
       ds.field("last", &self.last());
+      ds.field("totals", &self.totals());
       ds.finish()
   }
 }
@@ -18552,6 +18827,7 @@ impl<'a> ReadOutput<'a> {
   pub const VT_ATTEMPT: ::flatbuffers::VOffsetT = 8;
   pub const VT_STREAM: ::flatbuffers::VOffsetT = 10;
   pub const VT_OFFSET: ::flatbuffers::VOffsetT = 12;
+  pub const VT_TAIL_BYTES: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18563,6 +18839,7 @@ impl<'a> ReadOutput<'a> {
     args: &'args ReadOutputArgs
   ) -> ::flatbuffers::WIPOffset<ReadOutput<'bldr>> {
     let mut builder = ReadOutputBuilder::new(_fbb);
+    if let Some(x) = args.tail_bytes { builder.add_tail_bytes(x); }
     builder.add_offset(args.offset);
     builder.add_index(args.index);
     builder.add_job(args.job);
@@ -18607,6 +18884,14 @@ impl<'a> ReadOutput<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(ReadOutput::VT_OFFSET, Some(0)).unwrap()}
   }
+  /// If set, it asks for the last chunks that hold this many bytes, and `offset` is ignored.
+  #[inline]
+  pub fn tail_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadOutput::VT_TAIL_BYTES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReadOutput<'_> {
@@ -18620,6 +18905,7 @@ impl ::flatbuffers::Verifiable for ReadOutput<'_> {
      .visit_field::<u32>("attempt", Self::VT_ATTEMPT, false)?
      .visit_field::<Stream>("stream", Self::VT_STREAM, false)?
      .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<u64>("tail_bytes", Self::VT_TAIL_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -18630,6 +18916,7 @@ pub struct ReadOutputArgs {
     pub attempt: u32,
     pub stream: Stream,
     pub offset: u64,
+    pub tail_bytes: Option<u64>,
 }
 impl<'a> Default for ReadOutputArgs {
   #[inline]
@@ -18640,6 +18927,7 @@ impl<'a> Default for ReadOutputArgs {
       attempt: 0,
       stream: Stream::Stdout,
       offset: 0,
+      tail_bytes: None,
     }
   }
 }
@@ -18670,6 +18958,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadOutputBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<u64>(ReadOutput::VT_OFFSET, offset, 0);
   }
   #[inline]
+  pub fn add_tail_bytes(&mut self, tail_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(ReadOutput::VT_TAIL_BYTES, tail_bytes);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadOutputBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     ReadOutputBuilder {
@@ -18692,6 +18984,7 @@ impl ::core::fmt::Debug for ReadOutput<'_> {
       ds.field("attempt", &self.attempt());
       ds.field("stream", &self.stream());
       ds.field("offset", &self.offset());
+      ds.field("tail_bytes", &self.tail_bytes());
       ds.finish()
   }
 }

@@ -30,6 +30,8 @@ pub const INDEX: u64 = (1 << 53) - 1;
 pub const RETRIES: u32 = 1_000_000;
 /// The most of each of a task's outputs that a result holds, in JSON or in Python.
 pub const CAPTURED_BYTES: usize = 16 * MIB;
+/// The most that one request reads of the end of a task's output.
+pub const TAIL_BYTES: usize = BATCH_BYTES / 2;
 /// Tasks in one request to reconcile, or in its answer.
 pub const RECONCILE_TASKS: usize = 8192;
 /// An agent's name, or a job's.

@@ -202,8 +202,7 @@ impl ElectionHost for MasterProcess<'_> {
     }
 
     fn on_elected(&mut self, endpoint: &Endpoint) -> Result<(), StartError> {
-        kaon_web::start(&self.handler, endpoint);
-        Ok(())
+        Ok(kaon_web::start(&self.handler, endpoint)?)
     }
 }
 

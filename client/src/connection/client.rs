@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{GREETING_TIMEOUT, Link};
-use kaon_schema::message::{AgentInfo, Lend, ListAgents, Submit};
+use kaon_schema::message::{AgentInfo, Agents, Lend, ListAgents, Submit};
 use kaon_schema::{Message, STORE_SHARD};
 
 use super::bundle::HeldBundle;
@@ -98,7 +98,7 @@ impl Client {
 
     /// The cluster's agents, by name.
     pub fn agents(&mut self) -> Result<Vec<AgentInfo>, Error> {
-        list_agents(&mut self.link)
+        Ok(list_agents(&mut self.link, ListAgents::default())?.agents)
     }
 
     /// The same, once an embedded cluster's agent has joined.
@@ -163,15 +163,15 @@ pub(crate) fn agents_once_joined(
     }
 }
 
-pub(super) fn list_agents(link: &mut Link) -> Result<Vec<AgentInfo>, Error> {
-    link.send(ListAgents {});
+pub(super) fn list_agents(link: &mut Link, request: ListAgents) -> Result<Agents, Error> {
+    link.send(request);
     let mut agents = Vec::new();
     loop {
         // Anything else is about a run that was dropped.
-        if let Message::Agents(slice) = link.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
-            agents.extend(slice.agents);
+        if let Message::Agents(mut slice) = link.receive(Some(Instant::now() + GREETING_TIMEOUT))? {
+            agents.append(&mut slice.agents);
             if slice.last {
-                return Ok(agents);
+                return Ok(Agents { agents, ..slice });
             }
         }
     }

@@ -4,7 +4,7 @@
 use std::time::{Duration, Instant};
 
 use kaon_runtime::{Link, LinkError};
-use kaon_schema::message::{AgentInfo, Copies, Denial, Endpoint};
+use kaon_schema::message::{AgentInfo, Agents, Copies, Denial, Endpoint, ListAgents};
 use kaon_schema::{Message, STORE_SHARD};
 
 use super::client::list_agents;
@@ -147,9 +147,14 @@ impl RetryingConnection {
 
     /// The cluster's agents, by name.
     pub fn agents(&mut self) -> Result<Vec<AgentInfo>, Error> {
+        Ok(self.find_agents(&ListAgents::default())?.agents)
+    }
+
+    /// Only the agents that a request asks for. If it has a limit, the cluster's totals come too.
+    pub fn find_agents(&mut self, request: &ListAgents) -> Result<Agents, Error> {
         self.with_retries(|connection, _| {
             let mut link = connection.take_link()?;
-            let agents = list_agents(&mut link)?;
+            let agents = list_agents(&mut link, request.clone())?;
             connection.link = Some(link);
             Ok(agents)
         })

@@ -154,6 +154,7 @@ impl Logs {
             attempt: *attempt,
             stream: STREAMS[at],
             offset: offsets[at],
+            tail_bytes: None,
         };
         let page = read_output(jobs, request, known)?;
         offsets[at] = page.next;

@@ -1,5 +1,6 @@
 //! Detached jobs: the master stores them, and they go on without their client.
 
+mod blockers;
 mod fetch;
 mod logs;
 mod manifest;
@@ -8,6 +9,7 @@ mod order;
 mod results;
 mod search;
 mod submit;
+mod tail;
 mod task_data;
 
 use std::collections::BTreeSet;
@@ -22,6 +24,7 @@ use kaon_schema::message::{
 };
 use kaon_schema::{JobId, TaskState, limits};
 
+pub use self::blockers::{Blockers, has_failed};
 pub use self::fetch::Fetched;
 pub(crate) use self::logs::STREAMS;
 pub use self::logs::{Log, Logs};
@@ -30,6 +33,7 @@ pub use self::results::Results;
 pub use self::search::JobFilter;
 pub(crate) use self::search::explain;
 use self::submit::Submission;
+pub use self::tail::Tail;
 use self::task_data::TaskDataWriter;
 use crate::connection::{BlobUse, Bundle};
 use crate::connection::{ask, wraps_connection};
@@ -304,18 +308,27 @@ impl Jobs {
 
     /// Implicit reconciliation: all tasks that run, of one job or of every job.
     pub fn running(&mut self, job: Option<JobId>) -> Result<Vec<TaskStatus>, Error> {
+        self.first_running(job, usize::MAX)
+    }
+
+    /// The same, with only the first `most` of them.
+    pub fn first_running(&mut self, job: Option<JobId>, most: usize) -> Result<Vec<TaskStatus>, Error> {
         let (mut tasks, mut request) =
             (Vec::new(), Reconcile { job: job.unwrap_or_default(), ..Reconcile::default() });
         let steps = job.map(|job| self.steps(job)).transpose()?.unwrap_or_default();
         for step in steps.into_iter().filter(|step| step.state == JobState::Running) {
-            tasks.extend(self.running(Some(step.job))?);
+            tasks.extend(self.first_running(Some(step.job), most - tasks.len())?);
+            if tasks.len() == most {
+                return Ok(tasks);
+            }
         }
         loop {
             let slice = ask!(self, request.clone(), TaskStates)?;
             request.next_job = slice.next_job;
             request.next_position = slice.next_position;
             unpack(slice, &mut tasks);
-            if request.next_job == JobId(0) {
+            if request.next_job == JobId(0) || tasks.len() >= most {
+                tasks.truncate(most);
                 return Ok(tasks);
             }
         }

@@ -14,7 +14,7 @@ use crate::connection::ask;
 use crate::{Error, TaskResult};
 
 /// The size of a stream that may have more than is stored.
-const UNKNOWN: u64 = u64::MAX;
+pub(super) const UNKNOWN: u64 = u64::MAX;
 
 /// A place in a job's results, which come in the order that they were stored. Those of a graph come step by step.
 pub struct Results {
@@ -51,6 +51,12 @@ impl Results {
     /// Of all tasks, from a [`cursor`](Self::cursor). A graph has none: each of its steps has its own.
     pub fn from_cursor(job: JobId, cursor: Cursor) -> Self {
         Self::at(ReadResults { job, cursor, ..ReadResults::default() })
+    }
+
+    /// Leaves out all tasks but one.
+    pub fn with_index(mut self, index: u64) -> Self {
+        self.own.request.index = Some(index);
+        self
     }
 
     /// If a job or a step gave up on more tasks than this, they have no results, and are only [counted](Self::omitted).
@@ -93,6 +99,7 @@ impl Results {
                     attempt: report.attempt,
                     stream,
                     offset: whole.len() as u64,
+                    tail_bytes: None,
                 };
                 let page = read_output(jobs, request, *before)?;
                 whole.extend(page.bytes);
@@ -119,6 +126,11 @@ impl Results {
     /// Whether the next is here already.
     pub fn has_queued(&self) -> bool {
         !self.queue.is_empty()
+    }
+
+    /// Whether it has read all that were stored when it last asked. Some may still be [queued](Self::has_queued).
+    pub fn is_caught_up(&self) -> bool {
+        self.own.caught_up_to.is_some()
     }
 
     /// Whether all were taken, and the job has ended.
@@ -232,11 +244,12 @@ impl StepCursors {
 /// `known` is how many bytes the stream is known to have in chunks, so that their absence is a loss.
 pub(super) fn read_output(jobs: &mut Jobs, request: ReadOutput, known: u64) -> Result<OutputPage, Error> {
     let (offset, page) = (request.offset, ask!(jobs, request, OutputPage)?);
-    let why = if known == UNKNOWN {
-        "its agent was lost, with whatever it wrote last"
-    } else {
-        "it was never stored"
-    };
     let is_missing = page.next <= offset && offset < known;
-    Ok(if is_missing { OutputPage { bytes: Vec::new(), lacks: why.into(), next: known } } else { page })
+    let lacks = why_missing(known).into();
+    Ok(if is_missing { OutputPage { bytes: Vec::new(), lacks, next: known } } else { page })
+}
+
+/// Why a stream has less in its chunks than is `known`.
+pub(super) fn why_missing(known: u64) -> &'static str {
+    if known == UNKNOWN { "its agent was lost, with whatever it wrote last" } else { "it was never stored" }
 }

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use kaon_schema::message::{AgentInfo, AgentState, Reason, Unfit};
+use kaon_schema::message::{AgentInfo, AgentState, AgentTotals, ListAgents, Reason, Unfit};
 use kaon_schema::{AgentId, Constraint, JobId, Named, Resources};
 use rustc_hash::FxHashMap;
 
@@ -27,6 +27,14 @@ struct FitSummary {
     nearest: Option<AgentId>,
     /// One agent for each mix of named resources.
     samples: BTreeMap<Named, AgentId>,
+}
+
+/// Why an agent is in a list. Of two reasons, the earlier counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Listed {
+    Up,
+    Lost,
+    Awaited,
 }
 
 type FitQuery = (Resources, Vec<Constraint>);
@@ -154,22 +162,60 @@ impl AgentTable {
         })
     }
 
-    /// All agents, by name. A retired agent is left out, and one that is `awaited` after a restart counts as busy.
-    pub(crate) fn list<'a>(&self, awaited: impl Iterator<Item = &'a str>) -> Vec<AgentInfo> {
-        let lost = self.lost.iter().filter(|(_, drain_state)| *drain_state != DrainState::Retiring);
-        let lost = lost.map(|(lost, _)| AgentInfo { state: AgentState::Lost, ..lost.info.clone() });
-        let up = self.members().map(|member| self.info(member));
-        let awaited = awaited.map(|name| AgentInfo {
-            name: name.into(),
-            state: AgentState::Lost,
-            is_awaited: true,
-            leases: 1,
-            ..AgentInfo::default()
+    /// The agents that a request asks for, by name. One that is `awaited` after a restart counts as busy.
+    pub(crate) fn list<'a>(
+        &'a self,
+        request: &ListAgents,
+        awaited: impl Iterator<Item = &'a str>,
+    ) -> Vec<AgentInfo> {
+        let up = self.members().filter(|it| !request.skips_up || self.is_draining(it.id));
+        let up = up.map(|it| (&*it.info.name, Listed::Up, Some(it)));
+        let lost = self.listed_as_lost().map(|it| (&*it.info.name, Listed::Lost, Some(it)));
+        let mut found =
+            Vec::from_iter(up.chain(lost).chain(awaited.map(|name| (name, Listed::Awaited, None))));
+        found.retain(|&(name, _, member)| {
+            let labels = member.iter().flat_map(|it| &it.info.labels).map(String::as_str);
+            name >= &*request.first_name
+                && [name].into_iter().chain(labels).any(|it| it.contains(&request.search))
         });
-        let mut agents: Vec<_> = up.chain(lost).chain(awaited).collect();
-        agents.sort_by(|one, other| one.name.cmp(&other.name));
-        agents.dedup_by(|later, earlier| later.name == earlier.name);
-        agents
+        let limit = if request.limit == 0 { found.len() } else { request.limit as usize };
+        // A name may be there twice, as that of an awaited agent too.
+        if 2 * limit < found.len() {
+            found.select_nth_unstable_by_key(2 * limit, |&(name, listed, _)| (name, listed));
+            found.truncate(2 * limit);
+        }
+        found.sort_unstable_by_key(|&(name, listed, _)| (name, listed));
+        found.dedup_by_key(|&mut (name, ..)| name);
+        let state = AgentState::Lost;
+        let describe = |(name, listed, member): (&str, Listed, Option<&JoinedAgent>)| match member {
+            Some(member) if listed == Listed::Up => self.info(member),
+            Some(member) => AgentInfo { state, ..member.info.clone() },
+            None => {
+                AgentInfo { name: name.into(), state, is_awaited: true, leases: 1, ..AgentInfo::default() }
+            }
+        };
+        found.into_iter().take(limit).map(describe).collect()
+    }
+
+    pub(crate) fn totals(&self) -> AgentTotals {
+        let (up, lost) = (self.up.len() as u32, self.listed_as_lost().count() as u32);
+        let mut totals = AgentTotals { up, lost, ..AgentTotals::default() };
+        for member in self.members() {
+            let (offered, leased) = (member.info.resources, member.leased().0);
+            totals.milli_cpus = totals.milli_cpus.saturating_add(offered.milli_cpus.0);
+            totals.leased_milli_cpus = totals.leased_milli_cpus.saturating_add(leased.milli_cpus.0);
+            totals.mem_bytes = totals.mem_bytes.saturating_add(offered.mem_bytes);
+            totals.leased_mem_bytes = totals.leased_mem_bytes.saturating_add(leased.mem_bytes);
+        }
+        totals
+    }
+
+    /// An agent that has retired is not among them.
+    fn listed_as_lost(&self) -> impl Iterator<Item = &JoinedAgent> {
+        self.lost
+            .iter()
+            .filter(|(_, drain_state)| *drain_state != DrainState::Retiring)
+            .map(|(lost, _)| &**lost)
     }
 
     /// The description of an agent that is up, with its current state and leases.
@@ -256,6 +302,13 @@ mod tests {
                     _ => agent_table.set_drain_state(AgentId(id), DrainState::Serving),
                 }
                 prop_assert_eq!(agent_table.named(&format!("n{id}")), agent_table.get(AgentId(id)).map(|it| it.id));
+                let list = |request| agent_table.list(&request, ["n1", "n4"].into_iter());
+                let later = list(ListAgents::default()).into_iter().filter(|it| *it.name >= *"n1" && it.state != AgentState::Up);
+                let page = ListAgents { limit: 1, first_name: "n1".into(), search: "n".into(), skips_up: true };
+                if agent_table.named("n1").or(agent_table.named("n4")).is_none() {
+                    prop_assert_eq!(list(page), Vec::from_iter(later.take(1)));
+                }
+                prop_assert_eq!(&list(ListAgents { limit: 2, ..ListAgents::default() })[..], &list(ListAgents::default())[..2]);
                 for on in ["", "rack=1", "rack!=1", "name=n3", "rack=0 name=n3", "rack=1 name=n3", "name!=n3 rack=0"] {
                     let on = Vec::from_iter(on.split_whitespace().map(|it| it.parse().unwrap()));
                     let allowed = || agent_table.members().filter(|it| it.info.meets(&on));

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use kaon_runtime::{ConnId, ConnectionPurpose, DEFAULT_SILENCE_LIMIT, Io, LinkError};
 use kaon_schema::message::{
-    Agents, ClientToMaster, ClusterRequest, Denial, Denied, DirectRequest, JobRequest, MasterToClient, Role,
-    RunRequest,
+    Agents, ClientToMaster, ClusterRequest, Denial, Denied, DirectRequest, JobRequest, ListAgents,
+    MasterToClient, Role, RunRequest,
 };
 use kaon_schema::{Message, limits};
 
@@ -65,7 +65,7 @@ impl MasterShard {
         match request {
             RoutedRequest::Shard(ClusterRequest::Join(join)) => self.on_join(conn, join, io),
             RoutedRequest::Shard(ClusterRequest::Attach(attach)) => self.on_attach(conn, &attach),
-            RoutedRequest::Shard(ClusterRequest::ListAgents(_)) => self.list_agents(conn, io),
+            RoutedRequest::Shard(ClusterRequest::ListAgents(request)) => self.list_agents(conn, &request, io),
             RoutedRequest::Dispatchers(request) => {
                 // An attached job ends for good with its connection, so a silent client gets more time than an agent.
                 if matches!(request, RunRequest::Submit(_)) {
@@ -129,16 +129,17 @@ impl MasterShard {
         Ok(())
     }
 
-    fn list_agents(&self, conn: ConnId, io: &mut Io) -> Result<(), LinkError> {
+    fn list_agents(&self, conn: ConnId, request: &ListAgents, io: &mut Io) -> Result<(), LinkError> {
         // A list of many agents takes megabytes, and one read may bring thousands of requests.
         if io.backlog(conn) > limits::FRAME_BYTES {
             return Err(dropped("it asks for the agents, and doesn't read the answers"));
         }
         let awaited = self.control.iter().flat_map(|control| control.plane.jobs.awaited_agents());
-        for agents in self.state.agents.list(awaited).chunks(AGENTS_PER_FRAME) {
-            io.send(conn, Agents { agents: agents.to_vec(), last: false });
+        for agents in self.state.agents.list(request, awaited).chunks(AGENTS_PER_FRAME) {
+            io.send(conn, Agents { agents: agents.to_vec(), last: false, totals: None });
         }
-        io.send(conn, Agents { agents: Vec::new(), last: true });
+        let totals = (request.limit > 0).then(|| self.state.agents.totals());
+        io.send(conn, Agents { agents: Vec::new(), last: true, totals });
         Ok(())
     }
 }

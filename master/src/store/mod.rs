@@ -15,6 +15,7 @@ mod output;
 mod reads;
 mod redb_store;
 pub mod rows;
+mod tail;
 mod worker;
 
 pub(crate) use self::fenced::FIRST_PAGE_ROWS;

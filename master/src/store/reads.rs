@@ -9,7 +9,7 @@ use kaon_schema::{JobId, Message, Template, limits};
 
 use super::output::OutputLog;
 use super::rows::{Extent, JobRow, ResultBatch, RowKind, ServiceRow};
-use super::{Store, StoreError, StoreReply};
+use super::{Store, StoreError, StoreReply, tail};
 
 /// The most results that one read looks at.
 const MAX_SCANNED_RESULTS: usize = 100_000;
@@ -48,10 +48,11 @@ pub(super) fn answer(read: StoreRead, store: &mut dyn Store, output: &mut Output
         StoreRead::Results(conn, mut read) => {
             StoreReply::Results(conn, results(store, output, &mut read).map(|()| read))
         }
-        StoreRead::Output(conn, ReadOutput { job, index, attempt, stream, offset }) => StoreReply::Output(
-            conn,
-            chunks(store, output, [job.0, index, attempt.into(), stream as u64], offset),
-        ),
+        StoreRead::Output(conn, ReadOutput { job, index, attempt, stream, offset, tail_bytes }) => {
+            let stream = [job.0, index, attempt.into(), stream as u64];
+            let start = tail_bytes.map_or(Ok(offset), |bytes| tail::start(store, stream, bytes, MAX_CHUNKS));
+            StoreReply::Output(conn, start.and_then(|start| chunks(store, output, stream, start)))
+        }
         StoreRead::Returned(conn, ReadReturned { job, index, offset }, attempt) => StoreReply::Output(
             conn,
             chunks(store, output, [job.0, index, attempt.into(), FILES_STREAM], offset),
@@ -167,6 +168,7 @@ fn stored_results(
             }
             cursor.result = last;
             is_full = bytes >= limits::BATCH_BYTES || scanned >= MAX_SCANNED_RESULTS;
+            is_full |= wanted.is_some() && !records.is_empty();
             !is_full
         },
     )?;

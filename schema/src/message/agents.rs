@@ -68,7 +68,31 @@ table! {
 
 table! {
     /// Asks for [`Agents`].
-    ListAgents, ListAgentsArgs {}
+    ListAgents, ListAgentsArgs {
+        /// The most agents to list. With 0, there is no limit, and the answer has no totals.
+        limit: u32,
+        /// Leaves out the agents whose names sort before this.
+        first_name: String,
+        /// Leaves out the agents that have this neither in their name nor in a label.
+        search: String,
+        /// Leaves out the agents whose state is Up.
+        skips_up: bool,
+    }
+}
+
+table! {
+    /// Sums over all agents, whichever of them are listed.
+    #[derive(Copy)]
+    AgentTotals, AgentTotalsArgs {
+        /// With those that are draining.
+        up: u32,
+        lost: u32,
+        /// Of those that are up.
+        milli_cpus: u64,
+        leased_milli_cpus: u64,
+        mem_bytes: u64,
+        leased_mem_bytes: u64,
+    }
 }
 
 choice! {
@@ -138,6 +162,8 @@ table! {
     Agents, AgentsArgs {
         agents: Vec<AgentInfo>,
         last: bool,
+        /// In the last part of the answer to a request with a limit.
+        totals: Option<AgentTotals>,
     }
 }
 

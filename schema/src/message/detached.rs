@@ -325,6 +325,8 @@ table! {
         attempt: u32,
         stream: Stream,
         offset: u64,
+        /// If set, it asks for the last chunks that hold this many bytes, and `offset` is ignored.
+        tail_bytes: Option<u64>,
     }
 }
 

@@ -134,7 +134,7 @@ fn a_client_that_asks_for_lists_and_reads_none_is_dropped() {
     while_a_task_runs(|cluster| {
         let access = cluster.load_access();
         let mut link = kaon_runtime::dial(&access.endpoint(), 0, &access.token).unwrap();
-        (0..200_000).for_each(|_| link.send(ListAgents {}));
+        (0..200_000).for_each(|_| link.send(ListAgents::default()));
         link.drain(None);
         cluster.master.wait_for_log("doesn't read the answers");
     });

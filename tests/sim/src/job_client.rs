@@ -91,7 +91,7 @@ impl JobScript {
     async fn run_attached(&mut self) {
         let submit = Submit { run_key: 1 + self.number as u64, ..self.description(self.number) };
         // A real client has a connection before it has a job.
-        while self.link.exchange(ListAgents {}.into()).await.is_none() {
+        while self.link.exchange(ListAgents::default().into()).await.is_none() {
             self.link.pause(300).await;
         }
         let mut record = RunRecord::new(&submit, self.link.epoch());

@@ -1,9 +1,8 @@
 //! Explains why a job that has ended did not succeed, and what to retry.
 
-use std::collections::BTreeSet;
-
-use kaon_client::detached::{Changes, Files, Jobs, Results};
-use kaon_client::{Denial, Error, JobId, JobInfo, JobState, Outcome, TaskState};
+pub use kaon_client::detached::has_failed;
+use kaon_client::detached::{Blockers, Changes, Files, Jobs, Results};
+use kaon_client::{Error, JobId, JobInfo, Outcome, TaskState};
 
 use crate::failure::Failure;
 use crate::output::sink::{Sink, escape_control};
@@ -12,69 +11,6 @@ use crate::output::sink::{Sink, escape_control};
 const MAX_SEARCHED: usize = 100_000;
 /// How many failed steps of a graph are described.
 const MAX_STEPS: usize = 8;
-
-pub fn has_failed(info: &JobInfo) -> bool {
-    matches!(info.state, JobState::Failed | JobState::Canceled)
-}
-
-/// Whether every task that didn't succeed was skipped.
-fn was_skipped(info: &JobInfo) -> bool {
-    has_failed(info) && info.count(TaskState::Succeeded) + info.count(TaskState::Skipped) == info.tasks()
-}
-
-/// The dependencies that caused a job to be skipped.
-#[derive(Default)]
-struct Blockers {
-    /// The failed job at the start of a chain of skipped jobs.
-    failed: Option<JobInfo>,
-    /// A dependency that has been deleted.
-    forgotten: Option<JobId>,
-}
-
-impl Blockers {
-    fn of(jobs: &mut Jobs, info: &JobInfo) -> Result<Self, Error> {
-        let mut blockers = Self::direct(jobs, info)?;
-        while let Some(failed) = &blockers.failed
-            && let Some(earlier) = Self::direct(jobs, failed)?.failed
-        {
-            blockers.failed = Some(earlier);
-        }
-        Ok(blockers)
-    }
-
-    fn direct(jobs: &mut Jobs, info: &JobInfo) -> Result<Self, Error> {
-        let mut blockers = Self::default();
-        if !was_skipped(info) {
-            return Ok(blockers);
-        }
-        let steps = if info.steps > 0 { jobs.steps(info.job)? } else { Vec::new() };
-        let mut after =
-            BTreeSet::from_iter(steps.iter().chain([info]).flat_map(|it| &it.after).map(|it| it.job));
-        for step in &steps {
-            after.remove(&step.job);
-        }
-        for id in after {
-            match jobs.status(id) {
-                Err(Error::Denied { kind: Denial::NotFound, .. }) => blockers.forgotten = Some(id),
-                other => blockers.failed = blockers.failed.or(Some(other?).filter(has_failed)),
-            }
-        }
-        Ok(blockers)
-    }
-}
-
-/// What to retry, for a job that was skipped because `first` failed.
-fn hint(info: &JobInfo, first: &JobInfo) -> String {
-    let (JobId(graph), JobInfo { job: JobId(id), user, .. }) = (info.graph, first);
-    if graph > 0 && first.graph == info.graph {
-        // Other failed steps may block it too.
-        format!("`kaon retry {graph}` runs every step that failed again, and then this one")
-    } else if *user == info.user {
-        format!("it began with job {id}; `kaon retry {id}` runs that again, and then what was skipped for it")
-    } else {
-        format!("it began with job {id}; have {user} retry that, and then retry this one")
-    }
-}
 
 fn has_own_failure(info: &JobInfo) -> bool {
     [TaskState::Failed, TaskState::TimedOut, TaskState::Lost].into_iter().any(|state| info.count(state) > 0)
@@ -99,8 +35,8 @@ pub fn explain(jobs: &mut Jobs, info: &JobInfo) -> Result<String, Failure> {
     if failed.next().is_some() {
         lines.push("more steps have failed".into());
     }
-    lines.push(match Blockers::of(jobs, info)?.failed {
-        Some(first) => format!("  hint: {}", hint(info, &first)),
+    lines.push(match Blockers::of(jobs, info)?.why_still_skipped(info) {
+        Some((_, hint)) => format!("  hint: {hint}"),
         None if has_own_failure(info) => {
             format!("  hint: `kaon results {id} --failed` lists the failures, and `kaon retry {id}` runs them again")
         }
@@ -137,20 +73,15 @@ fn first_failure(jobs: &mut Jobs, part: &JobInfo, graph: Option<JobId>) -> Resul
 pub fn retry(jobs: &mut Jobs, id: JobId, changes: &Changes, sink: &mut Sink) -> Result<JobInfo, Failure> {
     let before = jobs.status(id)?;
     let missing = if changes.files == Files::Compare { jobs.missing_files(id)? } else { None };
-    let (Blockers { failed, forgotten }, info) = (Blockers::of(jobs, &before)?, jobs.retry(id, changes)?);
-    if let Some(first) = failed {
-        let cause = format!("job {} stays skipped, because job {} did not succeed", id.0, first.job.0);
-        return Err(Failure::usage(cause).hint(hint(&info, &first)));
+    let (blockers, info) = (Blockers::of(jobs, &before)?, jobs.retry(id, changes)?);
+    if let Some((cause, hint)) = blockers.why_still_skipped(&info) {
+        return Err(Failure::usage(cause).hint(hint));
     }
     if let Some(sentence) = missing {
         sink.say(&escape_control(&sentence))?;
     }
-    if let Some(JobId(other)) = forgotten {
-        sink.say(&format!(
-            "job {0} no longer waits for job {other}, which was forgotten and may have failed\n  \
-             hint: `kaon cancel {0}` if it needs what that makes",
-            id.0
-        ))?;
+    if let Some((warning, hint)) = blockers.warning_of_forgotten(&info) {
+        sink.say(&format!("{warning}\n  hint: {hint}"))?;
     }
     Ok(info)
 }
