@@ -1,8 +1,10 @@
 // Builds elements, and updates the page in place. A string only ever becomes a text node.
 
+const HANDLERS = ["onclick", "onsubmit"];
+
 function fill(element, { style, key, ...attributes }, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (name === "onclick") element.onclick = value;
+    if (HANDLERS.includes(name)) element[name] = value;
     else if (value != null) element.setAttribute(name, value);
   }
   for (const [name, value] of Object.entries(style ?? {})) element.style.setProperty(name, value);
@@ -54,13 +56,17 @@ function update(old, node) {
     if (old.data !== node.data) old.data = node.data;
     return;
   }
+  // Such a box scrolls from its end. While someone reads further up, it stays as it is.
+  if (old.hasAttribute("data-holds") && old.scrollTop < -8) return old.setAttribute("data-held", "");
   for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of node.attributes) {
     if (old.getAttribute(name) === value) continue;
     // The content security policy forbids the attribute, and allows the object.
     if (name === "style") old.style.cssText = value;
     else old.setAttribute(name, value);
+    // What was typed stays until the address says otherwise.
+    if (name === "value") old.value = value;
   }
-  old.onclick = node.onclick;
+  for (const name of HANDLERS) old[name] = node[name];
   patch(old, [...node.childNodes]);
 }

@@ -20,6 +20,7 @@ export function duration(us) {
 }
 
 export function size(bytes) {
+  if (bytes == null) return "–";
   const power = Math.min(5, Math.floor(Math.log2(Math.max(1, bytes)) / 10));
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
 }
@@ -35,6 +36,11 @@ export function ago(time) {
 export function elapsed({ submitted, ended }) {
   const seconds = Math.floor(((ended ? Date.parse(ended) : Date.now()) - Date.parse(submitted)) / 1000);
   return seconds < 1 ? "< 1 s" : duration(seconds * 1e6);
+}
+
+export function cpuTime(seconds) {
+  if (seconds < 120) return `${number(Number(seconds.toPrecision(3)))} s`;
+  return seconds < 7200 ? `${digits(seconds / 60)} min` : `${number(Number((seconds / 3600).toFixed(1)))} h`;
 }
 
 export const inputText = (input) => (typeof input === "object" && input !== null ? JSON.stringify(input) : input);

@@ -1,25 +1,34 @@
 // Signs in, picks the view that the address names, and draws it anew every second.
 
+import { leaveView } from "./actions.js";
 import * as api from "./api.js";
-import { patch } from "./dom.js";
-import * as live from "./live.js";
-import { empty, heading } from "./parts.js";
-import { agents } from "./views/agents.js";
+import { h, patch } from "./dom.js";
+import { empty, heading, prose } from "./parts.js";
+import { Route } from "./route.js";
+import { agent, agents } from "./views/agents.js";
 import { job } from "./views/job.js";
 import { jobs } from "./views/jobs.js";
 import { overview } from "./views/overview.js";
-import { service, services } from "./views/services.js";
+import { instance, service, services } from "./views/services.js";
 import { task } from "./views/task.js";
+import { usage } from "./views/usage.js";
+import { allWork, work } from "./views/work.js";
 
-const INTERVAL_MS = 1000;
+// An answer that takes longer makes what is shown stale.
+const PATIENCE_MS = 3000;
 const VIEWS = [
   [/^\/$/, overview],
+  [/^\/work$/, allWork],
+  [/^\/work\/(\d+)$/, work],
   [/^\/jobs$/, jobs],
   [/^\/jobs\/(\d+)$/, job],
   [/^\/jobs\/(\d+)\/tasks\/(\d+)$/, task],
   [/^\/agents$/, agents],
+  [/^\/agents\/([\w.~!*'()%-]+)$/, agent],
   [/^\/services$/, services],
   [/^\/services\/([\w.-]+)$/, service],
+  [/^\/services\/([\w.-]+)\/instances\/(\d+)$/, instance],
+  [/^\/usage$/, usage],
 ];
 
 const find = (selector) => document.querySelector(selector);
@@ -27,29 +36,8 @@ const main = find("main");
 let turn = 0;
 let timer;
 let isPaused = false;
-let shownPath;
-// Why the last cancel or retry failed. It stays until the next one, or the next view.
-let complaint;
-
-function currentRoute() {
-  const [path, search] = (location.hash.slice(1) || "/").split("?");
-  return {
-    path,
-    query: new URLSearchParams(search),
-    with(name, value) {
-      const query = new URLSearchParams(search);
-      if (value == null) query.delete(name);
-      else query.set(name, value);
-      return `#${path}?${query}`;
-    },
-    // A view sets it to be drawn again at once, or to null if nothing of it can change.
-    delay: INTERVAL_MS,
-    async change(route) {
-      complaint = await api.post(route).then(() => null, (error) => error.message);
-      draw();
-    },
-  };
-}
+// The path of the view on the page, and when its data came.
+let shown = null;
 
 async function render(route) {
   const [pattern, view] = VIEWS.find(([pattern]) => pattern.test(route.path)) ?? [];
@@ -57,62 +45,81 @@ async function render(route) {
     if (view) return await view(route, ...route.path.match(pattern).slice(1));
     throw new api.Refusal(404, "there is no such page");
   } catch (error) {
-    const title = { 400: "Not found", 403: "Not yours", 404: "Not found" }[error.status];
+    const title = { 400: "Not understood", 403: "Not yours", 404: "Not found" }[error.status];
     if (!title) throw error;
-    return [heading(title), empty(error.message)];
+    return [heading(title), empty(prose(error.message))];
   }
 }
 
 async function draw() {
   clearTimeout(timer);
-  const [mine, route] = [++turn, currentRoute()];
+  const [mine, route] = [++turn, new Route(location.hash)];
   showSignIn(!api.hasToken());
   if (!api.hasToken()) return;
+  timer = setTimeout(() => markStale(route, "The master doesn't answer."), PATIENCE_MS);
   try {
-    await live.read();
-    const nodes = await render(route);
+    const [caller, nodes] = await Promise.all([api.get("whoami"), render(route)]);
     if (mine !== turn) return;
+    patch(find("#caller"), [h("span.unseen", {}, "Signed in as "), h("strong", {}, caller.name), " ", h("span.soft", {}, caller.role)]);
     show(route, nodes);
-    tell(complaint);
+    if (isPaused) markStale(route, "Paused.");
   } catch (error) {
     if (mine !== turn) return;
     if (error.status === 401) return signOut("The master no longer takes that token. Sign in again.");
-    tell(error.message);
+    markStale(route, error.status === 0 ? error.message : `The master can't answer: ${error.message.trim()}.`);
+    if (!(error instanceof api.Refusal)) reportError(error);
   }
-  main.ariaBusy = null;
-  if (!isPaused && !document.hidden && route.delay != null) timer = setTimeout(draw, route.delay);
+  clearTimeout(timer);
+  if (!isPaused && !document.hidden) timer = setTimeout(draw, route.delay);
 }
 
-function show({ path }, nodes) {
-  const isNew = path !== shownPath;
+function show(route, nodes) {
+  const isNew = route.path !== shown?.path;
   const hadFocus = main.contains(document.activeElement);
   if (isNew) main.replaceChildren();
   patch(main, nodes);
+  // The view may have left a page that is no longer there.
+  if (location.hash === route.hash && route.with({}) !== new Route(route.hash).with({})) history.replaceState(null, "", route.with({}));
   document.title = `${main.querySelector("h1").textContent} · kaon`;
   for (const link of document.querySelectorAll("nav a")) {
-    link.ariaCurrent = link.dataset.section === path.split("/")[1] ? "page" : null;
+    link.ariaCurrent = link.dataset.section === route.path.split("/")[1] ? "page" : null;
   }
   if (isNew) scrollTo(0, 0);
-  if ((isNew && shownPath) || (hadFocus && !main.contains(document.activeElement))) main.focus({ preventScroll: true });
-  shownPath = path;
+  if ((isNew && shown) || (hadFocus && !main.contains(document.activeElement))) main.focus({ preventScroll: true });
+  shown = { path: route.path, at: new Date() };
+  tell(null);
+}
+
+function markStale(route, why) {
+  // One view's data must not stand under another's address.
+  if (route.path !== shown?.path) {
+    main.replaceChildren();
+    shown = null;
+  }
+  const age = shown && `What you see is stale, from ${shown.at.toLocaleTimeString()}.`;
+  tell([why, age, !isPaused && "This page keeps asking."].filter(Boolean).join(" "));
 }
 
 function tell(trouble) {
   const banner = find("#trouble");
   banner.hidden = !trouble;
   if (banner.textContent !== (trouble ?? "")) banner.textContent = trouble;
+  main.classList.toggle("stale", Boolean(trouble) && !isPaused);
+  main.ariaBusy = null;
 }
 
 function showSignIn(isShown) {
   find("#sign-in").hidden = !isShown;
-  for (const selector of ["main", "nav", "#pause", "#sign-out"]) find(selector).hidden = isShown;
+  for (const selector of ["main", "nav", "#pause", "#caller", "#sign-out"]) find(selector).hidden = isShown;
   if (isShown) find("#token").focus();
 }
 
 function signOut(why) {
   api.signOut();
-  live.forget();
+  leaveView();
   main.replaceChildren();
+  find("#caller").replaceChildren();
+  shown = null;
   tell(null);
   document.title = "kaon";
   find("#refusal").textContent = why;
@@ -148,10 +155,13 @@ find("#theme").onclick = () => {
   setTheme(theme);
 };
 addEventListener("hashchange", () => {
-  complaint = null;
+  leaveView();
   main.ariaBusy = true;
   draw();
 });
+// Back may also lead to another site, and the browser may keep this page for Forward.
+addEventListener("pagehide", leaveView);
+addEventListener("changed", draw);
 document.addEventListener("visibilitychange", () => document.hidden || isPaused || draw());
 setTheme(localStorage.getItem("kaon-theme") ?? "auto");
 draw();

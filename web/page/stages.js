@@ -30,10 +30,10 @@ export function stageTable(rows, fields) {
   const columns = [
     ["Stage", (row) => stageName(row.stage)],
     ["Time spent", (row) => STAGES[row.stage] ?? "from start to end", "soft optional"],
-    ["p50 to p99, log scale", spread, "wide"],
+    ["p50 to p99, log scale", spread, "wide spare"],
     ...fields.map((field) => [field, (row) => duration(row[`${field}_us`]), "number"]),
   ];
-  return table(columns, rows, (row) => row.stage);
+  return table(columns, rows, (row) => row.stage, "numbers");
 }
 
 export function stageBar(stages_us, whole) {

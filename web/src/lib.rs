@@ -5,26 +5,33 @@
 
 mod api;
 mod files;
+mod history;
 mod query;
 mod reply;
+mod result_index;
 mod summary;
 mod timeline;
 
+use std::io;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use kaon_runtime::http::HttpHandler;
 use kaon_schema::message::Endpoint;
 
-use crate::api::Api;
+use crate::api::{Api, Shared};
+use crate::history::History;
 pub use crate::query::{decode, parameter};
 use crate::reply::ApiError;
 pub use crate::reply::{status_of, with_type};
 use crate::summary::SummaryCache;
 
 /// Makes `handler` answer requests, as a client of the master at `endpoint`.
-pub fn start(handler: &HttpHandler, endpoint: &Endpoint) {
-    let endpoint = endpoint.clone();
-    let summaries = Arc::new(SummaryCache::default());
+pub fn start(handler: &HttpHandler, endpoint: &Endpoint) -> io::Result<()> {
+    let shared = Arc::new(Shared {
+        endpoint: endpoint.clone(),
+        summaries: SummaryCache::default(),
+        history: History::start()?,
+    });
     // Each keeps its connection between requests. There are never more than the handler has threads.
     let idle_clients = Mutex::new(Vec::new());
     handler.start(move |request| {
@@ -33,7 +40,7 @@ pub fn start(handler: &HttpHandler, endpoint: &Endpoint) {
         };
         let lock_idle = || idle_clients.lock().unwrap_or_else(PoisonError::into_inner);
         let idle = lock_idle().pop();
-        let mut api = idle.unwrap_or_else(|| Api::new(endpoint.clone(), summaries.clone()));
+        let mut api = idle.unwrap_or_else(|| Api::new(shared.clone()));
         let answer = api.answer(route, request);
         lock_idle().push(api);
         match answer {
@@ -41,4 +48,5 @@ pub fn start(handler: &HttpHandler, endpoint: &Endpoint) {
             Err(error) => error.into_response(),
         }
     });
+    Ok(())
 }

@@ -1,5 +1,6 @@
 //! A request's parameters, and the paging that they ask for.
 
+use std::fmt::Display;
 use std::str::FromStr;
 
 use percent_encoding::percent_decode_str;
@@ -8,7 +9,7 @@ use serde_json::{Value, json};
 use crate::reply::ApiError;
 
 const DEFAULT_LIMIT: usize = 100;
-const MAX_LIMIT: usize = 1000;
+const MAX_LIMIT: u64 = 1000;
 
 #[derive(Clone, Copy)]
 pub struct Query<'a>(pub &'a str);
@@ -22,10 +23,7 @@ impl Query<'_> {
     }
 
     pub fn limit(self) -> Result<usize, ApiError> {
-        let limit = self.get("limit").map_or(Some(DEFAULT_LIMIT), |text| text.parse().ok());
-        limit
-            .filter(|limit| (1..=MAX_LIMIT).contains(limit))
-            .ok_or_else(|| ApiError::invalid(format!("give `limit` a number from 1 to {MAX_LIMIT}")))
+        Ok(self.number("limit", MAX_LIMIT)?.map_or(DEFAULT_LIMIT, |limit| limit as usize))
     }
 
     /// One page of a list that is already in memory.
@@ -35,8 +33,35 @@ impl Query<'_> {
         Ok(page(all.iter().skip(start).take(limit).map(json).collect(), next))
     }
 
-    fn get(self, name: &str) -> Option<String> {
-        parameter(self.0, name)
+    /// A parameter that is given and not empty, with a plus sign as a space.
+    pub fn get(self, name: &str) -> Option<String> {
+        parameter(&self.0.replace('+', " "), name).filter(|text| !text.is_empty())
+    }
+
+    /// The same, as `parse` reads it. Its error is a hint.
+    pub fn parse<T, E: Display>(
+        self,
+        name: &str,
+        parse: impl FnOnce(String) -> Result<T, E>,
+    ) -> Result<Option<T>, ApiError> {
+        self.get(name).map(parse).transpose().map_err(|hint| ApiError::invalid(format!("`{name}`: {hint}")))
+    }
+
+    pub fn number(self, name: &str, most: u64) -> Result<Option<u64>, ApiError> {
+        self.parse(name, |text| {
+            let number = text.parse().ok().filter(|number| (1..=most).contains(number));
+            number.ok_or_else(|| format!("give a number from 1 to {most}"))
+        })
+    }
+
+    /// The position among `words` of the one that a parameter names.
+    pub fn choice(self, name: &str, words: &[&str]) -> Result<Option<usize>, ApiError> {
+        self.parse(name, |text| {
+            words
+                .iter()
+                .position(|word| *word == text)
+                .ok_or_else(|| format!("give one of {}", words.join(", ")))
+        })
     }
 }
 

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 
 import pytest
+from pages import sign_in
 from playwright.sync_api import expect, sync_playwright
 
 FLAGS = [
@@ -40,25 +42,42 @@ class Cluster:
     def __init__(self, folder):
         self.program, self.folder, self.processes = program("kaon"), folder, []
 
-    def start(self):
-        self.master, log = self.spawn("master")
-        self.url = "http://" + wait_for(lambda: re.search(r"http=(\S+)", log.read_text()))[1]
-        self.spawn("agent", "--access", self.folder / "agent.toml", "--cpus", "4", "--name", "node-1")
-        wait_for(lambda: self.kaon("agents", "--json"))
+    def start(self, has_tls):
+        # On loopback alone, the master speaks plain HTTP.
+        self.master, log = self.spawn("master", "--http", "0.0.0.0:0" if has_tls else "127.0.0.1:0")
+        self.port = int(wait_for(lambda: re.search(r"http=\S+:(\d+)\s", log.read_text()))[1])
+        self.url = f"{'https' if has_tls else 'http'}://127.0.0.1:{self.port}"
+        self.add_agent("node-1")
 
-    def spawn(self, role, *flags):
-        log = self.folder / f"{role}.log"
-        common = ["--state-dir", self.folder, "--listen", "127.0.0.1:0", "--http", "127.0.0.1:0"]
+    def add_agent(self, name, *flags):
+        access = ["--access", self.folder / "agent.toml", "--http", "127.0.0.1:0"]
+        self.spawn("agent", *access, "--cpus", "4", "--name", name, *flags, folder=self.folder / name)
+        wait_for(lambda: f'"{name}"' in self.kaon("agents", "--json"))
+
+    def spawn(self, role, *flags, folder=None):
+        log = self.folder / f"{len(self.processes)}-{role}.log"
+        common = ["--state-dir", folder or self.folder, "--listen", "127.0.0.1:0"]
         with log.open("w") as file:
             self.processes.append(subprocess.Popen([self.program, role, *common, *flags], stderr=file))
         return self.processes[-1], log
+
+    def run(self, *args):
+        """Starts a `kaon run`, and doesn't wait for it."""
+        self.processes.append(subprocess.Popen([self.program, "run", *args], env=self.env(), stdin=subprocess.DEVNULL))
+        return self.processes[-1]
+
+    def env(self):
+        return {**os.environ, "KAON_ACCESS": str(self.folder / "access.toml")}
+
+    def add_user(self, name, role="user"):
+        """Returns their token."""
+        return re.search(r'token = "(.*)"', self.kaon("token", "create", name, "--role", role))[1]
 
     def token(self, file="access.toml"):
         return re.search(r'^token = "(.*)"', (self.folder / file).read_text(), re.MULTILINE)[1]
 
     def kaon(self, *args):
-        env = {**os.environ, "KAON_ACCESS": str(self.folder / "access.toml")}
-        ran = subprocess.run([self.program, *args], env=env, capture_output=True, text=True)
+        ran = subprocess.run([self.program, *args], env=self.env(), capture_output=True, text=True)
         assert ran.returncode in (0, 1), ran.stderr
         return ran.stdout.strip()
 
@@ -75,13 +94,14 @@ class Cluster:
 
 
 @pytest.fixture
-def cluster(tmp_path):
+def cluster(tmp_path, request):
     cluster = Cluster(tmp_path)
     try:
-        cluster.start()
+        cluster.start(has_tls=getattr(request, "param", None) == "tls")
         yield cluster
     finally:
         for process in reversed(cluster.processes):
+            process.send_signal(signal.SIGCONT)
             process.terminate()
             process.wait()
 
@@ -97,7 +117,7 @@ def browser():
 @pytest.fixture
 def visitor(browser, cluster):
     """The sign-in page. Its test fails if a script throws, breaks the policy, or sends a URL astray."""
-    context = browser.new_context()
+    context = browser.new_context(ignore_https_errors=True)
     page, faults, urls = context.new_page(), [], []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
@@ -112,7 +132,5 @@ def visitor(browser, cluster):
 
 @pytest.fixture
 def page(visitor, cluster):
-    visitor.get_by_label("Token").fill(cluster.token())
-    visitor.keyboard.press("Enter")
-    expect(visitor.get_by_role("heading", name="Throughput")).to_be_visible()
+    sign_in(visitor, cluster.token())
     return visitor

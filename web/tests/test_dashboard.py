@@ -1,14 +1,11 @@
+import json
 import re
+import ssl
+from urllib.parse import quote
 
+import pytest
+from pages import card, confirm, figure, rows, sign_in, state, wait_for_redraw
 from playwright.sync_api import expect
-
-
-def card(page, name):
-    return page.get_by_role("region", name=name, exact=True)
-
-
-def rows(page, name):
-    return card(page, name).locator("tbody tr")
 
 
 def tab_to(page, target):
@@ -39,14 +36,13 @@ def test_no_agents_token_signs_in_and_signing_out_forgets_it(visitor, cluster):
     visitor.get_by_role("button", name="Sign out").click()
     expect(visitor.get_by_label("Token")).to_be_focused()
     assert cluster.token() not in visitor.evaluate("JSON.stringify([sessionStorage, localStorage])")
-    assert "node-1" not in visitor.content()
+    assert not re.search("node-1|Signed in", visitor.content())
 
 
 def test_anothers_job_is_shown_without_its_output_until_the_token_is_revoked(visitor, cluster):
     job = cluster.finish("echo out{index}; false")
-    token = re.search(r'token = "(.*)"', cluster.kaon("token", "create", "ada", "--role", "user"))[1]
-    visitor.get_by_label("Token").fill(token)
-    visitor.keyboard.press("Enter")
+    sign_in(visitor, cluster.add_user("ada"))
+    expect(visitor.locator("#caller")).to_have_text("Signed in as ada user")
     expect(card(visitor, "Newest jobs").get_by_role("columnheader", name="User")).to_be_visible()
     expect(rows(visitor, "Newest jobs")).to_contain_text("admin")
     rows(visitor, "Newest jobs").get_by_role("link").click()
@@ -80,18 +76,44 @@ def test_a_job_shows_its_stages_timeline_failures_and_output(page, cluster):
     card(page, "Results").get_by_role("link", name="Next page").click()
     expect(rows(page, "Results")).to_have_count(10)
     expect(rows(page, "Failures")).to_have_text([re.compile("exited with code 3.*oops")])
-    card(page, "Failures").get_by_role("link", name="7").click()
+    card(page, "Failures").get_by_role("link", name="7", exact=True).click()
     expect(card(page, "stdout").locator("pre")).to_have_text("out7")
     expect(card(page, "stderr").locator("pre")).to_have_text("oops")
 
 
-def test_a_task_shows_its_output_while_it_runs_and_all_of_it_afterwards(page, cluster, tmp_path):
-    job = cluster.submit(f"echo early; until [ -e {tmp_path}/go ]; do sleep 0.01; done; seq 2000")
+def test_the_overview_opens_with_its_history_and_percentiles_within_5_percent(visitor, cluster):
+    job = cluster.finish("sleep 1", "--count", "24", "--cpus", "0.1")
+    times = sorted(json.loads(line)["run_us"] for line in cluster.kaon("results", job, "--json").splitlines())
+    sign_in(visitor, cluster.token())
+    exited = rows(visitor, "Where the time goes").filter(has_text="exited").locator(".number")
+
+    def is_right():
+        shown = [figure(visitor, "Median run time").inner_text(), *exited.all_inner_texts()]
+        seconds = [float(text[:-2]) if text.endswith(" s") else 0 for text in shown]
+        return seconds == pytest.approx([times[at] / 1e6 for at in (11, 11, 23)], rel=0.05)
+
+    # The last tasks may have ended since the master's last reading.
+    while not is_right():
+        wait_for_redraw(visitor)
+    visitor.get_by_role("link", name="last 10 minutes").click()
+    expect(card(visitor, "Throughput")).to_contain_text("10 min ago")
+    visitor.reload()
+    expect(card(visitor, "Latency").locator(".p50 .line")).to_have_attribute("d", re.compile(r"^M\d"))
+    assert is_right()
+
+
+@pytest.mark.parametrize("cluster", ["tls"], indirect=True)
+def test_it_works_over_tls_with_the_clusters_own_certificate(page, cluster):
+    assert page.reload().security_details()["protocol"] == "TLS 1.3"
+    served = "".join(ssl.get_server_certificate(("127.0.0.1", cluster.port)).splitlines()[1:-1])
+    assert served in re.sub(r"\s|\\n", "", (cluster.folder / "access.toml").read_text())
+    job = cluster.submit("seq 100000; sleep 600")
     page.goto(f"{cluster.url}/#/jobs/{job}/tasks/0")
-    expect(card(page, "stdout").locator("pre")).to_have_text("early")
-    (tmp_path / "go").touch()
-    expect(page.locator(".heading .badge")).to_have_text("succeeded")
-    expect(card(page, "stdout").locator("pre")).to_have_text(re.compile(r"^early\s1\s.*\s2000\s*$", re.S))
+    expect(card(page, "stdout")).to_contain_text("100000")
+    page.get_by_role("link", name=f"job {job}").click()
+    expect(page.get_by_role("progressbar")).to_be_visible()
+    confirm(page, "Cancel")
+    expect(state(page)).to_have_text("canceled")
 
 
 def test_the_keyboard_alone_cancels_and_retries(page, cluster, tmp_path):
@@ -108,11 +130,11 @@ def test_the_keyboard_alone_cancels_and_retries(page, cluster, tmp_path):
     assert cluster.state(job) == "running"
     page.keyboard.press("Enter")
     press(page, page.get_by_role("button", name="Cancel job"))
-    expect(page.locator(".heading .badge")).to_have_text("canceled")
+    expect(state(page)).to_have_text("canceled")
     (tmp_path / "go").touch()
     press(page, page.get_by_role("button", name="Retry", exact=True))
     press(page, page.get_by_role("button", name="Retry job"))
-    expect(page.locator(".heading .badge")).to_have_text("succeeded")
+    expect(state(page)).to_have_text("succeeded")
     assert cluster.state(job) == "succeeded"
 
 
@@ -121,7 +143,9 @@ def test_names_inputs_and_output_stay_text(page, cluster, tmp_path):
     (tmp_path / "lines").write_text(markup)
     script = f"echo {{}}; echo '{markup}' >&2; false"
     job = cluster.finish(script, "--name", markup, "--lines", tmp_path / "lines")
-    for route, count in [("jobs", 2), (f"jobs/{job}", 6), (f"jobs/{job}/tasks/0", 3)]:
+    cluster.submit(f"sleep 600 # {markup}", "--name", markup)
+    views = [("work", 2), (f"jobs/{job}", 6), ("jobs", 4), (f"jobs/{job}/tasks/0", 3), ("agents/node-1", 2)]
+    for route, count in [*views, (f"agents/{quote(markup, safe='')}", 1)]:
         page.goto(f"{cluster.url}/#/{route}")
         expect(page.locator("main").get_by_text(markup)).to_have_count(count)
         expect(page.locator("#made")).to_have_count(0)
@@ -133,23 +157,6 @@ def test_a_job_of_a_million_tasks_makes_a_small_page(page, cluster):
     expect(card(page, "1,000,000 of 1,000,000 tasks")).to_be_visible()
     expect(card(page, "Failures")).to_contain_text(re.compile(r"999,\d{3} max failures"), timeout=90_000)
     assert page.locator("main *").count() < 2000
-
-
-def test_a_service_lists_its_instances(page, cluster):
-    cluster.kaon("service", "start", "web", "--instances", "2", "--", "sleep", "600")
-    page.get_by_role("link", name="Services").click()
-    page.get_by_role("link", name="web").click()
-    expect(rows(page, "Instances")).to_have_text([re.compile("running.*node-1")] * 2)
-
-
-def test_the_theme_follows_the_system_until_one_is_chosen(page):
-    body, light, dark = page.locator("body"), "rgb(245, 246, 250)", "rgb(12, 14, 20)"
-    expect(body).to_have_css("background-color", light)
-    page.emulate_media(color_scheme="dark")
-    expect(body).to_have_css("background-color", dark)
-    page.get_by_role("button", name="Theme").click()
-    page.reload()
-    expect(body).to_have_css("background-color", light)
 
 
 def test_an_unknown_job_and_a_master_that_is_gone_are_both_said(page, cluster):

@@ -53,7 +53,8 @@ impl Api {
     fn all(&self, route: &str, limit: usize) -> Vec<Value> {
         let (mut all, mut from) = (Vec::new(), String::new());
         loop {
-            let page = self.get(&format!("{route}?limit={limit}{from}"));
+            let page = self
+                .get(&format!("{route}{}limit={limit}{from}", if route.contains('?') { '&' } else { '?' }));
             let items = page["items"].as_array().unwrap();
             all.extend(items.iter().cloned());
             let Some(next) = page["next"].as_str() else { return all };
@@ -70,13 +71,29 @@ impl Api {
 }
 
 /// The routes that the manual lists, and whether each is only for the owner and admins.
-fn routes(job: &str) -> Vec<(&'static str, String, bool)> {
+fn routes(cluster: &Cluster, job: &str) -> Vec<(&'static str, String, bool)> {
+    let agent = cluster.agents.keys().next().unwrap();
     let rows = include_str!("../../../docs/reference/http-api.md").lines().filter_map(|line| {
         let (method, route) = line.strip_prefix("| `")?.split('`').next()?.split_once(" /api/v1/")?;
         let route = route.replace("JOB", job).replace("INDEX", "0").replace("NAME", "web");
+        let route = route.replace("ID", job).replace("AGENT", agent);
         Some((method, route, line.contains("` | owner |")))
     });
     rows.collect()
+}
+
+/// Asks each route, with the job running or ended as that needs.
+fn ask_every_route(cluster: &Cluster, api: &Api, job: &str) {
+    for (method, route, _) in routes(cluster, job) {
+        if route.ends_with("retry") {
+            about(cluster, &format!("wait {job}")).exits(1);
+        }
+        api.ask(method, &route, "", 200);
+        if route == format!("work/{job}/cancel") {
+            about(cluster, &format!("wait {job}")).exits(1);
+            about(cluster, &format!("retry {job}")).exits(0);
+        }
+    }
 }
 
 #[test]
@@ -86,22 +103,18 @@ fn every_route_needs_a_token_and_no_token_is_logged() {
     about(&cluster, "service start web -- sleep 600").exits(0);
     sleep.wait_for(1);
     let (admin, agent) = (Api::of(&cluster), Access::load(&cluster.agent_access()).unwrap().token);
-    assert_eq!(routes(&job).len(), 15);
+    assert_eq!(routes(&cluster, &job).len(), 26);
+    wait_until("the service", || admin.get("services/web")["running"] == 1);
     for token in [None, Some(String::new()), Some("wrong".into()), Some(agent.clone())] {
         // The API must not reuse the admin's connection to the master for another user.
         admin.get("cluster");
         let stranger = Api { token, ..Api::of(&cluster) };
-        for (method, route, _) in routes(&job) {
+        for (method, route, _) in routes(&cluster, &job) {
             assert!(stranger.ask(method, &route, "", 401)["error"].as_str().unwrap().contains("access.toml"));
         }
     }
     assert_eq!(status(&cluster, &job)["state"], "running");
-    for (method, route, _) in routes(&job) {
-        admin.ask(method, &route, "", 200);
-        if route.ends_with("cancel") {
-            about(&cluster, "wait last").exits(1);
-        }
-    }
+    ask_every_route(&cluster, &admin, &job);
     assert!(![agent, admin.token.unwrap()].iter().any(|token| cluster.master.log().contains(token)));
 }
 
@@ -115,11 +128,13 @@ fn each_role_gets_the_routes_that_the_manual_gives_it() {
     let owner = Api::for_user(&cluster, &ada);
     // What the master has cached for the owner must not be shown to another user.
     wait_until("a result", || owner.summary(&job)["read"] == 1);
+    wait_until("the service", || owner.get("services/web")["running"] == 1);
     for other in [user(&cluster, "bob", ""), viewer].map(|it| Api::for_user(&cluster, &it)) {
-        for (method, route, is_owners) in routes(&job) {
+        for (method, route, is_owners) in routes(&cluster, &job) {
             let answer = other.ask(method, &route, "", if is_owners { 403 } else { 200 }).to_string();
+            let names_owner = is_owners && route.starts_with("jobs/");
             assert!(
-                !answer.contains("0-th") && (!is_owners || answer.contains("is ada's")),
+                !answer.contains("0-th") && (!names_owner || answer.contains("is ada's")),
                 "{route}: {answer}"
             );
         }
@@ -127,12 +142,7 @@ fn each_role_gets_the_routes_that_the_manual_gives_it() {
     }
     assert_eq!(status(&cluster, &job)["state"], "running");
     for api in [owner, Api::for_user(&cluster, &cluster.add_user("ops", &["--role", "admin"]))] {
-        for (method, route, _) in routes(&job) {
-            api.ask(method, &route, "", 200);
-            if route.ends_with("cancel") {
-                ada.about("wait last").exits(1);
-            }
-        }
+        ask_every_route(&cluster, &api, &job);
     }
 }
 
@@ -165,7 +175,13 @@ fn pages_add_up_to_what_the_command_line_prints() {
     let (api, printed) =
         (Api::of(&cluster), |words: &str| about(&cluster, &format!("{words} --json")).json());
     assert_eq!(api.get("jobs"), json!({"items": [], "next": null}));
-    assert_eq!(api.all("agents", 2), printed("agents"));
+    let names = |agents: Vec<Value>| Vec::from_iter(agents.iter().map(|it| it["name"].clone()));
+    let agents = names(printed("agents"));
+    assert_eq!(names(api.all("agents", 2)), agents);
+    let last = agents[2].as_str().unwrap();
+    assert_eq!(names(api.all(&format!("agents?search={last}"), 1)), [last]);
+    about(&cluster, &format!("drain {last}")).exits(0);
+    wait_until("the drain", || names(api.all("agents?up=false", 1)) == [last]);
     assert_eq!((&api.get("cluster")["agents_up"], &api.get("cluster")["cpus"]), (&json!(3), &json!(4.0)));
     for _ in 0..5 {
         // An attached job leaves a gap among the ids.
@@ -186,6 +202,9 @@ fn pages_add_up_to_what_the_command_line_prints() {
     wait_until("the service", || api.get("services/web")["state"] == "running");
     assert_eq!(api.all("services", 1), printed("service list"));
     assert_eq!(api.get("services/web"), printed("service status web")[0]);
+    let pages = ["", "&from=1"].map(|from| api.get(&format!("services/web?limit=1{from}")));
+    assert_eq!([&pages[0]["next"], &pages[1]["next"]], [&json!("1"), &Value::Null]);
+    assert_eq!(pages[1]["members"], json!([api.get("services/web/instances/1")]));
 }
 
 #[test]
@@ -198,6 +217,7 @@ fn a_summary_follows_its_job_through_a_cancel_and_a_retry() {
     wait_until("three results", || api.summary(&job)["read"] == 3);
     assert_eq!(api.all("jobs/last/tasks", 5), about(&cluster, "tasks last --json").json());
     wait_until("live output", || api.get("jobs/last/tasks/0/logs")["stdout"] == "waits\n");
+    api.ask("POST", &format!("work/{job}/cancel?since=2001-01-01T00:00:00Z"), "", 404);
     assert!(api.ask("POST", "jobs/last/retry", "", 409)["error"].as_str().unwrap().contains("has not ended"));
     api.ask("POST", "jobs/last/cancel", "", 200);
     about(&cluster, "wait last").exits(1);
@@ -221,6 +241,26 @@ fn a_summary_follows_its_job_through_a_cancel_and_a_retry() {
 }
 
 #[test]
+fn every_failure_and_every_task_of_a_large_job_is_found() {
+    let cluster = cluster(&[4]);
+    let api = Api::of(&cluster);
+    // With this much output, the results are in several slices, and few failures are kept in memory.
+    submitted(&cluster, "--count 300 --shell", &["printf '%16000s\\n' {index}; [ $(({index} % 4)) = 0 ]"]);
+    about(&cluster, "wait last").exits(1);
+    let last_line = |result: &Value| result["stdout"].as_str().unwrap().trim().parse::<u64>().unwrap();
+    let find = |index: u64| last_line(&api.get(&format!("jobs/last/tasks/{index}"))["result"]);
+    assert_eq!(find(296), 296);
+    api.summary("last");
+    let failures = Vec::from_iter(api.all("jobs/last/failures", 47).iter().map(last_line));
+    let printed = about(&cluster, "results last --failed --json").json();
+    assert_eq!(failures, Vec::from_iter(printed.iter().map(last_line)));
+    assert_eq!(failures.len(), 225);
+    for index in (0..300).step_by(23) {
+        assert_eq!(find(index), index);
+    }
+}
+
+#[test]
 fn long_output_is_cut_and_says_so() {
     let cluster = cluster(&[1]);
     submitted(&cluster, "--shell", &["seq 100000; printf '\\377' >&2"]);
@@ -233,6 +273,14 @@ fn long_output_is_cut_and_says_so() {
     assert_eq!(logs["stderr_base64"], "/w==");
     let result = &Api::of(&cluster).get("jobs/last/tasks/0")["result"];
     assert!(result["stdout"].as_str().unwrap().len() <= 1024 && result["stdout_truncated"] == true);
+    assert!(result["stdout"].as_str().unwrap().ends_with("\n100000\n"));
+    let whole = String::from_iter((1..=100_000).map(|number| format!("{number}\n")));
+    for bytes in [1, 5000, 256 << 10] {
+        let tail = Api::of(&cluster).get(&format!("jobs/last/tasks/0/logs?tail_bytes={bytes}"));
+        assert!(tail["stdout"] == whole[whole.len() - bytes..], "{bytes}");
+        assert_eq!([&tail["stdout_truncated"], &tail["stderr_truncated"]], [true, false]);
+        assert_eq!([&tail["stderr_base64"], &tail["lacks"]], [&json!("/w=="), &Value::Null]);
+    }
 }
 
 #[test]
@@ -250,6 +298,17 @@ fn a_bad_request_is_told_what_is_wrong() {
         ("GET", "jobs/last/tasks/5", "", 404, "no task 5"),
         ("GET", "jobs/last/tasks/5/logs", "", 404, "no task 5"),
         ("GET", "jobs/last/tasks/%ff", "", 400, "no index"),
+        ("GET", "jobs/last/tasks/0/logs?tail_bytes=262145", "", 400, "1 to 262144"),
+        ("GET", "jobs?state=asleep", "", 400, "`state`"),
+        ("GET", "jobs?since=soon", "", 400, "`since`"),
+        ("GET", "history?stage=none", "", 400, "exited"),
+        ("GET", "history?seconds=601", "", 400, "1 to 600"),
+        ("GET", "agents/none", "", 404, "no agent is named none"),
+        ("GET", "work?kind=none", "", 400, "pool"),
+        ("GET", "work/x", "", 400, "no id"),
+        ("GET", "work/99", "", 404, "99"),
+        ("POST", "work/99/cancel", "", 404, "99"),
+        ("GET", "usage?by=none", "", 400, "`by`"),
         ("GET", "services/none", "", 404, "none"),
         ("GET", "jobs/last/retry", "", 405, "POST"),
         ("DELETE", "jobs/last", "", 405, "GET"),
@@ -261,7 +320,9 @@ fn a_bad_request_is_told_what_is_wrong() {
         assert!(error.contains(words), "{route}: {error}");
     }
     let most = u64::MAX;
-    for route in [format!("agents?from={most}"), format!("jobs/last/results?from={most}-{most}-65535")] {
+    let lists =
+        ["work", "usage", "jobs/last/failures", "jobs/last/tasks"].map(|list| format!("{list}?from={most}"));
+    for route in lists.into_iter().chain([format!("jobs/last/results?from={most}-{most}-65535")]) {
         assert_eq!(api.get(&route)["items"], json!([]));
     }
     assert_eq!(api.all("jobs", 5), api.get(&format!("jobs?from={most}"))["items"].as_array().unwrap()[..]);

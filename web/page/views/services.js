@@ -1,23 +1,23 @@
-// Services and their instances.
+// Services, their instances, and their logs.
 
-import { get } from "../api.js";
+import { get, getIfAny } from "../api.js";
 import { h } from "../dom.js";
 import { number, size } from "../format.js";
-import { badge, card, code, empty, figures, heading, link, meter, notice, pager, table } from "../parts.js";
+import { getLogs, logCards } from "../logs.js";
+import { STATE, agentLink, badge, card, code, empty, figures, heading, link, meter, notice, pager, reasonList, table } from "../parts.js";
 
-const MEMBERS_A_PAGE = 50;
 const running = (it) => `${number(it.running)} of ${number(it.instances)}`;
 
 export async function services(route) {
-  const page = await get("services", { from: route.query.get("from"), limit: 50 });
+  const page = await route.page("from", "services", { limit: 50 });
   const columns = [
     ["Service", (it) => link(`#/services/${it.name}`, it.name), "name"],
+    STATE,
     ["User", (it) => it.user],
-    ["State", (it) => badge(it.state)],
-    ["Instances", (it) => meter(it.running, it.instances), "wide"],
+    ["Instances", (it) => meter(it.running, it.instances), "wide bare"],
     ["Running", running, "number"],
     ["Version", (it) => it.version, "number"],
-    ["Image", (it) => (it.image ? code(it.image) : "–")],
+    ["Image", (it) => (it.image ? code(it.image) : "–"), "optional"],
     ["Command", (it) => code(it.command), "optional"],
   ];
   const none = empty("No service is here. Make one with", "kaon service start NAME -- COMMAND");
@@ -26,20 +26,21 @@ export async function services(route) {
 }
 
 export async function service(route, name) {
-  const it = await get(`services/${name}`);
-  const from = Math.max(0, Number(route.query.get("from")) || 0);
-  const next = from + MEMBERS_A_PAGE;
+  const it = await route.page("from", `services/${name}`, { limit: 50 });
+  const work = it.running < it.instances ? await getIfAny(`work/${it.id}`) : null;
+  const address = (member) => `#/services/${name}/instances/${member.index}`;
   const columns = [
-    ["Index", (it) => it.index],
-    ["State", (it) => badge(it.state)],
+    ["Instance", (it) => link(address(it), it.index), "name"],
+    STATE,
     ["Health", (it) => badge(it.health)],
-    ["Agent", (it) => it.agent],
+    ["Agent", (it) => agentLink(it.agent)],
     ["Ports", (it) => it.ports.join(", ") || "–"],
     ["Version", (it) => it.version, "number"],
     ["Restarts", (it) => it.restarts, "number"],
     ["Message", (it) => h("span.clip", { title: it.message }, it.message), "rest"],
+    ["Output", (it) => link(address(it), "Logs"), "bare"],
   ];
-  const members = it.members.map((member, place) => ({ ...member, place })).slice(from, next);
+  const members = it.members.map((member, place) => ({ ...member, place }));
   return [
     heading(it.name, badge(it.state)),
     notice(it.note),
@@ -50,12 +51,30 @@ export async function service(route, name) {
       ["Cpus each", number(it.cpus)],
       ["Memory each", it.mem_bytes ? size(it.mem_bytes) : "no limit"],
     ]),
+    reasonList(work?.reasons),
     card("Command", it.image && code(it.image), h("pre.command", {}, it.command || "the image's own")),
     card(
       "Instances",
       null,
       members.length ? table(columns, members, (it) => it.place) : empty("It has none."),
-      pager(route, "from", next < it.members.length ? next : null),
+      pager(route, "from", it.next),
     ),
+  ];
+}
+
+export async function instance(route, name, index) {
+  const path = `services/${name}/instances/${index}`;
+  const [it, logs] = await Promise.all([get(path), getLogs(route, `${path}/logs`)]);
+  return [
+    heading(`Instance ${index}`, h("span.id", {}, "of ", link(`#/services/${name}`, name)), badge(it.state)),
+    notice(it.message),
+    figures([
+      ["Agent", agentLink(it.agent)],
+      ["Health", it.health],
+      ["Ports", it.ports.join(", ") || "–"],
+      ["Version", it.version],
+      ["Restarts", number(it.restarts)],
+    ]),
+    logCards(route, logs, it.agent, `kaon service logs ${name} ${index}`),
   ];
 }

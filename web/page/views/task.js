@@ -1,39 +1,34 @@
 // One task: how it ended, where its time went, and what it wrote.
 
-import { get } from "../api.js";
+import { action } from "../actions.js";
+import { get, getLately } from "../api.js";
 import { h } from "../dom.js";
 import { duration, inputText, share, size } from "../format.js";
-import { badge, card, empty, figures, heading, link, note, notice, table } from "../parts.js";
+import { getLogs, logCards } from "../logs.js";
+import { agentLink, badge, card, figures, heading, link, note, notice, table } from "../parts.js";
 import { STAGES, stageName } from "../stages.js";
 
 export async function task(route, job, index) {
-  const task = await get(`jobs/${job}/tasks/${index}`);
+  const path = `jobs/${job}/tasks/${index}`;
+  const [task, logs] = await Promise.all([get(path), getLogs(route, `${path}/logs`)]);
   const { result } = task;
-  // To find one result, the master reads through the job's. So it is asked no more often than it must be.
-  const isWhole = result && !result.stdout_truncated && !result.stderr_truncated;
-  const logs = isWhole ? result : await get(`jobs/${job}/tasks/${index}/logs`);
-  if (result) route.delay = null;
+  const now = task.state === "running" ? getLately(path, { usage: true }) : null;
   const ran = result?.attempts > 0 ? result : null;
-  const stream = (name) =>
-    card(
-      name,
-      logs[`${name}_truncated`] && note(`This is not all of it: see kaon logs ${job} ${index}`),
-      logs[name] ? h("pre.output", { tabindex: 0 }, logs[name]) : empty("Nothing was written."),
-    );
+  const detail = "It ends, and the job's other tasks go on. A retry of the job runs it again.";
+  const cancel = !result && action({ verb: "Cancel", noun: "task", id: index, path: `${path}/cancel`, detail });
   return [
-    heading(`Task ${index}`, h("span.id", {}, "of ", link(`#/jobs/${job}`, `job ${job}`)), badge(task.state)),
-    notice([result?.message, logs.lacks && `output is missing: ${logs.lacks}`].filter(Boolean).join("; ")),
+    heading(`Task ${index}`, h("span.id", {}, "of ", link(`#/jobs/${job}`, `job ${job}`)), badge(task.state), cancel),
+    notice(result?.message),
     figures([
-      ["Agent", result?.agent ?? task.agent ?? "–"],
+      ["Agent", agentLink(result?.agent ?? task.agent)],
       ["Attempts", task.attempts],
       ["Exit", result?.signal ?? result?.exit_code ?? "–"],
-      ["Run time", duration(ran?.run_us)],
-      ["Cpu time", duration(ran?.cpu_us)],
-      ["Peak memory", ran ? size(ran.max_rss_bytes) : "–"],
+      ["Run time", duration(ran?.run_us ?? now?.run_us)],
+      ["Cpu time", duration(ran?.cpu_us ?? now?.cpu_us)],
+      ran ? ["Peak memory", size(ran.max_rss_bytes)] : ["Memory", size(now?.rss_bytes)],
     ]),
     result?.input != null && card("Input", null, h("pre.output", { tabindex: 0 }, inputText(result.input))),
-    stream("stdout"),
-    stream("stderr"),
+    logCards(route, logs, task.attempts, `kaon logs ${job} ${index}`),
     task.times_us && card("Stages", note(`${duration(task.times_us[6] - task.times_us[0])} in all`), waterfall(task.times_us)),
   ];
 }
@@ -49,5 +44,5 @@ function waterfall(times) {
     ["When", bar, "rest"],
     ["Took", (it) => duration(it.took), "number"],
   ];
-  return table(columns, rows, (it) => it.stage);
+  return table(columns, rows, (it) => it.stage, "numbers");
 }

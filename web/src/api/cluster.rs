@@ -1,29 +1,48 @@
-//! The routes for the cluster's totals, its agents and its services.
+//! The routes for the cluster's totals, its history and its agents.
 
-use kaon_client::detached::Jobs;
-use kaon_client::services::Services;
-use kaon_client::{AgentInfo, AgentState, json};
+use std::sync::{Mutex, PoisonError};
+
+use kaon_client::{RetryingConnection, json};
+use kaon_schema::SPANS;
+use kaon_schema::message::ListAgents;
 use serde_json::json;
 
 use super::ApiResult;
-use crate::query::Query;
+use crate::history::{History, MAX_SECONDS};
+use crate::query::{self, Query};
+use crate::reply::ApiError;
 
-pub fn totals(jobs: &mut Jobs) -> ApiResult {
-    let (up, lost): (Vec<_>, Vec<_>) =
-        jobs.agents()?.into_iter().partition(|it| it.state != AgentState::Lost);
-    let sum = |amount: fn(&AgentInfo) -> u64| up.iter().map(amount).fold(0, u64::saturating_add);
+pub fn totals(master: &mut RetryingConnection) -> ApiResult {
+    let totals =
+        master.find_agents(&ListAgents { limit: 1, ..ListAgents::default() })?.totals.unwrap_or_default();
     Ok(json!({
-        "version": env!("CARGO_PKG_VERSION"), "agents_up": up.len(), "agents_lost": lost.iter().filter(|it| !it.is_awaited).count(),
-        "cpus": sum(|it| it.resources.milli_cpus.0) as f64 / 1000.0,
-        "leased_cpus": sum(|it| it.leased.milli_cpus.0) as f64 / 1000.0,
-        "mem_bytes": sum(|it| it.resources.mem_bytes), "leased_mem_bytes": sum(|it| it.leased.mem_bytes),
+        "version": env!("CARGO_PKG_VERSION"), "agents_up": totals.up, "agents_lost": totals.lost,
+        "cpus": totals.milli_cpus as f64 / 1000.0, "leased_cpus": totals.leased_milli_cpus as f64 / 1000.0,
+        "mem_bytes": totals.mem_bytes, "leased_mem_bytes": totals.leased_mem_bytes,
     }))
 }
 
-pub fn agents(jobs: &mut Jobs, query: Query) -> ApiResult {
-    query.page(&jobs.agents()?, json::agent)
+pub fn history(history: &Mutex<History>, query: Query) -> ApiResult {
+    let seconds = query.number("seconds", MAX_SECONDS)?.unwrap_or(60);
+    let span = query.choice("stage", &SPANS)?.unwrap_or(SPANS.len() - 1);
+    Ok(history.lock().unwrap_or_else(PoisonError::into_inner).to_json(seconds, span))
 }
 
-pub fn services(services: &mut Services, query: Query) -> ApiResult {
-    query.page(&services.list()?, json::service)
+pub fn agents(master: &mut RetryingConnection, query: Query) -> ApiResult {
+    let limit = query.limit()?;
+    let request = ListAgents {
+        limit: limit as u32 + 1,
+        first_name: query.get("from").unwrap_or_default(),
+        search: query.get("search").unwrap_or_default(),
+        skips_up: query.choice("up", &["false"])?.is_some(),
+    };
+    let found = master.find_agents(&request)?.agents;
+    Ok(query::page(found.iter().take(limit).map(json::agent).collect(), found.get(limit).map(|it| &it.name)))
+}
+
+pub fn agent(master: &mut RetryingConnection, name: &str) -> ApiResult {
+    let request = ListAgents { limit: 1, first_name: name.into(), ..ListAgents::default() };
+    let found = master.find_agents(&request)?.agents.pop().filter(|agent| agent.name == name);
+    let missing = || ApiError::not_found(format!("no agent is named {name:.200}; `kaon agents` lists them"));
+    Ok(json::agent(&found.ok_or_else(missing)?))
 }

@@ -3,35 +3,44 @@
 mod cluster;
 mod jobs;
 mod results;
+mod services;
 mod tasks;
+mod work;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use hyper::body::Bytes;
 use hyper::{Method, Request};
 use kaon_client::detached::{JobRef, Jobs};
-use kaon_client::services::Services;
+use kaon_client::users::Users;
 use kaon_client::{JobInfo, RetryingConnection, json};
 use kaon_runtime::http::BearerToken;
 use kaon_schema::message::Endpoint;
 use serde_json::Value;
 
+use crate::history::History;
 use crate::query::{self, Query};
 use crate::reply::{self, ApiError};
 use crate::summary::SummaryCache;
 
 type ApiResult = Result<Value, ApiError>;
 
+/// What all of the API's threads use.
+pub struct Shared {
+    pub endpoint: Endpoint,
+    pub summaries: SummaryCache,
+    pub history: Arc<Mutex<History>>,
+}
+
 pub struct Api {
-    endpoint: Endpoint,
-    summaries: Arc<SummaryCache>,
+    shared: Arc<Shared>,
     /// The last request's token and connection, which the next request with that token reuses.
     idle: Option<(String, RetryingConnection)>,
 }
 
 impl Api {
-    pub fn new(endpoint: Endpoint, summaries: Arc<SummaryCache>) -> Self {
-        Self { endpoint, summaries, idle: None }
+    pub fn new(shared: Arc<Shared>) -> Self {
+        Self { shared, idle: None }
     }
 
     pub fn answer(&mut self, route: &str, request: &Request<Bytes>) -> ApiResult {
@@ -39,21 +48,35 @@ impl Api {
         let parts = Vec::from_iter(route.split('/').map(query::decode));
         let parts = Vec::from_iter(parts.iter().map(String::as_str));
         let query = Query(request.uri().query().unwrap_or_default());
-        let changes = matches!(parts[..], ["jobs", _, "cancel" | "retry"]);
+        let changes = matches!(
+            parts[..],
+            ["jobs", _, "cancel" | "retry"] | ["jobs", _, "tasks", _, "cancel"] | ["work", _, "cancel"]
+        );
         reply::allow(request, if changes { Method::POST } else { Method::GET })?;
-        let summaries = self.summaries.clone();
+        let shared = self.shared.clone();
         match parts[..] {
+            ["whoami"] => self.with_client(token, |users: &mut Users| Ok(json::user(&users.caller()?))),
             ["cluster"] => self.with_client(token, cluster::totals),
-            ["agents"] => self.with_client(token, |jobs| cluster::agents(jobs, query)),
-            ["services"] => self.with_client(token, |services| cluster::services(services, query)),
-            ["services", name] => self.with_client(token, |services: &mut Services| {
-                Ok(json::service_status(&services.status(name)?))
-            }),
+            ["history"] => cluster::history(&shared.history, query),
+            ["agents"] => self.with_client(token, |master| cluster::agents(master, query)),
+            ["agents", name] => self.with_client(token, |master| cluster::agent(master, name)),
+            ["work"] => self.with_client(token, |work| work::list(work, query)),
+            ["work", id] => self.with_client(token, |work| work::status(work, id)),
+            ["work", id, "cancel"] => self.with_client(token, |work| work::cancel(work, id, query)),
+            ["usage"] => self.with_client(token, |work| work::usage(work, query)),
+            ["services"] => self.with_client(token, |services| services::list(services, query)),
+            ["services", name] => self.with_client(token, |services| services::status(services, name, query)),
+            ["services", name, "instances", index] => {
+                self.with_client(token, |services| services::instance(services, name, index))
+            }
+            ["services", name, "instances", index, "logs"] => {
+                self.with_client(token, |services| services::logs(services, name, index, query))
+            }
             ["jobs"] => self.with_client(token, |jobs| jobs::list(jobs, query)),
             ["jobs", job, ref rest @ ..] => self.with_client(token, |jobs: &mut Jobs| {
                 let Ok(job) = job.parse::<JobRef>();
                 let info = jobs.status(job)?;
-                job_route(jobs, &info, rest, request, &summaries)
+                job_route(jobs, &info, rest, request, &shared.summaries)
             }),
             _ => Err(no_route()),
         }
@@ -69,7 +92,7 @@ impl Api {
         let is_reused = idle.is_some();
         let mut client = C::from(match idle {
             Some((_, line)) => line,
-            None => RetryingConnection::connect_to(self.endpoint.clone(), token.into())?,
+            None => RetryingConnection::connect_to(self.shared.endpoint.clone(), token.into())?,
         });
         let answer = match ask(&mut client) {
             // The master closes a connection when its token's role changes. Asking again reconnects.
@@ -92,7 +115,8 @@ fn job_route(
     let (job, query) = (info.job, Query(request.uri().query().unwrap_or_default()));
     match *route {
         [] => Ok(json::job(info)),
-        ["tasks"] => query.page(&jobs.running(Some(job))?, json::task),
+        ["tasks"] => tasks::running(jobs, job, query),
+        ["explain"] => jobs::explain(jobs, info),
         ["steps"] => query.page(&jobs.steps(job)?, json::job),
         // Anyone may list the above. The rest is for the job's owner.
         _ if !info.is_open_to_caller => Err(ApiError::forbidden(format!(
@@ -100,15 +124,19 @@ fn job_route(
             job.0, info.user
         ))),
         ["cancel"] => Ok(json::job(&jobs.cancel(job)?)),
-        ["retry"] => jobs::retry(jobs, job, request.body()),
+        ["retry"] => jobs::retry(jobs, info, request.body()),
         ["summary" | "failures" | "results"] if info.steps > 0 => {
             Err(ApiError::invalid(format!("job {} is a graph; ask for those of one of its `steps`", job.0)))
         }
-        ["summary"] => summaries.read(jobs, info, |summary| Ok(summary.to_json())),
-        ["failures"] => summaries.read(jobs, info, |summary| query.page(summary.failures(), Value::clone)),
+        ["summary"] => summaries.with(info, |summary| {
+            summary.advance(jobs)?;
+            Ok(summary.to_json())
+        }),
+        ["failures"] => results::failures(jobs, info, summaries, query),
         ["results"] => results::page(jobs, job, query),
-        ["tasks", index] => tasks::status(jobs, job, index),
-        ["tasks", index, "logs"] => tasks::logs(jobs, job, index),
+        ["tasks", index] => tasks::status(jobs, info, summaries, tasks::parse_index(index)?, query),
+        ["tasks", index, "cancel"] => tasks::cancel(jobs, job, tasks::parse_index(index)?),
+        ["tasks", index, "logs"] => tasks::logs(jobs, info, summaries, tasks::parse_index(index)?, query),
         _ => Err(no_route()),
     }
 }

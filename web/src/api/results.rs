@@ -1,15 +1,19 @@
-//! The route that pages through a job's results. Every page costs the same, and no state is kept between pages.
+//! The routes that page through a job's results and its failures. A late page costs no more than an early one.
 
 use std::fmt;
 use std::str::FromStr;
 
-use kaon_client::detached::{Jobs, Results};
-use kaon_client::{JobId, json};
+use kaon_client::detached::{Jobs, Results, Tail};
+use kaon_client::{Error, JobId, JobInfo, Stream, TaskResult, json};
 use kaon_schema::message::Cursor;
+use serde_json::Value;
 
 use super::ApiResult;
 use crate::query::{self, Query};
-use crate::summary::PREVIEW_BYTES;
+use crate::summary::SummaryCache;
+
+/// How much of each stream comes with a result.
+const PREVIEW_BYTES: usize = 1024;
 
 /// A position in the results. The master returns them in slices, so this is the start of a slice, and how many of its
 /// results to skip.
@@ -45,7 +49,7 @@ pub fn page(jobs: &mut Jobs, job: JobId, query: Query) -> ApiResult {
         }
         match left_to_skip.checked_sub(1) {
             Some(fewer) => left_to_skip = fewer,
-            None => items.push(json::preview(&result, PREVIEW_BYTES)),
+            None => items.push(preview(jobs, result)?),
         }
         position = if results.has_queued() {
             ResultsPosition { skip: position.skip.saturating_add(1), ..position }
@@ -54,4 +58,21 @@ pub fn page(jobs: &mut Jobs, job: JobId, query: Query) -> ApiResult {
         };
     }
     Ok(query::page(items, None::<ResultsPosition>))
+}
+
+pub fn failures(jobs: &mut Jobs, info: &JobInfo, summaries: &SummaryCache, query: Query) -> ApiResult {
+    let (start, limit) = (query.start::<usize>()?.unwrap_or(0), query.limit()?);
+    let (found, has_more) = summaries.with(info, |summary| summary.failures(jobs, start, limit))?;
+    let next = has_more.then_some(start + found.len());
+    Ok(query::page(found.into_iter().map(|it| preview(jobs, it)).collect::<Result<_, _>>()?, next))
+}
+
+/// A result with the end of each stream, also if that was stored before the task ended, and so is not in its report.
+pub fn preview(jobs: &mut Jobs, mut result: TaskResult) -> Result<Value, Error> {
+    let stdout = Tail::of_result(jobs, &result, Stream::Stdout, PREVIEW_BYTES)?;
+    let stderr = Tail::of_result(jobs, &result, Stream::Stderr, PREVIEW_BYTES)?;
+    (result.report.stdout, result.report.stdout_offset) = (stdout.bytes, stdout.offset);
+    (result.report.stderr, result.report.stderr_offset) = (stderr.bytes, stderr.offset);
+    result.lacks = stdout.lacks.or(stderr.lacks);
+    Ok(json::preview(&result, PREVIEW_BYTES))
 }
