@@ -67,5 +67,5 @@ fn an_instances_token_allows_nothing_else() {
     for request in [of("web", false), of("", true)] {
         assert!(matches!(ask(request.into()), Ok(Message::Denied(it)) if it.kind == Denial::Forbidden));
     }
-    assert!(ask(ListAgents {}.into()).is_err_and(|error| error.to_string().contains("only finds")));
+    assert!(ask(ListAgents::default().into()).is_err_and(|error| error.to_string().contains("only finds")));
 }
