@@ -26,7 +26,7 @@ export const svg = (tag, attributes, ...children) =>
 
 // Keeps the nodes that it can, and so the focus, the selection and what has been scrolled.
 export function patch(parent, nodes) {
-  const wanted = present(nodes);
+  const wanted = present(nodes).map((node) => (node instanceof Node ? node : new Text(node)));
   const keys = new Set(wanted.map((node) => node.key));
   for (const old of [...parent.childNodes]) if (old.key != null && !keys.has(old.key)) old.remove();
   const keyed = new Map([...parent.childNodes].filter((old) => old.key != null).map((old) => [old.key, old]));

@@ -63,7 +63,9 @@ class Cluster:
 
     def run(self, *args):
         """Starts a `kaon run`, and doesn't wait for it."""
-        self.processes.append(subprocess.Popen([self.program, "run", *args], env=self.env(), stdin=subprocess.DEVNULL))
+        self.processes.append(
+            subprocess.Popen([self.program, "run", *args], env=self.env(), stdin=subprocess.DEVNULL)
+        )
         return self.processes[-1]
 
     def env(self):

@@ -21,7 +21,9 @@ def test_a_skipped_step_says_so_and_its_retry_gets_the_command_lines_answer(page
     expect(page.get_by_role("status")).to_contain_text("stays skipped")
     retry = [cluster.program, "retry", f"{job}/ship"]
     answer = subprocess.run(retry, env=cluster.env(), capture_output=True, text=True).stderr
-    expect(page.get_by_role("status").locator("span")).to_have_text(answer.removeprefix("error:").replace("`", ""))
+    expect(page.get_by_role("status").locator("span")).to_have_text(
+        answer.removeprefix("error:").replace("`", "")
+    )
 
 
 def test_a_cancel_that_the_network_loses_is_not_said_to_go_on(page, cluster):
@@ -29,10 +31,12 @@ def test_a_cancel_that_the_network_loses_is_not_said_to_go_on(page, cluster):
     page.goto(f"{cluster.url}/#/jobs/{job}")
     page.route("**/cancel", lambda route: route.abort(), times=1)
     confirm(page, "Cancel")
-    expect(page.get_by_role("status")).to_contain_text("may or may not have taken effect, and won't be sent again")
+    expect(page.get_by_role("status")).to_contain_text(
+        "may or may not have taken effect, and won't be sent again"
+    )
     wait_for_redraw(page)
     expect(page.get_by_role("status")).to_contain_text(f"cancel of job {job} was not confirmed")
-    expect(page.locator("body")).not_to_contain_text("keeps")
+    expect(page.get_by_role("alert")).to_have_count(0)
     assert cluster.state(job) == "running"
     confirm(page, "Cancel")
     expect(state(page)).to_have_text("canceled")

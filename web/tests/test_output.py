@@ -27,7 +27,9 @@ def test_a_long_log_opens_at_its_end_is_followed_and_holds_still_for_a_reader(pa
     job = cluster.submit(f"seq 500000; {first}; seq 99; echo later; {second}; echo last")
     page.goto(f"{cluster.url}/#/jobs/{job}/tasks/0")
     log = card(page, "stdout").locator(".log")
-    is_at_end = "it => Math.abs(it.firstChild.getBoundingClientRect().bottom - it.getBoundingClientRect().bottom) < 2"
+    is_at_end = (
+        "it => Math.abs(it.firstChild.getBoundingClientRect().bottom - it.getBoundingClientRect().bottom) < 2"
+    )
     expect(log).to_have_text(re.compile(r"^49\d{4}\s.*\s500000\s*$", re.S))
     assert log.evaluate(is_at_end)
     (tmp_path / "1").touch()
@@ -59,8 +61,8 @@ def test_codes_are_rendered_and_make_nothing_but_text(page, cluster, tmp_path):
         ("\x1b[999999999Cfar", " " * 200 + "far"),
         ("cut\x1b[3", "cut"),
     ]
-    (tmp_path / "output").write_bytes("\n".join(written for written, _ in written_and_shown).encode())
-    job = cluster.finish(f"cat {tmp_path}/output")
+    (tmp_path / "written").write_bytes("\n".join(written for written, _ in written_and_shown).encode())
+    job = cluster.finish(f"cat {tmp_path}/written")
     page.goto(f"{cluster.url}/#/jobs/{job}/tasks/0")
     log = card(page, "stdout").locator("pre")
     assert log.text_content() == "".join(f"{shown}\n" for _, shown in written_and_shown)

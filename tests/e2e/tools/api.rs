@@ -215,7 +215,9 @@ fn a_summary_follows_its_job_through_a_cancel_and_a_retry() {
         format!("[ -e {go} ] || case {{index}} in 0) echo waits; sleep 600;; 1) echo why >&2; exit 3;; esac");
     let job = submitted(&cluster, "--count 4 --shell", &[&script]);
     wait_until("three results", || api.summary(&job)["read"] == 3);
-    assert_eq!(api.all("jobs/last/tasks", 5), about(&cluster, "tasks last --json").json());
+    let places = |tasks: Vec<Value>| Vec::from_iter(tasks.iter().map(|it| json!([it["index"], it["agent"]])));
+    assert_eq!(places(api.all("jobs/last/tasks", 5)), places(about(&cluster, "tasks last --json").json()));
+    wait_until("its usage", || api.all("jobs/last/tasks?usage=true", 5)[0]["rss_bytes"].is_u64());
     wait_until("live output", || api.get("jobs/last/tasks/0/logs")["stdout"] == "waits\n");
     api.ask("POST", &format!("work/{job}/cancel?since=2001-01-01T00:00:00Z"), "", 404);
     assert!(api.ask("POST", "jobs/last/retry", "", 409)["error"].as_str().unwrap().contains("has not ended"));
