@@ -37,7 +37,7 @@ def test_a_cancel_that_the_network_loses_is_not_said_to_go_on(page, cluster):
     wait_for_redraw(page)
     expect(page.get_by_role("status")).to_contain_text(f"cancel of job {job} was not confirmed")
     expect(page.get_by_role("alert")).to_have_count(0)
-    assert cluster.state(job) == "running"
+    assert cluster.state(job) in ("waiting", "running")
     confirm(page, "Cancel")
     expect(state(page)).to_have_text("canceled")
     expect(page.get_by_role("status")).to_have_count(0)

@@ -3,7 +3,7 @@
 from pages import card
 from playwright.sync_api import expect
 
-# Each text whose contrast with what is behind it is under 4.5, as WCAG 2 measures it. A canvas mixes the layers.
+# Each text whose contrast is under 4.5, as WCAG 2 measures it. A canvas mixes the layers behind it.
 FAINT_TEXTS = """() => {
   const canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
   const luminance = (layers) => {
@@ -16,7 +16,7 @@ FAINT_TEXTS = """() => {
     return 0.2126 * red + 0.7152 * green + 0.0722 * blue + 0.05;
   };
   const behind = (it) => (it ? [...behind(it.parentElement), getComputedStyle(it).backgroundColor] : []);
-  const hasText = (it) => [...it.childNodes].some((node) => node.nodeType === Node.TEXT_NODE && node.data.trim());
+  const hasText = (it) => [...it.childNodes].some((node) => node instanceof Text && node.data.trim());
   const isFaint = (it) => {
     const ratio = luminance([...behind(it), getComputedStyle(it).color]) / luminance(behind(it));
     return Math.max(ratio, 1 / ratio) < 4.5;
@@ -26,7 +26,7 @@ FAINT_TEXTS = """() => {
 }"""
 
 OFF_THE_SCREEN = """() => [...document.querySelectorAll(".badge, button, td, nav a, input, .card")]
-  .filter((it) => it.checkVisibility() && it.getBoundingClientRect().right > document.documentElement.clientWidth)
+  .filter((it) => it.checkVisibility() && it.getBoundingClientRect().right > innerWidth)
   .map((it) => it.textContent)"""
 
 

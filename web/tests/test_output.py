@@ -52,7 +52,7 @@ def test_a_long_log_opens_at_its_end_is_followed_and_holds_still_for_a_reader(pa
 def test_codes_are_rendered_and_make_nothing_but_text(page, cluster, tmp_path):
     written_and_shown = [
         ("\x1b[1;31m<b>error</b>\x1b[0m plain", "<b>error</b> plain"),
-        ("\x1b[38;5;46mindexed \x1b[48;2;1;1;1;38;2;0;0;200mexact\x1b[m", "indexed exact"),
+        ("\x1b[38;5;46mindexed \x1b[48;2;1;1;1;38;2;0;0;200mexact\x1b[m.", "indexed exact."),
         (" 10% of all\r 55%\r100%", "100% of all"),
         ("a long line\r\x1b[Kshort\r", "short"),
         ("one 0\ntwo 0\n\x1b[2A\x1b[2Kone 1\n\x1b[5G1", "one 1\ntwo 1"),
