@@ -2,11 +2,11 @@
 //!
 //! An entry is made when its request arrives, and is logged with the answer, which has the id of a new job.
 
-use kaon_schema::Quota;
 use kaon_schema::message::{
     BlobRequest, DrainRequest, JobRequest, MasterToClient, PutUser, ServiceRequest, ServiceVerb, TaskRequest,
     UserInfo, UserRequest, Verb, WorkRequest,
 };
+use kaon_schema::{Quota, Template, Word, limits};
 
 use crate::control_plane::ControlRequest;
 
@@ -69,8 +69,10 @@ impl AuditEntry {
                 entry(&action, &control.name, details)
             }
             ControlRequest::Task(TaskRequest::Exec(exec)) => {
-                let command = String::from_utf8_lossy(&exec.start.as_ref()?.command).replace('\0', " ");
-                entry("exec", &exec.job.0, format!("index {}: {}", exec.index, command.trim_end()))
+                let argv =
+                    exec.start.as_ref()?.words().take(limits::SHOWN_CHARS).map(Word::literal).collect();
+                let command = Template { argv, ..Template::default() }.shown();
+                entry("exec", &exec.job.0, format!("index {}: {command}", exec.index))
             }
             ControlRequest::User(UserRequest::PutUser(PutUser { user, fingerprint, is_new })) => {
                 let action = match (is_new, fingerprint.is_empty()) {
@@ -95,6 +97,11 @@ impl AuditEntry {
             }
             _ => None,
         }
+    }
+
+    /// For a request that names a service by its id, as it would a job.
+    pub fn about_service(self, name: &str) -> Self {
+        Self { action: format!("service {}", self.action), subject: name.into(), ..self }
     }
 
     /// With no answer, the client has left, and the change may yet have been made.

@@ -27,7 +27,7 @@ use bpaf::{Bpaf, ParseFailure, Parser};
 
 use crate::cluster::connect::{ClusterFlags, cluster_flags};
 use crate::failure::{Failure, status};
-use crate::flags::errors::{explain, verb_with_command};
+use crate::flags::errors::{explain, is_exec, verb_with_command};
 use crate::flags::help;
 use crate::output::sink::{self, Sink};
 
@@ -188,9 +188,7 @@ fn dispatch(parsed: CliCommand, task_command: Vec<OsString>) -> Result<u8, Failu
 /// Removes `--` and the task's command after it. If bpaf saw that command, it would mistake the value of a misspelt flag
 /// for its start, and report the wrong error.
 fn take_task_command(words: &mut Vec<OsString>) -> Option<Vec<OsString>> {
-    let is_exec = matches!(&words[..], [verb, ..] if verb == "exec")
-        || matches!(&words[..], [noun, verb, ..] if noun == "service" && verb == "exec");
-    if !is_exec {
+    if !is_exec(words) {
         verb_with_command(words)?;
     }
     let dashes = words.iter().position(|word| word == "--")?;

@@ -23,6 +23,9 @@ pub fn explain(message: String, words: &[OsString], had_dashes: bool) -> Failure
         Some(verb) if !had_dashes && !lacks_value => {
             format!("put the command after --, as in: kaon {verb} -- echo hello")
         }
+        None if is_exec(words) && !lacks_value => {
+            "put the command after --, as in: kaon exec JOB 0 -- ls -l; a terminal needs no flag".into()
+        }
         _ => "add --help to list this command's flags".into(),
     })
 }
@@ -48,6 +51,15 @@ fn not_a_command(message: &str, words: &[OsString]) -> Option<Failure> {
     let (word, _) = message.strip_prefix("expected `COMMAND ...`, got `")?.rsplit_once("`. ")?;
     let at = words.iter().position(|it| it == word).unwrap_or(words.len());
     Some(unknown_command(word, &words[..at]))
+}
+
+/// `kaon exec` and `kaon service exec` take a command after `--` too, but none of a task's flags.
+pub fn is_exec(words: &[OsString]) -> bool {
+    match words {
+        [noun, verb, ..] if noun == "service" => verb == "exec",
+        [verb, ..] => verb == "exec",
+        [] => false,
+    }
 }
 
 /// The subcommand, if it is one that takes a task's command after `--`.

@@ -120,7 +120,13 @@ impl ControlPlane {
             return true;
         }
         if !matches!(request, ControlRequest::Inputs(_)) {
-            self.pending.audit(conn, AuditEntry::of(&user.info.name, &request));
+            let mut entry = AuditEntry::of(&user.info.name, &request);
+            if let ControlRequest::Task(TaskRequest::Exec(exec)) = &request
+                && let Some(name) = self.services.name_of(exec.job)
+            {
+                entry = entry.map(|entry| entry.about_service(name));
+            }
+            self.pending.audit(conn, entry);
         }
         let served = self.serve(conn, user, request, dispatchers, shard);
         self.answer(conn, served);

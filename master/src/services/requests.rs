@@ -56,6 +56,10 @@ impl ServiceTable {
         }
     }
 
+    pub fn name_of(&self, id: JobId) -> Option<&str> {
+        Some(&self.all.get(&id)?.name)
+    }
+
     /// Refuses another user's service, and one that is gone.
     pub fn check_owner(&self, user: &User, id: JobId) -> Result<(), Denied> {
         match self.all.get(&id) {

@@ -102,6 +102,13 @@ table! {
     }
 }
 
+impl ExecStart {
+    /// The program and its arguments.
+    pub fn words(&self) -> impl Iterator<Item = &[u8]> {
+        self.command.strip_suffix(&[0]).unwrap_or(&self.command).split(|&byte| byte == 0)
+    }
+}
+
 impl Exec {
     /// Refuses one that is past a limit.
     pub fn check(&self) -> Result<(), &'static str> {

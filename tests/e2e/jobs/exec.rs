@@ -79,6 +79,10 @@ fn a_command_runs_in_its_tasks_account_cgroup_and_directory_for_its_owner_or_an_
         );
     }
     bob.about(&format!("exec {job} 1 -- true")).exits(125).says("is ada's");
+    cluster.master.wait_for_log(&format!(
+        "user=\"ada\" action=\"exec\" subject=\"{job}\" details=\"index 1: sh -c 'id -u;"
+    ));
+    ada.about(&format!("exec {job} 0 ls -l")).exits(2).says("put the command after --");
     ada.about(&format!("exec {job} 2 -- true")).exits(2).says("no task");
     ada.about(&format!("exec {job} 0 -- no-such-program")).exits(127).says("no-such-program");
     assert_eq!(
@@ -153,6 +157,7 @@ fn in_an_instances_container_it_gets_a_terminal_with_its_size_and_its_keys() {
     start_in_container(&cluster, "grep -q pid: /own", "--wait --shell --").arg(script).finish().exits(0);
     let own = exec(&cluster, "service exec web 0", "cat /own").finish().exits(0).stdout;
     assert_eq!(exec(&cluster, "service exec web 0", WHERE_AM_I).finish().exits(0).stdout, own);
+    cluster.master.wait_for_log("action=\"service exec\" subject=\"web\"");
     about(&cluster, "service exec web 1 -- true").exits(2).says("no running instance 1");
 
     let script = "trap 'stty size' WINCH; trap 'exit 9' INT; tty; echo $TERM; stty size; \

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use kaon_schema::message::{Assign, Task};
+use kaon_schema::message::{Assign, ExecStart, Task};
 use kaon_schema::{Filling, ForkServer, JobId, Outcome, PortMapping, Template, Word, limits};
 
 use super::child::{AttributeChanges, ChildOutputs, OutputLocation, WriteMode};
@@ -201,16 +201,15 @@ impl Assignment {
         self.with_template(Template { timeout_us: Some(timeout_us), ..self.template_for(argv) })
     }
 
-    /// The same for a user's command, whose words each end with a NUL. With a terminal, it has that value of `TERM`.
-    pub(crate) fn for_exec(&self, command: &[u8], term: Option<&str>) -> Self {
-        let words = command.strip_suffix(&[0]).unwrap_or(command).split(|&byte| byte == 0);
-        let mut template = self.template_for(words.map(Word::literal).collect());
-        if let Some(term) = term.filter(|term| !term.is_empty()) {
+    /// The same for a command of `kaon exec`.
+    pub(crate) fn for_exec(&self, start: &ExecStart, has_terminal: bool) -> Self {
+        let mut template = self.template_for(start.words().map(Word::literal).collect());
+        if has_terminal && !start.term.is_empty() {
             let inherited = template.inherited_env.split_inclusive(|&byte| byte == 0);
             template.inherited_env =
                 inherited.filter(|entry| !sets(entry, "TERM")).flatten().copied().collect();
             template.env.retain(|entry| !sets(&entry.text, "TERM"));
-            template.env.push(Word::literal(format!("TERM={term}")));
+            template.env.push(Word::literal(format!("TERM={}", start.term)));
         }
         self.with_template(template)
     }

@@ -260,9 +260,8 @@ impl<'a> TaskTable<'a> {
             ExecStreams::open(request.terminal, container, assignment.uid(), self.starter.poller)?;
         let (mut confinement, pidfd) = self.isolator.for_check(assignment, resources, init)?;
         confinement.has_terminal = request.terminal.is_some();
-        let term = request.terminal.map(|_| start.term.as_str());
         let mut command =
-            ExecCommand::new(Rc::new(assignment.for_exec(&start.command, term)), task, resources);
+            ExecCommand::new(Rc::new(assignment.for_exec(start, confinement.has_terminal)), task, resources);
         command.stdin = child.stdin;
         let (id, lent) = (self.starter.new_id(), child.outputs.into_iter().chain(pidfd).collect());
         let pid = self.starter.spawner.spawn(id, command, Some(confinement), lent)?;
