@@ -1,4 +1,4 @@
-"""Prints where Apache Otava, with its defaults, finds changes. Each line of stdin is a series, as a JSON list."""
+"""Prints where Apache Otava, with its defaults, finds changes in each JSON list on stdin."""
 
 import json
 import sys

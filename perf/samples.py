@@ -13,7 +13,17 @@ for line in sys.stdin:
         # A ratio to a floor or a peer cancels the host's drift.
         if target["unit"] == "ratio" and target["value"]:
             ratio = target["value"] if target["at_least"] is None else 1 / target["value"]
-            figures.append((target["what"] + ("" if target["at_least"] is None else ", inverted"), "ratio", ratio))
+            figures.append(
+                (target["what"] + ("" if target["at_least"] is None else ", inverted"), "ratio", ratio)
+            )
     for subject, unit, value in figures:
         if value > 0 or unit not in UNITS:
-            print(json.dumps({"name": f"{report['benchmark']}: {subject}", "unit": UNITS.get(unit, unit), "value": value}))
+            print(
+                json.dumps(
+                    {
+                        "name": f"{report['benchmark']}: {subject}",
+                        "unit": UNITS.get(unit, unit),
+                        "value": value,
+                    }
+                )
+            )
