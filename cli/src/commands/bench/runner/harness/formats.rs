@@ -20,7 +20,8 @@ pub struct Reported {
 impl Reported {
     /// A time becomes seconds, and a rate the seconds for one. So less is always better.
     fn new(name: String, unit: &str, samples: Vec<f64>) -> Self {
-        let per_second = match unit.strip_suffix("/iter").or(unit.strip_suffix("/op")).unwrap_or(unit) {
+        let plain = unit.trim().to_lowercase();
+        let per_second = match plain.strip_suffix("/iter").or(plain.strip_suffix("/op")).unwrap_or(&plain) {
             "s" | "sec" | "second" | "seconds" => 1.0,
             "ms" | "milliseconds" => 1e3,
             "us" | "µs" | "μs" | "microseconds" => 1e6,
@@ -175,7 +176,7 @@ mod tests {
     fn plain_json_has_several_shapes_and_any_unit() {
         for text in [
             r#"{"name": "a", "times": [0.5]}"#,
-            r#"[{"name": "a", "value": 500, "unit": "ms"}]"#,
+            r#"[{"name": "a", "value": 500, "unit": " MS"}]"#,
             r#"{"benchmarks": [{"name": "a", "samples": [5e8], "unit": "ns/op"}]}"#,
             r#"{"results": [{"command": "a", "values": [2], "unit": "tasks/s"}]}"#,
         ] {
