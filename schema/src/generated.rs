@@ -20407,7 +20407,7 @@ impl<'a> OpenClaim<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(OpenClaim::VT_IS_POOL, Some(false)).unwrap()}
   }
-  /// Whether its tasks may run at most once, and so are never preempted.
+  /// Whether its tasks may be unable to run again, and so are never evicted for running long.
   #[inline]
   pub fn at_most_once(&self) -> bool {
     // Safety:
@@ -31115,7 +31115,7 @@ impl<'a> ::flatbuffers::Follow<'a> for CancelWork<'a> {
 
 impl<'a> CancelWork<'a> {
   pub const VT_IDS: ::flatbuffers::VOffsetT = 4;
-  pub const VT_LATEST_US: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STARTED_BY_US: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -31127,7 +31127,7 @@ impl<'a> CancelWork<'a> {
     args: &'args CancelWorkArgs<'args>
   ) -> ::flatbuffers::WIPOffset<CancelWork<'bldr>> {
     let mut builder = CancelWorkBuilder::new(_fbb);
-    builder.add_latest_us(args.latest_us);
+    builder.add_started_by_us(args.started_by_us);
     if let Some(x) = args.ids { builder.add_ids(x); }
     builder.finish()
   }
@@ -31142,11 +31142,11 @@ impl<'a> CancelWork<'a> {
   }
   /// Work that began later is left alone, since a later master may give the id of a run to other work.
   #[inline]
-  pub fn latest_us(&self) -> u64 {
+  pub fn started_by_us(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(CancelWork::VT_LATEST_US, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(CancelWork::VT_STARTED_BY_US, Some(0)).unwrap()}
   }
 }
 
@@ -31157,21 +31157,21 @@ impl ::flatbuffers::Verifiable for CancelWork<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("ids", Self::VT_IDS, false)?
-     .visit_field::<u64>("latest_us", Self::VT_LATEST_US, false)?
+     .visit_field::<u64>("started_by_us", Self::VT_STARTED_BY_US, false)?
      .finish();
     Ok(())
   }
 }
 pub struct CancelWorkArgs<'a> {
     pub ids: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
-    pub latest_us: u64,
+    pub started_by_us: u64,
 }
 impl<'a> Default for CancelWorkArgs<'a> {
   #[inline]
   fn default() -> Self {
     CancelWorkArgs {
       ids: None,
-      latest_us: 0,
+      started_by_us: 0,
     }
   }
 }
@@ -31186,8 +31186,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CancelWorkBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CancelWork::VT_IDS, ids);
   }
   #[inline]
-  pub fn add_latest_us(&mut self, latest_us: u64) {
-    self.fbb_.push_slot::<u64>(CancelWork::VT_LATEST_US, latest_us, 0);
+  pub fn add_started_by_us(&mut self, started_by_us: u64) {
+    self.fbb_.push_slot::<u64>(CancelWork::VT_STARTED_BY_US, started_by_us, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CancelWorkBuilder<'a, 'b, A> {
@@ -31208,7 +31208,7 @@ impl ::core::fmt::Debug for CancelWork<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("CancelWork");
       ds.field("ids", &self.ids());
-      ds.field("latest_us", &self.latest_us());
+      ds.field("started_by_us", &self.started_by_us());
       ds.finish()
   }
 }

@@ -257,7 +257,7 @@ impl Gateway for MesosGateway {
         Ok(())
     }
 
-    fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
+    fn list_or_cancel(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
         crate::work::add(&mut self.frameworks, query, &mut self.shared.context(shard));
     }
 

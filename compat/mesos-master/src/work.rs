@@ -27,7 +27,7 @@ pub(crate) fn add(frameworks: &mut Frameworks, query: &mut WorkQuery, cx: &mut F
             is_canceled: framework.lifecycle == FrameworkLifecycle::TornDown,
             ..WorkInfo::default()
         };
-        if let Some(why) = query.cancels(&info) {
+        if let Some(why) = query.cancel_message(&info) {
             info.is_canceled = true;
             canceled.push((key.clone(), why));
         }

@@ -37,7 +37,7 @@ table! {
         affinity: u32,
         /// Whether its tasks are calls.
         is_pool: bool,
-        /// Whether its tasks may run at most once, and so are never preempted.
+        /// Whether its tasks may be unable to run again, and so are never evicted for running long.
         at_most_once: bool,
         /// Whether each task needs whole cores to itself.
         exclusive: bool,
@@ -60,7 +60,8 @@ impl OpenClaim {
             priority: policy.priority,
             preemptible,
             is_pool: template.executor,
-            at_most_once: policy.at_most_once,
+            // What a task has read of its stdin may be gone.
+            at_most_once: policy.at_most_once || template.stdin.is_some(),
             exclusive: template.exclusive,
             ..Self::default()
         }

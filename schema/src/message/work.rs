@@ -97,7 +97,7 @@ table! {
     CancelWork, CancelWorkArgs {
         ids: Vec<u64>,
         /// Work that began later is left alone, since a later master may give the id of a run to other work.
-        latest_us: u64,
+        started_by_us: u64,
     }
 }
 

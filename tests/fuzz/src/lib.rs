@@ -227,7 +227,7 @@ pub fn samples() -> Vec<Message> {
         ListJobs { newest_first: true, limit: 1, search: "a".into(), ..ListJobs::default() }.into(),
         Control { job, verb: Verb::CancelTasks, indexes: vec![1], ..Control::default() }.into(),
         AskWork { limit: 1, agent: "a".into(), ..AskWork::default() }.into(),
-        CancelWork { ids: vec![job.0], latest_us: u64::MAX }.into(),
+        CancelWork { ids: vec![job.0], started_by_us: u64::MAX }.into(),
         Progress { running: 1, waiting: 1, ..Progress::default() }.into(),
         AskUsage { since_us: one, ..AskUsage::default() }.into(),
         AskCaller {}.into(),
