@@ -1,5 +1,6 @@
 //! All that holds resources or waits for them, whatever its kind, and what has been leased over time.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use kaon_schema::message::{AskUsage, AskWork, CancelWork, Denial, Reason};
@@ -13,6 +14,7 @@ use crate::{Error, RetryingConnection};
 
 /// The longest pause between two looks at work that is ending.
 const POLL_TIME: Duration = Duration::from_millis(100);
+const CANCEL_ROUNDS: u32 = 3;
 
 /// Which work to list. By default, all.
 #[derive(Clone, Debug, Default)]
@@ -96,7 +98,19 @@ impl Work {
         self.cancel_listed(&work)
     }
 
-    /// The same for all of a user's work but their services.
+    /// The same for work that has been listed. What has ended since is left out, and so is a run, a pool or a framework
+    /// if the master has restarted since.
+    pub fn cancel_listed(&mut self, work: &[WorkInfo]) -> Result<Vec<WorkInfo>, Error> {
+        let mut canceled = Vec::new();
+        for part in work.chunks(limits::WORK_AT_ONCE) {
+            let started_by_us = part.iter().map(|info| info.since_us).max().unwrap_or(0);
+            let ids = part.iter().map(|info| info.id.0).collect();
+            canceled.extend(ask!(self, CancelWork { ids, started_by_us }, WorkList)?.work);
+        }
+        Ok(canceled)
+    }
+
+    /// Cancels all of a user's work but their services, and returns it without waiting for its end.
     pub fn cancel_user(&mut self, user: &str) -> Result<Vec<WorkInfo>, Error> {
         if user.is_empty() {
             return Err(Error::Denied {
@@ -104,9 +118,20 @@ impl Work {
                 message: "a user's name can't be empty".into(),
             });
         }
-        let mut work = self.list(&WorkFilter { user: Some(user.into()), ..WorkFilter::default() })?;
-        work.retain(|info| info.kind != WorkKind::Service);
-        self.cancel_listed(&work)
+        let (filter, mut all) =
+            (WorkFilter { user: Some(user.into()), ..WorkFilter::default() }, BTreeMap::new());
+        // What was not found may be there under a new id.
+        for _ in 0..CANCEL_ROUNDS {
+            let mut work = self.list(&filter)?;
+            work.retain(|info| info.kind != WorkKind::Service);
+            let canceled = self.cancel_listed(&work)?;
+            let is_complete = canceled.len() == work.len();
+            all.extend(canceled.into_iter().map(|info| ((info.id, info.since_us), info)));
+            if is_complete {
+                break;
+            }
+        }
+        Ok(all.into_values().collect())
     }
 
     /// Waits until this work has ended, or the time is up. Returns whether it has.
@@ -151,29 +176,5 @@ impl Work {
                 None => return Ok(rows),
             }
         }
-    }
-
-    /// The same for work that has been listed. What has ended since is left out.
-    pub fn cancel_listed(&mut self, work: &[WorkInfo]) -> Result<Vec<WorkInfo>, Error> {
-        for info @ WorkInfo { id: JobId(id), kind, user, .. } in work {
-            if !info.is_open_to_caller {
-                // The master refuses it, and logs that. It says nothing if the work has ended meanwhile.
-                ask!(self, CancelWork { ids: vec![*id], latest_us: 0 }, WorkList)?;
-                let message =
-                    format!("{} {id} is {user}'s; only they or an admin may read or change it", kind.word());
-                return Err(Error::Denied { kind: Denial::Forbidden, message });
-            }
-            if *kind == WorkKind::Service {
-                return Err(Error::Denied { kind: Denial::Invalid, message: info.service_refusal() });
-            }
-        }
-        let mut canceled = Vec::new();
-        for part in work.chunks(limits::WORK_AT_ONCE) {
-            let latest_us = part.iter().map(|info| info.since_us).max().unwrap_or(0);
-            let ids = part.iter().map(|info| info.id.0).collect();
-            let list = ask!(self, CancelWork { ids, latest_us }, WorkList)?;
-            canceled.extend(list.work.into_iter().filter(|info| info.is_canceled));
-        }
-        Ok(canceled)
     }
 }

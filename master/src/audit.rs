@@ -2,16 +2,16 @@
 //!
 //! An entry is made when its request arrives, and is logged with the answer, which has the id of a new job.
 
-use kaon_schema::Quota;
 use kaon_schema::message::{
     BlobRequest, DrainRequest, JobRequest, MasterToClient, PutUser, ServiceRequest, ServiceVerb, TaskRequest,
     UserInfo, UserRequest, Verb, WorkRequest,
 };
+use kaon_schema::{Quota, limits};
 
 use crate::control_plane::ControlRequest;
 
 /// The most of a subject, of details or of a refusal that is logged.
-const SHOWN_CHARS: usize = 400;
+const LOGGED_CHARS: usize = 400;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct AuditEntry {
@@ -27,8 +27,7 @@ impl AuditEntry {
     /// `None` for a request that changes nothing, or that only continues another.
     pub fn of(user: &str, request: &ControlRequest) -> Option<Self> {
         let entry = |action: &str, subject: &dyn std::fmt::Display, details: String| {
-            let [subject, details] =
-                [subject.to_string(), details].map(|text| format!("{text:.SHOWN_CHARS$}"));
+            let (subject, details) = (shortened(subject.to_string()), shortened(details));
             Some(Self { user: user.into(), action: action.into(), subject, details })
         };
         let none = String::new();
@@ -46,9 +45,11 @@ impl AuditEntry {
             },
             ControlRequest::Job(JobRequest::Control(control)) => match control.verb {
                 Verb::Cancel => entry("cancel", &control.job.0, none),
-                Verb::CancelTasks => {
-                    entry("cancel", &control.job.0, format!("tasks {}", listed(&control.indexes)))
-                }
+                Verb::CancelTasks => entry(
+                    "cancel",
+                    &control.job.0,
+                    format!("{} of its tasks: {}", control.indexes.len(), listed(&control.indexes)),
+                ),
                 Verb::Retry => entry("retry", &control.job.0, none),
                 Verb::Forget => entry("forget", &control.job.0, none),
                 Verb::ListSent => None,
@@ -100,7 +101,7 @@ impl AuditEntry {
             None => "unanswered".into(),
             Some(MasterToClient::Denied(denied)) => {
                 let word = if denied.is_unsettled { "unsettled" } else { "refused" };
-                format!("{word}: {:.SHOWN_CHARS$}", denied.message.lines().next().unwrap_or_default())
+                format!("{word}: {:.LOGGED_CHARS$}", denied.message.lines().next().unwrap_or_default())
             }
             Some(MasterToClient::Accepted(accepted)) => {
                 let name = std::mem::replace(&mut self.subject, accepted.job.0.to_string());
@@ -110,7 +111,13 @@ impl AuditEntry {
                 "done".into()
             }
             Some(MasterToClient::ExecState(state)) if !state.error.is_empty() => {
-                format!("refused: {:.SHOWN_CHARS$}", state.error)
+                format!("refused: {:.LOGGED_CHARS$}", state.error)
+            }
+            Some(MasterToClient::WorkList(list)) if list.work.is_empty() => "unmatched".into(),
+            Some(MasterToClient::WorkList(list)) => {
+                // Every id that was canceled, however many.
+                self.subject = listed(&Vec::from_iter(list.work.iter().map(|info| info.id.0)));
+                "done".into()
             }
             Some(_) => "done".into(),
         };
@@ -122,7 +129,11 @@ impl AuditEntry {
 }
 
 fn listed(numbers: &[u64]) -> String {
-    Vec::from_iter(numbers.iter().take(SHOWN_CHARS).map(u64::to_string)).join(",")
+    Vec::from_iter(numbers.iter().take(limits::WORK_AT_ONCE).map(u64::to_string)).join(",")
+}
+
+fn shortened(text: String) -> String {
+    if text.chars().nth(LOGGED_CHARS).is_some() { format!("{text:.LOGGED_CHARS$}…") } else { text }
 }
 
 fn terms(user: &UserInfo) -> String {

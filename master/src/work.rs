@@ -20,7 +20,13 @@ use crate::cluster::agent_table::AgentTable;
 enum Purpose {
     List,
     Explain,
-    Cancel { latest_us: u64 },
+    /// A cancel's first trip, which only finds the work, so that a refusal comes before any change. Work that started
+    /// after this Unix time is not what the client meant: a later master has given it a run's old id.
+    CheckCancel {
+        started_by_us: u64,
+    },
+    /// Its second trip, on which the shards cancel what they have.
+    Cancel,
 }
 
 pub(crate) struct WorkRow {
@@ -76,7 +82,7 @@ impl WorkQuery {
             let message = format!("one request cancels from 1 to {} ids", limits::WORK_AT_ONCE);
             return Err(Denied::new(Denial::Invalid, message));
         }
-        let purpose = Purpose::Cancel { latest_us: cancel.latest_us };
+        let purpose = Purpose::CheckCancel { started_by_us: cancel.started_by_us };
         Ok(Self::new(conn, caller, purpose, cancel.ids.into_iter().map(JobId).collect()))
     }
 
@@ -117,10 +123,8 @@ impl WorkQuery {
     }
 
     /// If this work is to be canceled now: the words for its client.
-    pub fn cancels(&self, info: &WorkInfo) -> Option<String> {
-        let Purpose::Cancel { latest_us } = self.purpose else { return None };
-        let is_due = !info.is_canceled && info.since_us <= latest_us && self.caller.may_use(&info.user);
-        is_due
+    pub fn cancel_message(&self, info: &WorkInfo) -> Option<String> {
+        (self.purpose == Purpose::Cancel && !info.is_canceled)
             .then(|| format!("{} {} was canceled by {}", info.kind.word(), info.id.0, self.caller.info.name))
     }
 
@@ -214,12 +218,11 @@ impl WorkQuery {
         (self.shards_visited <= shards).then(|| self.shards_visited - 1)
     }
 
-    /// The detached jobs that it cancels, unless it is refused.
-    pub(crate) fn jobs_to_cancel(&mut self) -> Result<Vec<JobId>, Denied> {
+    /// After a cancel's first trip: refuses it, or returns the detached jobs that it cancels.
+    pub(crate) fn check_cancel(&mut self) -> Result<Vec<JobId>, Denied> {
         let mut jobs = Vec::new();
-        if !matches!(self.purpose, Purpose::Cancel { .. }) {
-            return Ok(jobs);
-        }
+        let Purpose::CheckCancel { started_by_us } = self.purpose else { return Ok(jobs) };
+        self.rows.retain(|row| row.info.since_us <= started_by_us);
         for WorkRow { info, .. } in &mut self.rows {
             self.caller.check_use(&info.user, format_args!("{} {}", info.kind.word(), info.id.0))?;
             match info.kind {
@@ -232,6 +235,23 @@ impl WorkQuery {
             }
         }
         Ok(jobs)
+    }
+
+    /// Readies a cancel that has been checked for its second trip. Returns whether it needs one.
+    pub(crate) fn begin_second_trip(&mut self) -> bool {
+        let is_job = |row: &WorkRow| row.info.kind == WorkKind::Job;
+        if !matches!(self.purpose, Purpose::CheckCancel { .. }) || self.rows.iter().all(is_job) {
+            return false;
+        }
+        self.ids = self.rows.extract_if(.., |row| !is_job(row)).map(|row| row.info.id).collect();
+        (self.purpose, self.shards_visited) = (Purpose::Cancel, 0);
+        true
+    }
+
+    /// Whether it has canceled a detached job, so that its answer waits for the store.
+    pub(crate) fn has_canceled_jobs(&self) -> bool {
+        matches!(self.purpose, Purpose::CheckCancel { .. } | Purpose::Cancel)
+            && self.rows.iter().any(|row| row.info.kind == WorkKind::Job)
     }
 
     pub(crate) fn into_answer(mut self) -> Result<MasterToClient, Denied> {
@@ -270,14 +290,14 @@ pub(crate) fn describe(
         kind,
         user: user.info.name.clone(),
         name,
-        command: shown(command),
+        command: shortened(command),
         since_us,
         ..WorkInfo::default()
     }
 }
 
 /// As much of a command as a listing shows.
-pub(crate) fn shown(command: String) -> String {
+pub(crate) fn shortened(command: String) -> String {
     if command.len() <= limits::SHOWN_CHARS {
         command
     } else {

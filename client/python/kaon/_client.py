@@ -136,7 +136,7 @@ class Client:
         return [Work(**fields) for fields in self._connection.cancel_work(list(ids), user)]
 
     def usage(self, *, by: str = "user", since: Time | None = None, user: str | None = None) -> list[Usage]:
-        """The cpu time that was leased, by "user", "agent" or "day". The keywords are those of `kaon usage`."""
+        """The cpu time that was leased, by "user", "agent" or "day", as in `kaon usage`."""
         return [Usage(*row) for row in self._connection.usage(by, _flags.duration(since), user)]
 
     def whoami(self) -> User:

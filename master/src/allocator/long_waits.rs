@@ -2,6 +2,8 @@
 //!
 //! A user who has waited a minute with nothing gets one **extra** slot, of which up to one cpu is beyond what its agent
 //! offers. Memory and devices are never overcommitted. The slot is recalled once they have another, or the agent has room.
+//! A service's instance or an actor keeps it until it ends, since nothing is killed for this. A user has at most one such
+//! slot, and its cpu counts toward their usage, but not toward their share or against later grants under their quota.
 //!
 //! With `preempt_after`, a recalled slot that has not come free in that time has its task evicted, if another user is owed it.
 

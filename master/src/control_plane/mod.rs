@@ -233,26 +233,37 @@ impl ControlPlane {
         Served::Later
     }
 
-    pub fn on_work_gathered(&mut self, query: WorkQuery, dispatchers: &mut Dispatchers) {
+    pub fn on_work_gathered(
+        &mut self,
+        query: WorkQuery,
+        dispatchers: &mut Dispatchers,
+        shard: &mut ShardState,
+    ) {
         if !self.is_stopping {
             let conn = query.conn;
-            let served = self.finish_query(query, dispatchers);
+            let served = self.finish_trip(query, dispatchers, shard);
             self.answer(conn, served);
         }
     }
 
-    fn finish_query(
+    fn finish_trip(
         &mut self,
         mut query: WorkQuery,
         dispatchers: &mut Dispatchers,
+        shard: &mut ShardState,
     ) -> Result<Served, Denied> {
-        let jobs = query.jobs_to_cancel()?;
-        if jobs.is_empty() {
-            return query.into_answer().map(Served::Now);
+        let jobs = query.check_cancel()?;
+        if !jobs.is_empty() {
+            self.journal.check_writable()?;
+            self.jobs.cancel(jobs, dispatchers);
         }
-        self.journal.check_writable()?;
-        self.jobs.cancel(jobs, dispatchers);
-        query.into_answer().map(Served::when_stored)
+        if query.begin_second_trip() {
+            shard.effects.tell_allocator(allocator::AllocatorMail::Work(Box::new(query)));
+            return Ok(Served::Later);
+        }
+        let waits_for_store = query.has_canceled_jobs();
+        let answer = query.into_answer()?;
+        Ok(if waits_for_store { Served::when_stored(answer) } else { Served::Now(answer) })
     }
 
     pub fn on_usage(&mut self, reading: UsageReading, purpose: ReadingPurpose, now_us: u64) {

@@ -368,7 +368,7 @@ impl DirectClaims {
 /// Listings.
 impl DirectClaims {
     /// Adds the runs and pools that a query wants, and cancels those that it cancels.
-    pub fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
+    pub fn list_or_cancel(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
         let wanted = self.clients.iter().filter(|(_, DirectClient { claims, listing, .. })| {
             !claims.is_empty() && query.wants(listing.id, listing.kind, &listing.user)
         });
@@ -378,7 +378,7 @@ impl DirectClaims {
             wanted = query.first_of(wanted);
         }
         for (_, conn) in wanted {
-            if let Some(why) = query.cancels(&self.clients[&conn].listing) {
+            if let Some(why) = query.cancel_message(&self.clients[&conn].listing) {
                 self.cancel(conn, why, shard);
             }
             query.add(self.clients[&conn].row(query, shard));

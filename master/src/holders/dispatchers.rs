@@ -543,7 +543,7 @@ impl Dispatchers {
 /// Listings.
 impl Dispatchers {
     /// Adds the attached jobs that a query wants, and cancels those that it cancels.
-    pub fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
+    pub fn list_or_cancel(&mut self, query: &mut WorkQuery, shard: &mut ShardState) {
         let claims = match query.agent() {
             Some(agent) => Vec::from_iter(self.by_agent.of(agent)),
             None => Vec::from_iter(self.running.values().copied()),
@@ -554,7 +554,9 @@ impl Dispatchers {
         });
         let wanted = Vec::from_iter(wanted);
         for (_, id) in query.first_of(wanted) {
-            if let Some(why) = self.claims[&id].listing.as_ref().and_then(|listing| query.cancels(listing)) {
+            if let Some(why) =
+                self.claims[&id].listing.as_ref().and_then(|listing| query.cancel_message(listing))
+            {
                 self.cancel(id, Some(why), shard);
             }
             let JobClaim { listing: Some(listing), dispatcher, .. } = &self.claims[&id] else { continue };

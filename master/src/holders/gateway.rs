@@ -36,7 +36,7 @@ pub trait Gateway: LeaseHolder + Send {
     fn on_tunnel(&mut self, agent: AgentId, tunnel: Tunnel, shard: &mut ShardState) -> Result<(), LinkError>;
 
     /// Adds those of its clients that a query wants, and ends those that it cancels.
-    fn add_work(&mut self, query: &mut WorkQuery, shard: &mut ShardState);
+    fn list_or_cancel(&mut self, query: &mut WorkQuery, shard: &mut ShardState);
 
     /// Writes to its connections, right after [`LeaseHolder::end_turn`]. Returns when it next needs a turn.
     fn flush(&mut self, shard: &mut ShardState, io: &mut Io) -> Option<Instant>;

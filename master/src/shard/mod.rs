@@ -209,11 +209,11 @@ impl MasterShard {
     }
 
     /// Adds this shard's runs, pools and frameworks to a query, and passes it on.
-    fn add_work(&mut self, mut query: Box<WorkQuery>) {
-        self.dispatchers.add_work(&mut query, &mut self.state);
-        self.direct.add_work(&mut query, &mut self.state);
+    fn list_or_cancel(&mut self, mut query: Box<WorkQuery>) {
+        self.dispatchers.list_or_cancel(&mut query, &mut self.state);
+        self.direct.list_or_cancel(&mut query, &mut self.state);
         if let Some(gateway) = &mut self.gateway {
-            gateway.add_work(&mut query, &mut self.state);
+            gateway.list_or_cancel(&mut query, &mut self.state);
         }
         self.state.effects.tell_allocator(allocator::AllocatorMail::Work(query));
     }
@@ -294,10 +294,10 @@ impl Shard for MasterShard {
                 let now_us = self.state.now_us();
                 self.with_control_plane(|plane| plane.on_usage(reading, purpose, now_us))
             }
-            ShardEvent::Work(query) => self.add_work(query),
+            ShardEvent::Work(query) => self.list_or_cancel(query),
             ShardEvent::WorkGathered(query) => {
                 if let Some(control) = &mut self.control {
-                    control.plane.on_work_gathered(*query, &mut self.dispatchers);
+                    control.plane.on_work_gathered(*query, &mut self.dispatchers, &mut self.state);
                 }
             }
             ShardEvent::AgentForgotten(name) => self.state.agents.forget(&name),

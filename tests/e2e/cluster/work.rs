@@ -124,6 +124,25 @@ fn work_is_canceled_only_by_its_owner_or_an_admin() {
 }
 
 #[test]
+fn a_cancel_that_is_refused_or_out_of_date_ends_nothing() {
+    let (cluster, sleep) = (cluster(&[3]), Sleep::new());
+    let (ada, bob) = (user(&cluster, "ada", ""), user(&cluster, "bob", ""));
+    let job = ada.submitted("", &sleep);
+    let _runs = [ada.shell("run --name own", &sleep).start(), bob.shell("run --name other", &sleep).start()];
+    let [own, other] = ["own", "other"].map(|name| listed(&cluster, name, json!({"running": 1})));
+    ada.about(&format!("cancel {job} {own} {other}")).exits(125).says("only they or an admin");
+
+    // So the ids look to a client that listed them under an earlier master.
+    let mut work = Work::from(RetryingConnection::from(cluster.client().jobs().unwrap()));
+    let mut earlier = work.list(&WorkFilter::default()).unwrap();
+    earlier.iter_mut().for_each(|info| info.since_us = 1);
+    assert_eq!(work.cancel_listed(&earlier).unwrap(), []);
+    cluster.master.wait_for_log("outcome=\"unmatched\"");
+    assert_eq!(about(&cluster, "ps --json").column("canceled"), [false; 3]);
+    sleep.wait_for(3);
+}
+
+#[test]
 fn a_canceled_client_that_does_not_answer_loses_its_leases() {
     let (cluster, sleep) = (cluster(&[1]), Sleep::new());
     let run = on(&cluster, "--name stuck --direct --shell", &[&sleep.to_string()]).start();

@@ -100,7 +100,7 @@ fn run_takes_a_name_and_a_negative_priority_as_submit_does() {
 #[test]
 fn a_word_in_the_wrong_place_gets_its_own_hint() {
     for (words, hint) in [
-        ("ps", "no command `ps`\n  hint: `kaon --help`"),
+        ("top", "no command `top`\n  hint: `kaon --help`"),
         ("service ls", "no command `ls`\n  hint: `kaon service --help`"),
         ("--access file jobs", "flags follow the command"),
         ("run --count", "`N`\n  hint: add --help"),

@@ -1,9 +1,12 @@
 //! `kaon cancel`: by ids or names, all of a user's work, or some tasks of a job.
 
+use std::slice::from_ref;
+use std::time::Duration;
+
 use bpaf::Bpaf;
 use kaon_client::detached::{JobRef, Jobs};
 use kaon_client::work::{Work, WorkInfo, WorkKind};
-use kaon_client::{JobInfo, Range, RetryingConnection, Stream, json};
+use kaon_client::{Range, RetryingConnection, Stream, json};
 
 use super::{Target, list};
 use crate::cluster::connect::{ClusterFlags, cluster_flags};
@@ -59,36 +62,38 @@ fn cancel_ids(
         match target {
             Target::Job(info) => {
                 job_ids.push(info.job);
-                let JobInfo { job: id, user, is_open_to_caller, .. } = info;
-                named.push(WorkInfo {
-                    id,
-                    kind: WorkKind::Job,
-                    user,
-                    is_open_to_caller,
-                    ..WorkInfo::default()
-                });
+                let since_us = info.submitted_us;
+                named.push(WorkInfo { id: info.job, kind: WorkKind::Job, since_us, ..WorkInfo::default() });
             }
             Target::Other(info) => named.push(info),
         }
     }
     let mut work = Work::from(connection);
     let canceled = work.cancel_listed(&named)?;
-    work.wait_for_end(&canceled, Work::CANCEL_TIME)?;
+    let have_ended = work.wait_for_end(&canceled, Work::CANCEL_TIME)?;
     for info in canceled.iter().filter(|info| info.kind != WorkKind::Job) {
-        report(info, is_json, sink)?;
+        report(info, have_ended || work.wait_for_end(from_ref(info), Duration::ZERO)?, is_json, sink)?;
     }
     let mut jobs = Jobs::from(RetryingConnection::from(work));
     for id in job_ids {
         list::changed(&jobs.status(id)?, is_json, sink)?;
     }
-    Ok(status::SUCCESS)
+    let is_missed =
+        |info: &&WorkInfo| info.kind != WorkKind::Job && canceled.iter().all(|it| it.id != info.id);
+    match named.iter().find(is_missed) {
+        Some(WorkInfo { id, kind, .. }) => {
+            Err(Failure::usage(format!("{} {} was not canceled", kind.word(), id.0))
+                .hint("it has ended, or the master has restarted and `kaon ps` lists it under a new id"))
+        }
+        None => Ok(status::SUCCESS),
+    }
 }
 
 fn cancel_user(mut work: Work, user: &str, is_json: bool, sink: &mut Sink) -> Result<u8, Failure> {
     let canceled = work.cancel_user(user)?;
-    work.wait_for_end(&canceled, Work::CANCEL_TIME)?;
+    let have_ended = work.wait_for_end(&canceled, Work::CANCEL_TIME)?;
     for info in &canceled {
-        report(info, is_json, sink)?;
+        report(info, have_ended || work.wait_for_end(from_ref(info), Duration::ZERO)?, is_json, sink)?;
     }
     if canceled.is_empty() {
         sink.say(&format!("{user} has nothing to cancel; a service is stopped with `kaon service stop`"))?;
@@ -135,9 +140,10 @@ fn cancel_tasks(
     Ok(status::SUCCESS)
 }
 
-fn report(info: &WorkInfo, is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
+fn report(info: &WorkInfo, has_ended: bool, is_json: bool, sink: &mut Sink) -> Result<(), Failure> {
+    let state = if has_ended { "canceled" } else { "is being canceled, and has not ended yet" };
     match is_json {
         true => sink.write(Stream::Stdout, format!("{}\n", json::work(info)).as_bytes()),
-        false => sink.say(&format!("{} {} canceled", info.kind.word(), info.id.0)),
+        false => sink.say(&format!("{} {} {state}", info.kind.word(), info.id.0)),
     }
 }

@@ -2,6 +2,9 @@
 
 use std::time::Duration;
 
+use kaon_schema::message::OpenClaim;
+use kaon_schema::{Policy, Stdin, Template};
+
 use super::*;
 
 impl World {
@@ -102,6 +105,15 @@ fn what_can_not_run_again_is_not_preempted() {
     world.open_long(2, repeatable(2), 1);
     world.pass_seconds(50);
     assert_eq!((world.held(1), world.evicted.len()), (2, 0));
+}
+
+#[test]
+fn a_task_with_its_clients_stdin_can_not_run_again() {
+    for stdin in [None, Some(Stdin::default())] {
+        let template = Template { stdin, ..Template::default() };
+        let terms = ClaimTerms::of_job(UserId::of("ann"), 0, OpenClaim::of(&template, &Policy::default()));
+        assert_eq!(terms.can_run_again, template.stdin.is_none());
+    }
 }
 
 #[test]

@@ -174,7 +174,7 @@ impl OpenSubmission {
         let description = JobDescription {
             name: if self.graph.is_some() { detach.step } else { detach.name },
             key: if self.graph.is_some() { String::new() } else { detach.key },
-            command: if command.is_empty() { template.shown() } else { crate::work::shown(command) },
+            command: if command.is_empty() { template.shown() } else { crate::work::shortened(command) },
             ranges: ranges.iter().map(|it| [it.first, it.step, it.count]).collect(),
             has_inputs: streamed,
             submitted_us: 0,
