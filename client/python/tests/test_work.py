@@ -31,31 +31,19 @@ def test_a_pool_is_listed_with_its_calls_and_is_told_who_canceled_it(cluster, ga
 
 
 def test_jobs_are_filtered_and_canceled_by_index_or_by_user(cluster, tmp_path):
-    create = [
-        KAON,
-        "token",
-        "create",
-        "ada",
-        "--role",
-        "user",
-        "--max-time",
-        "1s",
-        "--access",
-        cluster.access,
-    ]
+    create = [KAON, "token", "create", "ada", "--role=user", "--max-time=1s", "--access", cluster.access]
     (tmp_path / "ada.toml").write_bytes(subprocess.check_output(create))
     with kaon.Client(access=cluster.access) as client, kaon.Client(access=tmp_path / "ada.toml") as ada:
         assert (ada.whoami().name, ada.whoami().max_time_us) == ("ada", 1_000_000)
         job = client.submit(["true"], count=3, cpus=9, name="large")
-        assert [it.job for it in ada.jobs(user="admin", state="waiting", since=3600, search="LAR")] == [
-            job.id
-        ]
+        found = ada.jobs(user="admin", state="waiting", since=3600, search="LAR")
+        assert [it.job for it in found] == [job.id]
         assert ada.jobs(older_than="1h") == ada.jobs(state=["failed", "running"]) == []
         assert [task.state for task in job.cancel_tasks([1])] == ["canceled"]
         with pytest.raises(Exception, match="only they or an admin"):
             ada.cancel(job.id)
         assert [it.id for it in client.cancel(user="admin")] == [job.id]
-        assert job.wait().state == "canceled"
+        assert job.status().state == "canceled"
 
         for bad in [client.cancel, lambda: client.ps(kind="task"), lambda: client.usage(by="week")]:
             with pytest.raises(ValueError):
