@@ -227,19 +227,24 @@ impl Jobs {
     /// Returns where they stand, in the same order.
     pub fn cancel_tasks(&mut self, job: JobId, indexes: &[u64]) -> Result<Vec<TaskStatus>, Error> {
         let (started, mut tasks) = (Instant::now(), self.tasks(job, indexes)?);
-        // The master passes over a task whose agent it awaits, and a later master knows only of those that have ended.
-        let mut unfinished = indexes.to_vec();
-        while !unfinished.is_empty() && started.elapsed() < CANCEL_TIME {
-            for part in unfinished.chunks(limits::WORK_AT_ONCE) {
-                let control =
-                    Control { job, verb: Verb::CancelTasks, indexes: part.to_vec(), ..Control::default() };
-                ask!(self, control, JobInfo)?;
-            }
+        self.send_task_cancels(job, indexes)?;
+        while tasks.iter().any(|task| !task.state.is_final()) && started.elapsed() < CANCEL_TIME {
             self.connection.pause(CANCEL_POLL_TIME.max(started.elapsed() / 2))?;
             tasks = self.tasks(job, indexes)?;
-            unfinished = tasks.iter().filter(|task| !task.state.is_final()).map(|task| task.index).collect();
         }
+        // The master passes over a task whose agent it awaits, and a later master knows only of those that have ended.
+        let unfinished = tasks.iter().filter(|task| !task.state.is_final()).map(|task| task.index);
+        self.send_task_cancels(job, &Vec::from_iter(unfinished))?;
         Ok(tasks)
+    }
+
+    fn send_task_cancels(&mut self, job: JobId, indexes: &[u64]) -> Result<(), Error> {
+        for part in indexes.chunks(limits::WORK_AT_ONCE) {
+            let control =
+                Control { job, verb: Verb::CancelTasks, indexes: part.to_vec(), ..Control::default() };
+            ask!(self, control, JobInfo)?;
+        }
+        Ok(())
     }
 
     /// Runs again every task that did not succeed, of a job that has ended.

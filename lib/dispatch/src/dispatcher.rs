@@ -110,18 +110,19 @@ impl Dispatcher {
     /// What it holds on one agent, or on all.
     pub fn slot_use(&self, agent: Option<AgentId>) -> SlotUse {
         let Some(agent) = agent else {
-            let HeldLeases { slots, in_recalled_slots, running, .. } = self.leases;
+            let HeldLeases { slots, in_recalled_slots, running, presumed_running, .. } = self.leases;
             return SlotUse {
-                slots: slots + in_recalled_slots,
-                running,
+                slots: slots + in_recalled_slots + presumed_running,
+                running: running + presumed_running,
                 waiting: self.depths()[0] + self.queued(),
             };
         };
         let mut sum = SlotUse::default();
         for lease in self.leases.on(agent).into_iter().filter_map(|id| self.leases.get(id)) {
-            sum.slots += u64::from(lease.slots + lease.in_recalled_slots());
-            sum.running += u64::from(lease.out() - lease.queued());
-            sum.waiting += u64::from(lease.queued());
+            let queued = lease.queued() - lease.presumed_running();
+            sum.slots += u64::from(lease.slots + lease.in_recalled_slots() + lease.presumed_running());
+            sum.running += u64::from(lease.out() - queued);
+            sum.waiting += u64::from(queued);
         }
         sum
     }
@@ -349,7 +350,7 @@ impl Dispatcher {
 
     /// How many tasks are out and wait at an agent for a slot.
     pub fn queued(&self) -> u64 {
-        self.leases.tasks_out - self.leases.running
+        self.leases.tasks_out - self.leases.running - self.leases.presumed_running
     }
 
     /// How many more calls it would take now: enough to fill a lease's queue in one step.
@@ -480,7 +481,9 @@ impl Dispatcher {
         self.leases.add_if_new(leased.lease, agent, leased.claim);
         if self.leases.is_on(leased.lease, agent) {
             self.leases.change(leased.lease, |lease| {
+                let running = lease.out() - lease.queued() + lease.presumed_running();
                 lease.slots = leased.slots.min(MOST_SLOTS);
+                lease.started_before_recall = running.saturating_sub(lease.slots);
                 lease.running_past_recall = 0;
             });
             if leased.slots > 0 {
@@ -560,6 +563,7 @@ impl Dispatcher {
                     _ => return false,
                 };
                 lease.running_past_recall = lease.running_past_recall.saturating_sub(1);
+                lease.started_before_recall = lease.started_before_recall.saturating_sub(1);
                 let ready_at = task.ready_at;
                 let is_final = job.on_report(task, report, lease, now, out);
                 if is_final && job.template.executor {
@@ -595,6 +599,7 @@ impl Dispatcher {
                 }
             }
             lease.running_past_recall = lease.running_past_recall.saturating_sub(count);
+            lease.started_before_recall = lease.started_before_recall.saturating_sub(count);
             if count > 0 {
                 job.on_successes(lease.agent, count, total_us / u64::from(count));
             }

@@ -451,6 +451,7 @@ impl JobProgress {
         while let Some(task) = self.withdrawn.pop() {
             let mut report =
                 Report { attempt: task.attempt, outcome: Outcome::Canceled, ..Report::default() };
+            self.canceled_tasks.insert(task.index);
             self.finish(task, &mut report, out);
             out.push(DispatchAction::Tell(JobEvent::TaskCanceled(Box::new(report))));
         }
@@ -580,8 +581,9 @@ impl JobProgress {
 
     fn finish(&mut self, task: TrackedTask, report: &mut Report, out: &mut Vec<DispatchAction>) {
         report.index = task.index;
-        if !self.canceled_tasks.is_empty() {
-            self.canceled_tasks.remove(&task.index);
+        let was_canceled = !self.canceled_tasks.is_empty() && self.canceled_tasks.remove(&task.index);
+        if was_canceled && report.outcome == Outcome::Canceled {
+            report.message = crate::TASK_CANCELED.into();
         }
         if let Some(numbers) = &mut self.slot_numbers {
             numbers.release(task.index);

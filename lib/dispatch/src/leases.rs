@@ -25,6 +25,8 @@ pub(crate) struct HeldLease {
     pub is_adopted: bool,
     /// Tasks beyond its slots that are known to run, in slots that were recalled.
     pub running_past_recall: u32,
+    /// How many tasks had the slots that were last recalled, and have not been reported. Only listings use it.
+    pub started_before_recall: u32,
     /// Output that it has sent and has not been given credit for.
     pub owed_bytes: u64,
 }
@@ -56,6 +58,11 @@ impl HeldLease {
     /// A lease with no slot has returned its queue.
     pub fn in_recalled_slots(&self) -> u32 {
         if self.slots == 0 { self.out() } else { self.running_past_recall.min(self.beyond_slots()) }
+    }
+
+    /// Those of its queued tasks that are most likely running in recalled slots, though the agent has not said so.
+    pub fn presumed_running(&self) -> u32 {
+        self.started_before_recall.min(self.beyond_slots()).saturating_sub(self.in_recalled_slots())
     }
 
     pub fn room(&self) -> u32 {
@@ -101,6 +108,8 @@ pub(crate) struct HeldLeases {
     pub adopted: u64,
     /// The tasks that are out, and not queued.
     pub running: u64,
+    /// The sum of [`HeldLease::presumed_running`].
+    pub presumed_running: u64,
 }
 
 impl HeldLeases {
@@ -116,6 +125,7 @@ impl HeldLeases {
             taking_back: false,
             is_adopted: false,
             running_past_recall: 0,
+            started_before_recall: 0,
             owed_bytes: 0,
         };
         self.by_agent.insert((self.all.entry(id).or_insert(lease).agent, id));
@@ -159,7 +169,9 @@ impl HeldLeases {
         let running = |lease: &HeldLease| u64::from(lease.out() - lease.queued());
         self.adopted -= adopted(lease);
         self.running -= running(lease);
+        self.presumed_running -= u64::from(lease.presumed_running());
         let result = change(lease);
+        self.presumed_running += u64::from(lease.presumed_running());
         self.adopted += adopted(lease);
         self.running += running(lease);
         self.in_recalled_slots += u64::from(lease.in_recalled_slots());

@@ -50,6 +50,9 @@ pub use preferred::CallPreference;
 pub use resumption::SurvivingLease;
 pub use run_record::{RunRecord, SentInputs};
 
+/// The message of a task that was canceled by itself, and not with its job.
+pub const TASK_CANCELED: &str = "the task was canceled";
+
 /// What a dispatcher asks its driver to do.
 #[derive(Debug, PartialEq, Eq)]
 pub enum DispatchAction {

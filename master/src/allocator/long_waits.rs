@@ -15,7 +15,7 @@ use kaon_schema::{AgentId, ClaimId, LeaseId, MilliCpus, Resources};
 
 use super::CANDIDATES;
 use super::quotas::allowance;
-use super::state::TierState;
+use super::state::{AgentReservation, TierState};
 use crate::auth::UserId;
 
 /// How long a user waits with nothing for an extra slot.
@@ -41,6 +41,7 @@ impl LongWaits {
             self.recall_extra_slots(tier);
             self.grant_extra_slots(tier);
             if let Some(limit) = self.preempt_after {
+                reserve_recalled_slots(tier, limit);
                 preempt(tier, limit);
             }
         }
@@ -51,6 +52,12 @@ impl LongWaits {
             self.next_review =
                 Some(tier.now + interval.clamp(SHORTEST_REVIEW_INTERVAL, LONGEST_REVIEW_INTERVAL));
         }
+    }
+
+    /// The cpus that are leased on an agent beyond what it offers.
+    pub fn extra_cpus_on(&self, tier: &TierState, agent: AgentId) -> MilliCpus {
+        let leases = self.extra.values().filter_map(|id| tier.leases.get(id));
+        MilliCpus(leases.filter(|lease| lease.agent == agent).map(|lease| lease.borrowed.0).sum())
     }
 
     fn recall_extra_slots(&mut self, tier: &mut TierState) {
@@ -106,6 +113,32 @@ impl LongWaits {
             let agent = fitting.map(|(&agent, _)| agent).min_by_key(|agent| (counts.get(agent), *agent))?;
             Some((id, agent, cpus))
         })
+    }
+}
+
+/// A slot may be recalled on an agent that is reserved for nobody. Once it is overdue, this finds who is owed it.
+fn reserve_recalled_slots(tier: &mut TierState, limit: Duration) {
+    let is_overdue = |since: Duration| since.saturating_add(limit) <= tier.now;
+    let overdue =
+        tier.leases.iter().filter(|(_, lease)| lease.recalled > 0 && is_overdue(lease.recalled_since));
+    for (agent, giver) in BTreeSet::from_iter(overdue.map(|(_, lease)| (lease.agent, lease.claim))) {
+        let rich = &tier.claims[&giver].terms;
+        if !rich.can_run_again || tier.agents[&agent].reservation.is_some() {
+            continue;
+        }
+        let users = tier.shares.waiting_users().filter(|&user| user != rich.user).take(CANDIDATES);
+        let taker = users.filter_map(|user| tier.shares.waiting_of(user).next()).find(|&id| {
+            let poor = &tier.claims[&id];
+            poor.unpromised() > 0
+                && !poor.terms.is_bulk
+                && poor.accepts(agent)
+                && tier.agents[&agent].attainable().covers(poor.terms.slot)
+                && allowance(tier, id) > poor.reserved
+                && tier.shares.is_fair_to_move(giver, Resources::NONE, id, poor.terms.slot)
+        });
+        if let Some(claim) = taker {
+            tier.reserve(agent, Some(AgentReservation { claim, slots: 1, urgent: false }));
+        }
     }
 }
 

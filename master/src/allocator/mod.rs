@@ -316,7 +316,8 @@ impl Allocator {
         let Some((firm, spare)) = self.firm.agents.get(&agent).zip(self.revocable.agents.get(&agent)) else {
             return Default::default();
         };
-        (firm.in_use(), [firm, spare].map(|it| (it.leases.len() + it.bulk.len()) as u32).iter().sum())
+        let extra = Resources::new(self.long_waits.extra_cpus_on(&self.firm, agent), 0);
+        (firm.in_use() + extra, [firm, spare].map(|it| (it.leases.len() + it.bulk.len()) as u32).iter().sum())
     }
 
     /// The number of firm leases, and of revocable ones.

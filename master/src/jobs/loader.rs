@@ -322,7 +322,8 @@ impl TaskLoaders {
             }
             // The attempt that would have come next is canceled, so that no earlier result has the same number.
             let attempt = job.decided.task_states.get(position).history.attempt;
-            reports.push(Report { index, attempt, outcome: Outcome::Canceled, ..Report::default() });
+            let message = kaon_dispatch::TASK_CANCELED.into();
+            reports.push(Report { index, attempt, outcome: Outcome::Canceled, message, ..Report::default() });
         }
         if let Some(claim) = loader.claim {
             cx.dispatchers.with_claim(claim, |dispatcher, out| {

@@ -42,6 +42,30 @@ fn the_masters_time_limit_ends_tasks_and_calls_and_a_token_overrides_it() {
 }
 
 #[test]
+fn preemption_evens_out_the_shares_on_several_agents() {
+    let (mut cluster, sleeps) =
+        (Cluster::start(KAON, &["--preempt-after", "100ms"]), [Sleep::new(), Sleep::new()]);
+    ["a", "b"].into_iter().for_each(|name| cluster.add_agent(name, &["--cpus", "2"]));
+    user(&cluster, "ada", "").submitted("--count 8", &sleeps[0]);
+    sleeps[0].wait_for(4);
+    user(&cluster, "bob", "").submitted("--count 3", &sleeps[1]);
+    sleeps.iter().for_each(|sleep| sleep.wait_for(2));
+}
+
+#[test]
+fn tasks_in_recalled_slots_are_listed_as_running() {
+    let (cluster, sleep) = (cluster(&[2, 2]), Sleep::new());
+    let job = user(&cluster, "ada", "").submitted("--name long --count 8", &sleep);
+    sleep.wait_for(4);
+    let late = user(&cluster, "bob", "").submitted("--count 3", &sleep);
+    kaon_testbed::wait_until("a recall", || {
+        about(&cluster, &format!("explain {late}")).stdout.contains("it is next on")
+    });
+    listed(&cluster, "long", json!({"cpus": 4, "running": 4, "waiting": 4}));
+    assert_eq!(status(&cluster, &job)["counts"]["running"], 4);
+}
+
+#[test]
 fn a_long_task_is_preempted_for_another_user_and_then_runs_again() {
     let (mut cluster, scratch) = (Cluster::start(KAON, &["--preempt-after", "100ms"]), Scratch::shared());
     cluster.add_agent("a", &["--cpus", "1"]);

@@ -169,6 +169,10 @@ fn canceled_tasks_are_not_tried_again_and_the_rest_go_on() {
     }
     let canceled = about(&cluster, &format!("cancel {job} --index 0,4-5 --json")).exits(0);
     assert_eq!(canceled.column("state"), ["canceled"; 3]);
+    assert_eq!(
+        about(&cluster, &format!("results {job} --json")).column("message"),
+        ["the task was canceled"; 3]
+    );
     cluster.restart_master();
     scratch.create("go");
     about(&cluster, &format!("wait {job}")).exits(1);

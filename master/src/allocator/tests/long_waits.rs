@@ -55,6 +55,7 @@ fn a_user_who_is_kept_out_gets_one_extra_cpu_after_a_minute_and_nothing_is_kille
         world.allow_extra(1);
         world.pass_seconds(200);
         assert_eq!((world.held(1), world.held(2) + world.held(3), world.evicted.len()), (2, 1, 0));
+        assert_eq!(world.allocator.leased(AgentId(0)).0, size(3, 0));
 
         // Once there is room, the agent is back within its offer.
         world.endless.clear();
