@@ -29,6 +29,9 @@ pub fn run(command: AgentsCommand, sink: &mut Sink) -> Result<u8, Failure> {
         AgentsCommand::List(common) => list(common, sink),
         AgentsCommand::Remove { common, name } => {
             Agents::from(common.connect("an agent")?).remove(&name)?;
+            if common.json {
+                sink.write(Stream::Stdout, format!("{}\n", serde_json::json!({"name": name})).as_bytes())?;
+            }
             Ok(status::SUCCESS)
         }
     }

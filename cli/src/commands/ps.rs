@@ -53,7 +53,7 @@ fn row(info: &WorkInfo, now_us: u64) -> Vec<String> {
         info.id.0.to_string(),
         info.kind.word().into(),
         info.user.clone(),
-        format!("{:.40}", escape_control(&info.name)),
+        shortened(&info.name, 40),
         info.milli_cpus.to_string(),
         if info.mem_bytes == 0 {
             String::new()
@@ -64,8 +64,13 @@ fn row(info: &WorkInfo, now_us: u64) -> Vec<String> {
         info.waiting.to_string(),
         if info.kind == WorkKind::Pool { info.calls_ended.to_string() } else { String::new() },
         age(now_us.saturating_sub(info.since_us) / 1_000_000),
-        format!("{canceled}{:.60}", escape_control(&info.command)),
+        format!("{canceled}{}", shortened(&info.command, 60)),
     ]
+}
+
+fn shortened(text: &str, chars: usize) -> String {
+    let text = escape_control(text);
+    format!("{text:.chars$}{}", if text.chars().nth(chars).is_some() { "…" } else { "" })
 }
 
 fn age(seconds: u64) -> String {

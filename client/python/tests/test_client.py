@@ -42,7 +42,8 @@ def test_a_job_can_be_watched_retried_and_forgotten(client, tmp_path):
     assert not job.wait()
     job.retry(timeout="1h")
     assert next(job.logs(follow=True)) == (0, "stdout", b"again\n")
-    assert client.tasks() == job.tasks([0]) == [(job.id, 0, "running", 2, job.tasks()[0].agent)]
+    expected = [(job.id, 0, "running", 2, job.tasks()[0].agent)]
+    assert [task[:5] for task in client.tasks()] == [task[:5] for task in job.tasks([0])] == expected
     with pytest.raises(kaon.JobError, match="has not ended"):
         job.forget()
     (tmp_path / "go").touch()

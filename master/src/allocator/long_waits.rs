@@ -167,6 +167,9 @@ fn preempt(tier: &mut TierState, limit: Duration) {
             continue;
         }
         for (id, giver) in victims {
+            let name = |claim| tier.users.get(tier.claims[&claim].terms.user).map_or("", |it| &it.info.name);
+            let (user, waiting_user) = (name(giver), name(taker));
+            tracing::info!(user, waiting_user, agent = tier.agents[&agent].info.name, "evicts long tasks");
             tier.recall_with(id, 0, Recall::Evict);
             let now = tier.now;
             tier.leases.entry(id).and_modify(|lease| lease.recalled_since = now);

@@ -33,7 +33,10 @@ impl UserRegistry {
                 return Ok((Served::now(self.current.list(caller, &ask.after)), None));
             }
             UserRequest::AskCaller(_) => {
-                return Ok((Served::now(UserList { users: vec![caller.info.clone()], last: true }), None));
+                // With the limit that applies, which may be the master's.
+                let mut user = caller.info.clone();
+                user.max_time_us = caller.account().max_time_us;
+                return Ok((Served::now(UserList { users: vec![user], last: true }), None));
             }
             UserRequest::RevokeUser(revoke) => {
                 journal.check_writable()?;

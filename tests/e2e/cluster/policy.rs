@@ -34,6 +34,7 @@ fn the_masters_time_limit_ends_tasks_and_calls_and_a_token_overrides_it() {
     listed(&cluster, "web", json!({"running": 1}));
     assert_eq!((sleep.running(), &status(&cluster, &long)["state"]), (2, &json!("running")));
 
+    assert_eq!(ada.about("whoami --json").column("max_time_us"), [200_000]);
     bob.about("token update bob --max-time 9h").exits(125);
     cluster.restart_master();
     assert_eq!(bob.about("whoami --json").column("max_time_us"), [3_600_000_000u64]);
@@ -75,4 +76,5 @@ fn a_long_task_is_preempted_for_another_user_and_then_runs_again() {
     bob.shell("run", format!("touch {}", scratch.file("go"))).finish().exits(0);
     ada.about(&format!("wait {job}")).exits(0);
     assert_eq!(scratch.lines("starts").len(), 2);
+    cluster.master.wait_for_log("evicts long tasks");
 }

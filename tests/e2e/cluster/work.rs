@@ -198,6 +198,7 @@ fn a_waiting_run_or_service_is_explained() {
         let explained = about(&cluster, &format!("explain {id} --json")).exits(0).json().remove(0);
         assert_eq!(explained["reasons"][0]["waits_for"], obstacle, "{explained}");
     }
+    assert!(about(&cluster, "explain web").exits(0).stdout.starts_with("service "));
 }
 
 #[test]
@@ -273,7 +274,7 @@ fn only_a_lost_agent_is_removed_and_only_by_an_admin() {
     for role in ["viewer", "user", "agent"] {
         cluster.add_user(&format!("some-{role}"), &["--role", role]).about("agents remove a").exits(125);
     }
-    about(&cluster, "agents remove a").exits(0);
+    assert_eq!(about(&cluster, "agents remove a --json").exits(0).column("name"), ["a"]);
     assert_eq!(about(&cluster, "agents --json").column("name"), ["b"]);
     cluster.restart_master();
     cluster.add_agent("a", &["--cpus", "2"]);

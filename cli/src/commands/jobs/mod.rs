@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use bpaf::Bpaf;
 use kaon_client::detached::{Changes, Files, JobFilter, JobRef, Jobs, Results};
-use kaon_client::work::{Work, WorkInfo};
+use kaon_client::work::{Work, WorkFilter, WorkInfo, WorkKind};
 use kaon_client::{Constraint, Denial, Error, JobId, JobInfo, JobState, Range, RetryingConnection, Stream};
 
 use self::logs::LogsRequest;
@@ -209,6 +209,14 @@ impl Target {
             (Err(Error::Denied { kind: Denial::NotFound, .. }), JobRef::Id(id)) => {
                 let mut work = Work::from(RetryingConnection::from(jobs));
                 let info = work.get(id)?;
+                Ok((work.into(), Self::Other(info)))
+            }
+            (Err(error @ Error::Denied { kind: Denial::NotFound, .. }), JobRef::Name(name)) => {
+                let (mut work, mut filter) =
+                    (Work::from(RetryingConnection::from(jobs)), WorkFilter::default());
+                filter.kind = Some(WorkKind::Service);
+                let services = work.list(&filter)?;
+                let info = services.into_iter().find(|info| info.name == name).ok_or(error)?;
                 Ok((work.into(), Self::Other(info)))
             }
             (found, _) => Ok((jobs.into(), Self::Job(found?))),
