@@ -169,6 +169,10 @@ fn canceled_tasks_are_not_tried_again_and_the_rest_go_on() {
     }
     let canceled = about(&cluster, &format!("cancel {job} --index 0,4-5 --json")).exits(0);
     assert_eq!(canceled.column("state"), ["canceled"; 3]);
+    assert_eq!(
+        about(&cluster, &format!("results {job} --json")).column("message"),
+        ["the task was canceled"; 3]
+    );
     cluster.restart_master();
     scratch.create("go");
     about(&cluster, &format!("wait {job}")).exits(1);
@@ -194,6 +198,7 @@ fn a_waiting_run_or_service_is_explained() {
         let explained = about(&cluster, &format!("explain {id} --json")).exits(0).json().remove(0);
         assert_eq!(explained["reasons"][0]["waits_for"], obstacle, "{explained}");
     }
+    assert!(about(&cluster, "explain web").exits(0).stdout.starts_with("service "));
 }
 
 #[test]
@@ -269,7 +274,7 @@ fn only_a_lost_agent_is_removed_and_only_by_an_admin() {
     for role in ["viewer", "user", "agent"] {
         cluster.add_user(&format!("some-{role}"), &["--role", role]).about("agents remove a").exits(125);
     }
-    about(&cluster, "agents remove a").exits(0);
+    assert_eq!(about(&cluster, "agents remove a --json").exits(0).column("name"), ["a"]);
     assert_eq!(about(&cluster, "agents --json").column("name"), ["b"]);
     cluster.restart_master();
     cluster.add_agent("a", &["--cpus", "2"]);
