@@ -108,7 +108,9 @@ class Service:
         found = self._connection.service_addresses(self.name, _checked_port_index(port_index))
         return [Address(**fields) for fields in found]
 
-    def exec(self, index: int, command: Sequence[Word] | str, *, input: bytes = b"") -> CompletedProcess[bytes]:
+    def exec(
+        self, index: int, command: Sequence[Word] | str, *, input: bytes = b""
+    ) -> CompletedProcess[bytes]:
         """Runs a command inside an instance, as `kaon service exec` does, and waits for it. A string is a shell script."""
         words = exec_words(command)
         return CompletedProcess(words, *self._connection.service_exec(self.name, index, words, input))
@@ -135,7 +137,7 @@ class Service:
 
 
 def service_addresses(name: str, port_index: int = 0, *, access: Text | None = None) -> list[Address]:
-    """As `Service.addresses`, with no client. Inside a task, a call or an instance it needs no access file."""
+    """As `Service.addresses`, with no client. Inside a task or an instance it needs no access file."""
     found = find_addresses(_flags.path(access), name, _checked_port_index(port_index))
     return [Address(**fields) for fields in found]
 
