@@ -174,8 +174,10 @@ class Job:
             for task in self._connection.tasks(self.id, None if indexes is None else list(indexes))
         ]
 
-    def exec(self, index: int, command: Sequence[Word] | str, *, input: bytes = b"") -> CompletedProcess[bytes]:
-        """Runs a command inside a running task, as `kaon exec` does, and waits for it. A string is a shell script."""
+    def exec(
+        self, index: int, command: Sequence[Word] | str, *, input: bytes = b""
+    ) -> CompletedProcess[bytes]:
+        """Runs a command inside a running task, and waits for it. A string is a shell script."""
         words = exec_words(command)
         return CompletedProcess(words, *self._connection.exec(self.id, index, words, input))
 
@@ -253,4 +255,6 @@ def deadline_of(timeout: float | None) -> float:
 
 
 def exec_words(command: Sequence[Word] | str) -> list[str]:
-    return ["sh", "-c", command] if isinstance(command, str) else [word("the command", each) for each in command]
+    return (
+        ["sh", "-c", command] if isinstance(command, str) else [word("the command", each) for each in command]
+    )

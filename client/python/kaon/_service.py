@@ -111,7 +111,7 @@ class Service:
     def exec(
         self, index: int, command: Sequence[Word] | str, *, input: bytes = b""
     ) -> CompletedProcess[bytes]:
-        """Runs a command inside an instance, as `kaon service exec` does, and waits for it. A string is a shell script."""
+        """Runs a command inside an instance, and waits for it. A string is a shell script."""
         words = exec_words(command)
         return CompletedProcess(words, *self._connection.service_exec(self.name, index, words, input))
 
