@@ -113,6 +113,12 @@ impl Template {
             .collect()
     }
 
+    /// A port below 1024 that it publishes on its host. Only root could listen there, and other hosts trust that.
+    pub fn published_system_port(&self) -> Option<u16> {
+        self.bridge.as_ref()?;
+        (0..self.ports).filter_map(|n| self.required_port(n)).find(|&port| port < 1024)
+    }
+
     /// Whether its tasks get namespaces, which only an agent that can run containers makes.
     pub fn needs_namespaces(&self) -> bool {
         self.container.is_some() || self.bridge.is_some()

@@ -33,7 +33,13 @@ pub fn run(args: PsArgs, sink: &mut Sink) -> Result<u8, Failure> {
     filter.user = args.user;
     filter.kind = args.kind;
     filter.agent = args.agent;
-    let all = Work::from(args.common.connect("a list of work")?).list(&filter)?;
+    let mut work = Work::from(args.common.connect("a list of work")?);
+    let all = work.list(&filter)?;
+    if let Some(name) = filter.agent.filter(|_| all.is_empty())
+        && work.agents()?.iter().all(|agent| agent.name != name)
+    {
+        return Err(Failure::usage(format!("no agent is named {name}")).hint("`kaon agents` lists them"));
+    }
     if args.common.json {
         for info in &all {
             sink.write(Stream::Stdout, format!("{}\n", json::work(info)).as_bytes())?;

@@ -42,7 +42,7 @@ impl<'de> Deserialize<'de> for HealthTable {
 }
 
 impl Service {
-    /// Reads and checks a TOML file. Relative paths are from the file's own directory.
+    /// Reads and checks a TOML file. Relative paths are from the file's own directory, but for those of `send`.
     pub fn read(path: &Path) -> Result<Self, BadJob> {
         Self::from_toml(&state::read_text(path)?, path)
     }

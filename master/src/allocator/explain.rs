@@ -6,6 +6,7 @@ use kaon_schema::ClaimId;
 use kaon_schema::message::{Class, Obstacle, Reason};
 
 use super::ClaimTerms;
+use super::long_waits::EXTRA_CPUS;
 use super::quotas::{allowance, fits_quota};
 use super::reclaim::is_outranked;
 use super::state::TierState;
@@ -44,7 +45,9 @@ pub(super) fn claim(tier: &TierState, id: ClaimId) -> Option<Reason> {
         return Some(Reason::new(
             Obstacle::Quota,
             format!("{name} has {held} of a quota of {quota}, and each task asks for {slot}"),
-            format!("{wait}; an admin can raise a limit in `kaon token update {name} --quota {quota}`"),
+            format!(
+                "{wait}; an admin can run `kaon token update {name} --quota {quota}` with a higher number"
+            ),
         ));
     }
     if !tier.fits_an_agent(id) {
@@ -79,6 +82,8 @@ pub(super) fn claim(tier: &TierState, id: ClaimId) -> Option<Reason> {
         holders.iter().any(|&(other, _)| other != user).then_some("a greater weight"),
     ];
     let helps = Vec::from_iter(helps.into_iter().flatten()).join(" or ");
+    let is_kept_out = tier.kept_out.contains_key(&user) && slot.milli_cpus <= EXTRA_CPUS;
+    let extra = if is_kept_out { ", or on an extra cpu after a minute with none" } else { "" };
     let holding = |&(user, held)| format!("{} has {held} (weight {})", name(user), tier.shares.weight(user));
     let holders = Vec::from_iter(holders.iter().take(USERS_NAMED).map(holding)).join(", ");
     let reserved_agent = claim.reserved_agents.first().map(|agent| &tier.agents[agent].info.name);
@@ -88,6 +93,6 @@ pub(super) fn claim(tier: &TierState, id: ClaimId) -> Option<Reason> {
             Some(agent) => format!("it is next on {agent}, once tasks there have ended; {holders}"),
             None => format!("no agent has {slot} free; {holders}"),
         },
-        format!("it goes on as tasks end; {helps} would give it more"),
+        format!("it goes on as tasks end{extra}; {helps} would give it more"),
     ))
 }

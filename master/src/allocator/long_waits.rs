@@ -20,7 +20,7 @@ use crate::auth::UserId;
 
 /// How long a user waits with nothing for an extra slot.
 pub(super) const EXTRA_AFTER: Duration = Duration::from_secs(60);
-const EXTRA_CPUS: MilliCpus = MilliCpus(1000);
+pub(super) const EXTRA_CPUS: MilliCpus = MilliCpus(1000);
 /// How soon the agents are searched again for a user for whom none had room.
 const SEARCH_INTERVAL: Duration = Duration::from_secs(10);
 const SHORTEST_REVIEW_INTERVAL: Duration = Duration::from_millis(100);

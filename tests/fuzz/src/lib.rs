@@ -304,8 +304,10 @@ pub fn samples() -> Vec<Message> {
             ..ApplyService::default()
         }
         .into(),
-        PlanService { apply: ApplyService { template: service.clone(), needs: CPU, ..ApplyService::default() } }
-            .into(),
+        PlanService {
+            apply: ApplyService { template: service.clone(), needs: CPU, ..ApplyService::default() },
+        }
+        .into(),
         run.into(),
         Assign {
             lease,
@@ -333,7 +335,13 @@ pub fn samples() -> Vec<Message> {
         AskServices { name: "a".into(), only_addresses: true, ..AskServices::default() }.into(),
         ReadLog { service: job, agent: "a".into(), index: 1, offset: 1, ticket: 1, ..ReadLog::default() }
             .into(),
-        Exec { job, agent: "a".into(), start: Some(ExecStart { command: b"ls\0".to_vec(), term: String::new() }), ..Exec::default() }.into(),
+        Exec {
+            job,
+            agent: "a".into(),
+            start: Some(ExecStart { command: b"ls\0".to_vec(), term: String::new() }),
+            ..Exec::default()
+        }
+        .into(),
         ExecState { ticket: 1, stdout: vec![1], ..ExecState::default() }.into(),
         AskTaskUsage { agent: "a".into(), job, ticket: 1 }.into(),
         TaskUsages { tasks: vec![TaskUsage::default()], ticket: 1 }.into(),

@@ -200,3 +200,15 @@ fn names_resolve_through_a_server_that_answers_only_loopback() {
         assert!(look_up("--network bridge --env RES_OPTIONS=use-vc").starts_with("10.9.8.7"));
     });
 }
+
+#[test]
+fn only_an_admin_publishes_at_a_port_below_1024() {
+    on_site(|site| {
+        let ada = user(&site.cluster, "ada", "");
+        ada.about("run --publish 443:80 -- true")
+            .exits(126)
+            .says("only an admin may publish the host's port 443");
+        ada.about("run --publish 1024:80 -- true").exits(0);
+        about(&site.cluster, "run --publish 443:80 -- true").exits(0);
+    });
+}
