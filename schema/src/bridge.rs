@@ -5,6 +5,9 @@ use std::collections::BTreeSet;
 use crate::pack::{choice, table};
 use crate::{InvalidJob, Supervision, Template};
 
+/// On a host, only root can use the ports below this one.
+pub const FIRST_USER_PORT: u16 = 1024;
+
 choice! {
     /// What a published port carries.
     #[allow(missing_docs)]
@@ -113,10 +116,12 @@ impl Template {
             .collect()
     }
 
-    /// A port below 1024 that it publishes on its host. Only root could listen there, and other hosts trust that.
-    pub fn published_system_port(&self) -> Option<u16> {
+    /// Why only an admin may run it, if it publishes at a port of the host that only root could listen on.
+    pub fn system_port_refusal(&self) -> Option<String> {
         self.bridge.as_ref()?;
-        (0..self.ports).filter_map(|n| self.required_port(n)).find(|&port| port < 1024)
+        let port =
+            (0..self.ports).filter_map(|n| self.required_port(n)).find(|&port| port < FIRST_USER_PORT)?;
+        Some(format!("only an admin may publish the host's port {port}; use one from {FIRST_USER_PORT} up"))
     }
 
     /// Whether its tasks get namespaces, which only an agent that can run containers makes.

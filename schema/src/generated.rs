@@ -9599,6 +9599,7 @@ impl<'a> Credential<'a> {
   pub const VT_REVOCABLE: ::flatbuffers::VOffsetT = 16;
   pub const VT_ON: ::flatbuffers::VOffsetT = 18;
   pub const VT_ONLY_FINDS_SERVICES: ::flatbuffers::VOffsetT = 20;
+  pub const VT_HAS_BRIDGE: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9617,6 +9618,7 @@ impl<'a> Credential<'a> {
     if let Some(x) = args.pids { builder.add_pids(x); }
     if let Some(x) = args.agent { builder.add_agent(x); }
     if let Some(x) = args.user { builder.add_user(x); }
+    builder.add_has_bridge(args.has_bridge);
     builder.add_only_finds_services(args.only_finds_services);
     builder.add_revocable(args.revocable);
     builder.finish()
@@ -9689,6 +9691,13 @@ impl<'a> Credential<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Credential::VT_ONLY_FINDS_SERVICES, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn has_bridge(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Credential::VT_HAS_BRIDGE, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Credential<'_> {
@@ -9706,6 +9715,7 @@ impl ::flatbuffers::Verifiable for Credential<'_> {
      .visit_field::<bool>("revocable", Self::VT_REVOCABLE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Constraint>>>>("on", Self::VT_ON, false)?
      .visit_field::<bool>("only_finds_services", Self::VT_ONLY_FINDS_SERVICES, false)?
+     .visit_field::<bool>("has_bridge", Self::VT_HAS_BRIDGE, false)?
      .finish();
     Ok(())
   }
@@ -9720,6 +9730,7 @@ pub struct CredentialArgs<'a> {
     pub revocable: bool,
     pub on: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Constraint<'a>>>>>,
     pub only_finds_services: bool,
+    pub has_bridge: bool,
 }
 impl<'a> Default for CredentialArgs<'a> {
   #[inline]
@@ -9734,6 +9745,7 @@ impl<'a> Default for CredentialArgs<'a> {
       revocable: false,
       on: None,
       only_finds_services: false,
+      has_bridge: false,
     }
   }
 }
@@ -9780,6 +9792,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CredentialBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(Credential::VT_ONLY_FINDS_SERVICES, only_finds_services, false);
   }
   #[inline]
+  pub fn add_has_bridge(&mut self, has_bridge: bool) {
+    self.fbb_.push_slot::<bool>(Credential::VT_HAS_BRIDGE, has_bridge, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CredentialBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CredentialBuilder {
@@ -9806,6 +9822,7 @@ impl ::core::fmt::Debug for Credential<'_> {
       ds.field("revocable", &self.revocable());
       ds.field("on", &self.on());
       ds.field("only_finds_services", &self.only_finds_services());
+      ds.field("has_bridge", &self.has_bridge());
       ds.finish()
   }
 }

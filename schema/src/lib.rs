@@ -30,7 +30,7 @@ mod stream;
 mod supervision;
 mod thousandths;
 
-pub use bridge::{Bridge, PortMapping, Transport};
+pub use bridge::{Bridge, FIRST_USER_PORT, PortMapping, Transport};
 pub use container::{Container, Volume};
 pub use durations::Durations;
 pub use envelope::{Envelope, Item};

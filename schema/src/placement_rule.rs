@@ -7,7 +7,7 @@ use crate::message::AgentInfo;
 use crate::pack::{choice, table};
 
 const PATTERN_BYTES: usize = 4096;
-/// The most memory that one compiled pattern takes. The time of a match grows with it.
+/// The most memory that all of a service's compiled patterns take. The time of a match grows with it.
 const COMPILED_BYTES: usize = 256 << 10;
 
 choice! {
@@ -54,6 +54,16 @@ impl LabelPattern {
 impl PlacementRule {
     /// Checks the rule, and compiles its pattern. The error is for the user.
     pub fn compile(&self) -> Result<LabelPattern, String> {
+        self.compile_within(COMPILED_BYTES)
+    }
+
+    /// Checks a service's rules, whose patterns each get an equal part of the memory.
+    pub fn check_all(rules: &[Self]) -> Result<(), String> {
+        let patterns = rules.iter().filter(|rule| !rule.pattern.is_empty()).count().max(1);
+        rules.iter().try_for_each(|rule| rule.compile_within(COMPILED_BYTES / patterns).map(drop))
+    }
+
+    fn compile_within(&self, bytes: usize) -> Result<LabelPattern, String> {
         if !crate::is_agent_name(&self.key) {
             return Err("a label's key has 1 to 128 letters, digits, dots, dashes and underscores".into());
         }
@@ -63,7 +73,7 @@ impl PlacementRule {
         if self.pattern.len() > PATTERN_BYTES {
             return Err(format!("a pattern has at most {PATTERN_BYTES} bytes"));
         }
-        let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(COMPILED_BYTES).build();
+        let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(bytes).build();
         // Within the group, a pattern such as `a)(b` would pass.
         let whole = build(&self.pattern).and_then(|_| build(&format!("^(?:{})$", self.pattern)));
         whole.map(LabelPattern).map_err(|error| format!("kaon can't use this regular expression: {error}"))
@@ -84,6 +94,18 @@ mod tests {
 
     fn like(pattern: &str) -> Result<LabelPattern, String> {
         PlacementRule { key: "rack".into(), pattern: pattern.into(), ..PlacementRule::default() }.compile()
+    }
+
+    #[test]
+    fn many_patterns_must_each_be_small() {
+        let rule = |pattern: &str| PlacementRule {
+            key: "rack".into(),
+            pattern: pattern.into(),
+            ..Default::default()
+        };
+        assert!(PlacementRule::check_all(&[rule("a{1000}")]).is_ok());
+        assert!(PlacementRule::check_all(&vec![rule("a{1000}"); 64]).is_err());
+        assert!(PlacementRule::check_all(&vec![rule("rack-[1-3]"); 64]).is_ok());
     }
 
     #[test]

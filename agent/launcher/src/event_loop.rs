@@ -257,11 +257,8 @@ impl<'a> LauncherLoop<'a> {
             let template = std::sync::Arc::make_mut(&mut assign.template);
             template.timeout_us = account.limit_timeout(template.timeout_us);
         }
-        let (workdir, request) = match assign.template.published_system_port().filter(|_| !account.is_admin) {
-            Some(port) => {
-                let why = format!("only an admin may publish the host's port {port}; use one from 1024 up");
-                (WorkdirState::Refused(why), None)
-            }
+        let (workdir, request) = match assign.template.system_port_refusal().filter(|_| !account.is_admin) {
+            Some(why) => (WorkdirState::Refused(why), None),
             None => self.tasks.isolator.workdirs.state_for(&assign, account),
         };
         if let Some(request) = request {

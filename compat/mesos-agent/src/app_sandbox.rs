@@ -10,7 +10,7 @@ use std::process::Command;
 pub use kaon_mesos::app_sandbox::SUBCOMMAND;
 use kaon_mesos::app_sandbox::{AppSandbox, VARIABLE};
 
-use crate::fetcher;
+use crate::fetcher::{self, make_parents};
 
 /// `folder` is the sandbox's name. The error is for the app's owner.
 pub fn run(folder: Option<String>) -> Result<(), String> {
@@ -82,14 +82,4 @@ fn make_within(path: &str, make: impl FnOnce(&Path) -> io::Result<()>) -> io::Re
     let path = Path::new(path);
     make_parents(path)?;
     if path.exists() { Ok(()) } else { make(path) }
-}
-
-/// An archive may have put a link on the way, which must not give a container the host's files.
-fn make_parents(path: &Path) -> io::Result<()> {
-    let (sandbox, path) = (std::env::current_dir()?, Path::new(".").join(path));
-    let nearest = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(Path::new("."));
-    if !nearest.canonicalize()?.starts_with(sandbox) {
-        return Err(io::Error::other("a link there leads out of the sandbox"));
-    }
-    path.parent().map_or(Ok(()), fs::create_dir_all)
 }

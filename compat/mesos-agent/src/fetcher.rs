@@ -9,6 +9,7 @@ use std::process::Command;
 
 use kaon_mesos::Uri;
 use kaon_schema::{Report, Template, Word};
+use rustix::thread::{CapabilitySet, remove_capability_from_bounding_set};
 
 /// The argument that makes this program a fetcher.
 pub const SUBCOMMAND: &str = "internal-fetch";
@@ -47,15 +48,35 @@ pub fn run() -> Result<(), String> {
 }
 
 pub(crate) fn fetch_all(uris: &[Uri]) -> Result<(), String> {
+    // Otherwise root's `tar` would make device nodes, which a container could then open. No other account has it.
+    let _ = remove_capability_from_bounding_set(CapabilitySet::MKNOD);
     uris.iter().try_for_each(|uri| {
-        let shown = uri.value.split('?').next().unwrap_or_default();
+        let shown = without_secrets(&uri.value);
         fetch(uri, uri.file_name()?).map_err(|cause| format!("can't fetch {shown:.300}: {cause}"))
     })
 }
 
+/// Every user may see why a task has failed.
+fn without_secrets(url: &str) -> String {
+    let url = url.split('?').next().unwrap_or_default();
+    let Some((scheme, rest)) = url.split_once("://") else { return url.into() };
+    let authority = rest.split('/').next().unwrap_or_default();
+    format!("{scheme}://{}", &rest[authority.rfind('@').map_or(0, |at| at + 1)..])
+}
+
+/// An archive may have put a link on the way, which must not give a container the host's files.
+pub(crate) fn make_parents(path: &Path) -> io::Result<()> {
+    let (sandbox, path) = (std::env::current_dir()?, Path::new(".").join(path));
+    let nearest = path.ancestors().find(|it| it.symlink_metadata().is_ok()).unwrap_or(Path::new("."));
+    if !nearest.canonicalize()?.starts_with(sandbox) {
+        return Err(io::Error::other("a link there leads out of the sandbox"));
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
 fn fetch(uri: &Uri, name: &str) -> io::Result<()> {
     let path = Path::new(".").join(name);
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    make_parents(&path)?;
     match uri.path() {
         Some(source) => fs::copy(source, &path)?,
         None => io::copy(&mut kaon_image::download(&uri.value)?, &mut File::create(&path)?)?,
@@ -77,4 +98,15 @@ fn fetch(uri: &Uri, name: &str) -> io::Result<()> {
         .success()
         .then_some(())
         .ok_or_else(|| io::Error::other(format!("{program} says: {:.500}", stderr.trim())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_url_is_shown_without_its_password_and_its_query() {
+        assert_eq!(without_secrets("https://ci:p@ss@host:8/a@1.tgz?key=2"), "https://host:8/a@1.tgz");
+        assert_eq!(without_secrets("/srv/a@1.tgz"), "/srv/a@1.tgz");
+    }
 }

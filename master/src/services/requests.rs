@@ -7,7 +7,7 @@ use kaon_schema::message::{
     ApplyService, AskServices, ControlService, Denial, Denied, PlanService, ServiceInfo, ServiceList,
     ServicePlan, ServiceRequest, ServiceVerb, UserInfo,
 };
-use kaon_schema::{InvalidJob, JobId, limits};
+use kaon_schema::{InvalidJob, JobId, PlacementRule, limits};
 
 use super::ServiceTable;
 use super::ports::HeldPorts;
@@ -263,15 +263,15 @@ fn check_rules(apply: &ApplyService) -> Result<(), Denied> {
     if apply.rules.len() > limits::LABELS {
         return Err(Denied::new(Denial::Invalid, InvalidJob::Constraint));
     }
-    apply
-        .rules
-        .iter()
-        .try_for_each(|rule| rule.compile().map(drop))
-        .map_err(|why| Denied::new(Denial::Invalid, why))
+    PlacementRule::check_all(&apply.rules).map_err(|why| Denied::new(Denial::Invalid, why))
 }
 
 /// A privileged container is root on its host, so its owner must be that already.
+/// The launcher enforces both of these for every task. Here a service is refused before it is stored.
 fn check_privilege(owner: &User, apply: &ApplyService) -> Result<(), Denied> {
+    if let Some(why) = apply.template.system_port_refusal().filter(|_| !owner.is_admin()) {
+        return Err(Denied::new(Denial::Forbidden, why));
+    }
     let is_root = owner.is_admin() && ["", "root"].contains(&&*owner.info.unix_user);
     if is_root || apply.template.container.as_ref().is_none_or(|it| !it.privileged) {
         return Ok(());

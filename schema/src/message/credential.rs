@@ -20,6 +20,7 @@ table! {
         on: Vec<Constraint>,
         /// Whether it is a service instance's, which may ask for the addresses of services and nothing else.
         only_finds_services: bool,
+        has_bridge: bool,
     }
 }
 
@@ -58,6 +59,8 @@ pub enum LessConfined {
     Constraint,
     #[error("only a task in a privileged container can start work in one")]
     Privileged,
+    #[error("a task with a network of its own can't start work on the host's, as calls and --warm would be")]
+    Network,
 }
 
 impl Credential {
@@ -73,6 +76,7 @@ impl Credential {
             revocable: template.revocable,
             on: template.on.clone(),
             only_finds_services: false,
+            has_bridge: template.bridge.is_some(),
         };
         if template.service.is_none() {
             return confined;
@@ -89,6 +93,9 @@ impl Credential {
         let template = Arc::make_mut(&mut submit.template);
         template.pids = template.pids.or(self.pids);
         template.revocable |= self.revocable && !template.executor && !submit.policy.at_most_once;
+        if self.has_bridge && !template.executor && template.fork_server.is_none() {
+            template.bridge.get_or_insert_default();
+        }
         for constraint in &self.on {
             if !template.on.contains(constraint) {
                 template.on.push(constraint.clone());
@@ -119,6 +126,9 @@ impl Credential {
         self.check_placement(template.revocable, &template.on)?;
         if self.pids.is_some_and(|most| template.pids.is_none_or(|pids| pids > most)) {
             return Err(LessConfined::Pids);
+        }
+        if self.has_bridge && template.bridge.is_none() {
+            return Err(LessConfined::Network);
         }
         let Some(own) = &self.container else { return Ok(()) };
         let is_own_image =
@@ -165,6 +175,7 @@ mod tests {
                 ..Container::default()
             }),
             revocable: true,
+            has_bridge: true,
             on: vec!["rack=a".parse().unwrap()],
             ..Credential::default()
         }
@@ -191,7 +202,8 @@ mod tests {
 
     #[test]
     fn each_way_to_be_less_confined_is_refused() {
-        let changes: [(Change, _); 11] = [
+        let changes: [(Change, _); 12] = [
+            (|it| it.bridge = None, LessConfined::Network),
             (|it| container(it).privileged = true, LessConfined::Privileged),
             (|it| it.pids = None, LessConfined::Pids),
             (|it| it.pids = Some(11), LessConfined::Pids),

@@ -159,6 +159,7 @@ impl WorkdirCache {
             bundle: template.bundle.clone(),
             is_for_sandboxes,
             job: match (is_for_instances, has_scratch || is_for_sandboxes) {
+                // It is only a key for the folder. So each version of a service gets new sandboxes.
                 (true, _) => JobId(assign.lease.0),
                 (false, true) => assign.job,
                 (false, false) => JobId::default(),

@@ -185,7 +185,7 @@ impl Isolator {
                 let cgroup = self.cgroups.as_ref().zip(resources.cgroup.as_ref());
                 let cgroups = cgroup.map(|(cgroups, cgroup)| cgroups.mounts(cgroup)).unwrap_or_default();
                 let host = HostMounts { volumes: &container.volumes, devices, cgroups: &cgroups };
-                // Only an admin's tasks have no account.
+                // Only an admin's tasks have no account. For jobs and direct clients, this is the only check.
                 Some(if container.privileged && assignment.account().is_none() {
                     ContainerPlan::new(namespace, image.clone(), host, mount_template.all_capabilities, None)
                         .privileged()

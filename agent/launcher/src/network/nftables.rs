@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString};
 use std::io;
 use std::net::SocketAddrV4;
 
+use kaon_schema::FIRST_USER_PORT;
 use netlink_bindings::nftables::{
     Chained, CmpOps, CtKeys, FibFlags, MetaKeys, Nfgenmsg, PayloadBase, PushExprListAttrs, Registers,
     Request, SetFlags, TableFlags, VerdictCode,
@@ -67,6 +68,12 @@ impl Rule {
         rule.load_header(FIRST, PayloadBase::TransportHeader, 2, 2).compare(CmpOps::Eq, &port.to_be_bytes())
     }
 
+    /// The packet comes from a port that only root could use on the host.
+    pub fn has_system_source_port(self) -> Self {
+        let rule = self.load_header(FIRST, PayloadBase::TransportHeader, 0, 2);
+        rule.compare(CmpOps::Lt, &FIRST_USER_PORT.to_be_bytes())
+    }
+
     /// The packet is for any of the host's own addresses.
     pub fn for_this_host(mut self) -> Self {
         // The library's number for it is one too low.
@@ -98,14 +105,36 @@ impl Rule {
         self
     }
 
-    pub fn masquerade(mut self) -> Self {
-        self.expressions().nested_elem().push_name(c"masq");
-        self
+    /// The source's port becomes one that any account could use, since servers such as NFS's trust the lower ones.
+    pub fn masquerade(self) -> Self {
+        const NFTA_EXPR_DATA: u16 = 2;
+        const NFTA_MASQ_FLAGS: u16 = 1;
+        const NFTA_MASQ_REG_PROTO_MIN: u16 = 2;
+        const NFTA_MASQ_REG_PROTO_MAX: u16 = 3;
+        const NF_NAT_RANGE_PROTO_SPECIFIED: u32 = 2;
+        let mut attributes = Vec::new();
+        for (attribute, value) in [
+            (NFTA_MASQ_FLAGS, NF_NAT_RANGE_PROTO_SPECIFIED),
+            (NFTA_MASQ_REG_PROTO_MIN, FIRST),
+            (NFTA_MASQ_REG_PROTO_MAX, SECOND),
+        ] {
+            utils::push_header(&mut attributes, attribute, 4);
+            attributes.extend(value.to_be_bytes());
+        }
+        let mut rule = self.load_values([&FIRST_USER_PORT.to_be_bytes(), &u16::MAX.to_be_bytes()]);
+        let mut masq = rule.expressions().nested_elem().push_name(c"masq");
+        utils::push_header(masq.as_vec_mut(), NFTA_EXPR_DATA, attributes.len() as u16);
+        masq.as_vec_mut().extend(attributes);
+        drop(masq);
+        rule
     }
 
-    pub fn redirect(mut self, target: SocketAddrV4) -> Self {
-        for (register, value) in [(FIRST, &target.ip().octets()[..]), (SECOND, &target.port().to_be_bytes())]
-        {
+    pub fn redirect(self, target: SocketAddrV4) -> Self {
+        self.load_values([&target.ip().octets(), &target.port().to_be_bytes()]).redirect_to_registers()
+    }
+
+    fn load_values(mut self, values: [&[u8]; 2]) -> Self {
+        for (register, value) in [FIRST, SECOND].into_iter().zip(values) {
             self.expressions()
                 .nested_elem()
                 .nested_data_immediate()
@@ -113,7 +142,7 @@ impl Rule {
                 .nested_data()
                 .push_value(value);
         }
-        self.redirect_to_registers()
+        self
     }
 
     /// Sends the packet where the table's port map says, if that has its port.

@@ -22,6 +22,8 @@ const ARRIVING: Hook =
     Hook { kind: c"nat", number: libc::NF_INET_PRE_ROUTING, priority: libc::NF_IP_PRI_NAT_DST };
 const FROM_HOST: Hook =
     Hook { kind: c"nat", number: libc::NF_INET_LOCAL_OUT, priority: libc::NF_IP_PRI_NAT_DST };
+const TO_HOST: Hook =
+    Hook { kind: c"filter", number: libc::NF_INET_LOCAL_IN, priority: libc::NF_IP_PRI_FILTER };
 const LEAVING: Hook =
     Hook { kind: c"nat", number: libc::NF_INET_POST_ROUTING, priority: libc::NF_IP_PRI_NAT_SRC };
 pub(super) const FORWARDING: Hook =
@@ -62,12 +64,17 @@ impl BridgeRules {
             rule().redirected().verdict(VerdictCode::Accept),
             rule().link(To, link).link_name(From, Neq, any_bridge).verdict(VerdictCode::Drop),
         ];
+        let to_host = [
+            rule().established().verdict(VerdictCode::Accept),
+            rule().link(From, link).has_system_source_port().verdict(VerdictCode::Drop),
+        ];
         let mut socket = NetlinkSocket::new();
         Transaction::begin(&mut socket, name)
             .add_owned_table()
             .add_port_map()
             .add_chain(c"screen", &BEFORE_TRACKING, &screen)
             .add_chain(c"prerouting", &ARRIVING, &arriving)
+            .add_chain(c"input", &TO_HOST, &to_host)
             .add_chain(c"output", &FROM_HOST, &[published()])
             .add_chain(c"postrouting", &LEAVING, &leaving)
             .add_chain(c"forward", &FORWARDING, &forwarding)

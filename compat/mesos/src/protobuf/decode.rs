@@ -10,10 +10,13 @@ use super::{Definition, Field, FieldKind, Label};
 
 /// JSON has no infinity.
 const LARGEST_DOUBLE: f64 = 1e308;
+/// The most fields of one call that are unknown or overridden. They cost time, and give no JSON to be bounded by.
+const MOST_SKIPPED_FIELDS: usize = 1 << 20;
 
 /// Fields that aren't defined are left out. The error names the field that is at fault.
 pub fn to_json(definition: Definition, message: &[u8], max_bytes: usize) -> Result<Vec<u8>, String> {
-    let mut writer = JsonWriter { out: Vec::with_capacity(message.len() / 2 * 3 + 256), max_bytes };
+    let mut writer =
+        JsonWriter { out: Vec::with_capacity(message.len() / 2 * 3 + 256), max_bytes, skipped_fields: 0 };
     writer.message(definition, message)?;
     Ok(writer.out)
 }
@@ -21,6 +24,7 @@ pub fn to_json(definition: Definition, message: &[u8], max_bytes: usize) -> Resu
 struct JsonWriter {
     out: Vec<u8>,
     max_bytes: usize,
+    skipped_fields: usize,
 }
 
 impl JsonWriter {
@@ -29,8 +33,15 @@ impl JsonWriter {
         let mut present = 0u64;
         for field in WireFields(message) {
             let (number, _) = field?;
-            if let Some(index) = definition.iter().position(|it| u64::from(it.number) == number) {
-                present |= 1 << index;
+            let is_list = |index: usize| matches!(definition[index].label, Label::Repeated | Label::Map);
+            match definition.iter().position(|it| u64::from(it.number) == number) {
+                Some(index) if present >> index & 1 == 0 || is_list(index) => present |= 1 << index,
+                _ => self.skipped_fields += 1,
+            }
+            if self.skipped_fields > MOST_SKIPPED_FIELDS {
+                return Err(format!(
+                    "the call has over {MOST_SKIPPED_FIELDS} fields that are unknown or given twice"
+                ));
             }
         }
         self.out.push(b'{');

@@ -108,3 +108,10 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_call_that_is_padded_with_unknown_fields_is_refused() {
+    let unknown = [0xf8, 0x07, 0];
+    assert_eq!(read(executor::CALL, &unknown.repeat(1 << 20)), Ok(json!({})));
+    assert!(read(executor::CALL, &unknown.repeat((1 << 20) + 1)).unwrap_err().contains("unknown"));
+}

@@ -208,7 +208,25 @@ fn only_an_admin_publishes_at_a_port_below_1024() {
         ada.about("run --publish 443:80 -- true")
             .exits(126)
             .says("only an admin may publish the host's port 443");
+        ada.about("service start web --publish 443:80 -- true").exits(125).says("only an admin may publish");
         ada.about("run --publish 1024:80 -- true").exits(0);
         about(&site.cluster, "run --publish 443:80 -- true").exits(0);
+    });
+}
+
+#[test]
+fn a_task_cant_connect_from_a_port_below_1024() {
+    on_site(|site| {
+        let far = site.outside[0].within(|| TcpListener::bind((OUTSIDE, 0)).unwrap());
+        let near = TcpListener::bind((HOST, 0)).unwrap();
+        let connect = |listener: &TcpListener, seconds: u32| {
+            let (host, port) = listener.local_addr().map(|it| (it.ip(), it.port())).unwrap();
+            let code =
+                format!("import socket; socket.create_connection(('{host}', {port}), {seconds}, ('', 700))");
+            on(&site.cluster, "--network bridge", &["python3", "-IS", "-c", &code]).finish()
+        };
+        connect(&far, 60).exits(0);
+        assert!(far.accept().unwrap().1.port() >= 1024);
+        connect(&near, 1).exits(1).says("timed out");
     });
 }

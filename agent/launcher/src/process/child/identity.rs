@@ -11,7 +11,7 @@ use crate::environment::ProcessIdentity;
 const SAME: usize = u32::MAX as usize;
 
 impl ProcessIdentity {
-    /// Takes on these ids for good. TaskRoot keeps these capabilities, and no program gains any. The child must have closed the launcher's
+    /// Takes on these ids for good. Root keeps these capabilities, and no program gains any. The child must have closed the launcher's
     /// descriptors, which a path through `/proc/self/fd` would lead to.
     pub(super) fn assume(&self, capabilities: u64) -> Result<(), ChildFailure> {
         const CAPABILITY_VERSION_3: u32 = 0x2008_0522;
