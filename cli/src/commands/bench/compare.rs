@@ -1,11 +1,11 @@
 //! `kaon bench` itself: plans the comparisons, has them measured, and reports, records and gates them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use kaon_client::Stream;
 
-use super::args::CompareArgs;
 use super::args::values::MAX_COMMANDS;
+use super::args::{CompareArgs, Definition};
 use super::collect::{self, CollectSettings, RunnerTask, TaskOutcome, UNREADABLE};
 use super::git::{self, Commit};
 use super::history::Recorder;
@@ -21,7 +21,7 @@ use crate::output::sink::{Sink, escape_control};
 pub fn run(args: &CompareArgs, sink: &mut Sink) -> Result<u8, Failure> {
     let lab = &args.lab;
     check(args)?;
-    let comparisons = plan(args)?;
+    let (comparisons, for_build) = plan(args)?;
     if lab.baseline.is_some() || lab.record.is_some() {
         check_names(&comparisons, lab.baseline.is_some())?;
     }
@@ -33,7 +33,7 @@ pub fn run(args: &CompareArgs, sink: &mut Sink) -> Result<u8, Failure> {
     let recorder =
         lab.record.as_deref().map(|path| Recorder::new(path, lab.commit.as_deref(), &commits)).transpose()?;
 
-    let outcomes = measure(args, &comparisons, &commits)?;
+    let outcomes = measure(args, &for_build, &comparisons, &commits)?;
     let report = BenchReport::new(&comparisons, outcomes, baseline.as_ref(), args.exports.presentation());
     let recorded = recorder.map_or(Ok(()), |recorder| recorder.append(&report));
     let written = args.exports.write(&report, sink).and(recorded);
@@ -63,7 +63,8 @@ fn check(CompareArgs { lab, commands, .. }: &CompareArgs) -> Result<(), Failure>
     Err(Failure::usage(cause).hint(hint))
 }
 
-fn plan(args: &CompareArgs) -> Result<Vec<Comparison>, Failure> {
+/// Also gives the flags that `--build` runs with.
+fn plan(args: &CompareArgs) -> Result<(Vec<Comparison>, Definition), Failure> {
     let settings = PlanSettings {
         has_revisions: args.lab.revisions.is_some(),
         has_baseline: args.lab.baseline.is_some(),
@@ -73,9 +74,11 @@ fn plan(args: &CompareArgs) -> Result<Vec<Comparison>, Failure> {
     let mut comparisons = Vec::new();
     let Some(file) = &args.lab.file else {
         return add_comparisons(&mut comparisons, &args.definition, &args.commands, settings)
-            .map(|()| comparisons);
+            .map(|()| (comparisons, args.definition.clone()));
     };
-    for mut entry in suite::read(file)? {
+    let (entries, mut for_build) = suite::read(file)?;
+    for_build.override_with(&args.definition);
+    for mut entry in entries {
         entry.definition.override_with(&args.definition);
         add_comparisons(&mut comparisons, &entry.definition, &entry.commands, settings).map_err(
             |failure| {
@@ -84,15 +87,22 @@ fn plan(args: &CompareArgs) -> Result<Vec<Comparison>, Failure> {
             },
         )?;
     }
-    Ok(comparisons)
+    Ok((comparisons, for_build))
 }
 
 /// A baseline and a history know a command by its name and parameters. A history has no record of a reference.
 fn check_names(comparisons: &[Comparison], has_baseline: bool) -> Result<(), Failure> {
+    let mut seen = BTreeMap::new();
     for comparison in comparisons {
-        let (mut seen, all) = (BTreeSet::new(), comparison.plan.contenders.iter().zip(&comparison.labels));
+        let all = comparison.plan.contenders.iter().zip(&comparison.labels).enumerate();
         let mut stored = all.skip(usize::from(comparison.has_reference && !has_baseline));
-        if !stored.all(|(command, label)| seen.insert((&command.name, &label.parameters))) {
+        let are_distinct = stored.all(|(at, (command, label))| {
+            // Several benchmarks may have the same reference.
+            let reference = (at == 0 && comparison.has_reference).then_some(&label.command_line);
+            let earlier = seen.insert((&command.name, &label.parameters), reference);
+            earlier.is_none_or(|earlier| reference.is_some() && earlier == reference)
+        });
+        if !are_distinct {
             return Err(Failure::usage(
                 "two commands have one name, which is how a baseline or a history knows them",
             )
@@ -125,6 +135,7 @@ fn check_revisions(commits: &[Commit], comparisons: &[Comparison]) -> Result<(),
 
 fn measure(
     args: &CompareArgs,
+    for_build: &Definition,
     comparisons: &[Comparison],
     commits: &[Commit],
 ) -> Result<Vec<ComparisonOutcome>, Failure> {
@@ -144,7 +155,7 @@ fn measure(
         comparisons.iter().map(task).collect()
     } else {
         // One task has them all, so that each revision is built once.
-        let (folder, source) = git::pack(commits, args.lab.build.as_deref(), &args.definition)?;
+        let (folder, source) = git::pack(commits, args.lab.build.as_deref(), for_build)?;
         settings.sent = Some(folder);
         let work = RunnerWork::Revisions(source, comparisons.iter().map(|it| it.plan.clone()).collect());
         vec![RunnerTask { spec: comparisons[0].spec.clone(), work }]

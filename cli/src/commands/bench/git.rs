@@ -1,5 +1,6 @@
 //! Reads the user's repository, and never writes to it.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::path::PathBuf;
@@ -8,6 +9,7 @@ use std::process::{Command, Stdio};
 use tempfile::TempDir;
 
 use super::args::Definition;
+use super::interrupt;
 use super::plans::environment;
 use super::runner::SourcePlan;
 use crate::failure::Failure;
@@ -38,14 +40,19 @@ pub fn resolve(revision: &str) -> Result<Commit, Failure> {
     })
 }
 
-/// `first`, and then the commits up to `last`. A merge counts as one commit.
+/// `first`, and then its descendants up to `last`. A merge counts as one commit.
 pub fn range(first: &str, last: &str) -> Result<Vec<Commit>, Failure> {
     let (start, end) = (resolve(first)?, resolve(last)?);
     if start.hash == end.hash || git(&["merge-base", "--is-ancestor", &start.hash, &end.hash]).is_err() {
         return Err(Failure::usage(escape_control(&format!("`{first}` is not an ancestor of `{last}`")))
             .hint("name the older revision first; `git merge-base` finds one that two branches share"));
     }
-    let later = log(&["--first-parent", "--reverse", &format!("{}..{}", start.hash, end.hash)])?;
+    let span = format!("{}..{}", start.hash, end.hash);
+    let mut later = log(&["--first-parent", "--reverse", &span])?;
+    // If `first` is on a merged branch, the commits before that merge don't have it.
+    let descendants = git(&["rev-list", "--ancestry-path", &span, "--"])?;
+    let descendants = BTreeSet::from_iter(descendants.lines());
+    later.retain(|commit| descendants.contains(commit.hash.as_str()));
     Ok([vec![start], later].concat())
 }
 
@@ -91,6 +98,7 @@ pub fn pack(
         |error: io::Error| Failure::usage(format!("can't pack the revisions: {error}")).hint("check TMPDIR");
     let folder = TempDir::with_prefix("kaon-revisions-").map_err(unpacked)?;
     let (list, pack) = (folder.path().join(SourcePlan::COMMITS), folder.path().join(SourcePlan::PACK));
+    interrupt::also_remove([list.as_path(), pack.as_path(), folder.path()]);
     std::fs::write(&list, String::from_iter(commits.iter().flat_map(|it| [&it.hash, "\n"])))
         .map_err(unpacked)?;
     let listed = File::open(list).map_err(unpacked)?;

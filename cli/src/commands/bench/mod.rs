@@ -11,6 +11,7 @@ mod collect;
 mod compare;
 mod git;
 mod history;
+mod interrupt;
 mod metric;
 mod plans;
 mod report;
@@ -20,9 +21,6 @@ mod suite;
 mod template;
 mod variants;
 
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-
 use kaon_client::Stream;
 
 pub use self::args::{BenchArgs, EXAMPLES, bench_args, normalize};
@@ -30,10 +28,7 @@ use crate::failure::{Failure, status};
 use crate::output::sink::Sink;
 
 pub fn run(args: BenchArgs, sink: &mut Sink) -> Result<u8, Failure> {
-    // Ctrl-C exits at once. That cancels the jobs, and there is no partial result worth printing.
-    let always = Arc::new(AtomicBool::new(true));
-    signal_hook::flag::register_conditional_shutdown(libc::SIGINT, status::INTERRUPTED.into(), always)
-        .map_err(Failure::cluster)?;
+    interrupt::install().map_err(Failure::cluster)?;
     match args {
         BenchArgs::Compare(args) => compare::run(&args, sink),
         BenchArgs::History(args) => history::run(&args, sink),

@@ -232,13 +232,18 @@ impl Planner<'_> {
         let script =
             |script: Option<&String>| script.map(|it| values.script(&variant.fill(it), &shell)).transpose();
         let text = |text: &str| values.text(&variant.fill(text));
+        let directory = run.cwd.as_deref().map(text).transpose()?.map(PathBuf::from);
+        if self.settings.has_revisions && directory.as_ref().is_some_and(|it| it.is_absolute()) {
+            return Err(Failure::usage("an absolute --cwd is outside the revisions' worktrees")
+                .hint("give it relative to this directory"));
+        }
         let mut variables = values.variables();
         variables.extend(environment(&run.env, text)?);
         Ok(BenchCommand {
             name: text(variant.name.as_ref().unwrap_or(&variant.command))?,
             argv,
             variables,
-            directory: run.cwd.as_deref().map(text).transpose()?.map(PathBuf::from),
+            directory,
             output: match run.output.get(at).or(run.output.first()) {
                 _ if run.show_output => OutputTarget::Inherit,
                 Some(OutputTarget::File(path)) => OutputTarget::File(text(&path.to_string_lossy())?.into()),

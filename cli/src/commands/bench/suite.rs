@@ -23,7 +23,8 @@ pub struct SuiteEntry {
     pub commands: Vec<String>,
 }
 
-pub fn read(path: &Path) -> Result<Vec<SuiteEntry>, Failure> {
+/// Also gives the `env` and `shell` at the top of the file, which are those of `--build`.
+pub fn read(path: &Path) -> Result<(Vec<SuiteEntry>, Definition), Failure> {
     let entries =
         state::read_entries(path).map_err(|error| Failure::usage(format!("can't use the suite {error}")))?;
     let mut defaults =
@@ -52,7 +53,12 @@ pub fn read(path: &Path) -> Result<Vec<SuiteEntry>, Failure> {
             refuse(&format!("benchmark `{name}`: {cause}")).hint(escape_control(&hint))
         })?);
     }
-    Ok(suite)
+    let shared = ["env", "envs", "shell"]
+        .into_iter()
+        .filter_map(|key| Some(words(key.trim_end_matches('s'), defaults.get(key)?)));
+    let shared = parse(&parser, shared.flatten().collect())
+        .map_err(|hint| refuse("bad value for `env` or `shell`").hint(escape_control(&hint)))?;
+    Ok((suite, shared))
 }
 
 /// The error is a cause and a hint.

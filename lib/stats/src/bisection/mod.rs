@@ -111,16 +111,22 @@ impl Bisection {
         }
     }
 
-    /// Leaves out a wanted commit that can't be measured. Returns false if the search can't do without it.
+    /// Leaves out a commit that can't be measured. Returns false if the search can't do without it.
     pub fn skip(&mut self, commit: usize) -> bool {
-        match self.question {
-            Question::Halves { low, middle, high } if middle == commit => {
-                self.skipped.insert(commit);
-                self.search(low, high);
-                true
-            }
-            _ => false,
+        if commit == 0 || (commit == self.end && self.outcome.steps.is_empty()) {
+            return false;
         }
+        self.skipped.insert(commit);
+        match self.question {
+            Question::Halves { low, middle, high } if middle == commit => self.search(low, high),
+            _ if !self.wanted().contains(&commit) => {}
+            _ if commit == self.end => {
+                self.end = (0..commit).rfind(|it| !self.skipped.contains(it)).unwrap_or(0);
+                self.ask(if self.end == 0 { Question::None } else { Question::Ends });
+            }
+            _ => self.search(0, self.end),
+        }
+        true
     }
 
     /// Takes a value for each wanted commit, from one round that ran them in random order and took this long.
@@ -192,7 +198,8 @@ impl Bisection {
         // Both ratios have the middle commit's noise, with opposite signs.
         let error = (1.5 * (variance(first) + variance(second))).sqrt();
         let lead = log(first.value / second.value);
-        let has_own_step = self.ratio(STRICT, 1, 0).is_above(self.least_ratio);
+        // A slow drift looks like a step in the first half, so a search after a failed one follows the larger half.
+        let has_own_step = self.failed_searches == 0 && self.ratio(STRICT, 1, 0).is_above(self.least_ratio);
         if has_own_step || is_last || lead.abs() > STRICT.deviations * error {
             if has_own_step || lead > 0.0 { self.search(low, middle) } else { self.search(middle, high) }
         }

@@ -97,3 +97,28 @@ fn the_ends_cant_be_skipped() {
     let mut bisection = Bisection::new(5, 0.01, RoundLimits::default());
     assert!(!bisection.skip(0) && !bisection.skip(5));
 }
+
+#[test]
+fn a_large_step_is_found_after_a_slow_drift() {
+    let cost = |commit| 1.001f64.powi(commit) * if commit < 50 { 1.0 } else { 1.2 };
+    assert_eq!(places(&bisect(4, &Vec::from_iter((0..64).map(cost)), &[], 0.0).0), [(49, 50)]);
+}
+
+#[test]
+fn a_commit_that_fails_after_it_was_measured_is_skipped() {
+    let costs = with_steps(17, &[(11, 1.5)]);
+    for (flaky, good_rounds) in (1..16).flat_map(|flaky| (1..15).map(move |rounds| (flaky, rounds))) {
+        let (mut bisection, mut rounds) = (Bisection::new(16, 0.01, RoundLimits::default()), 0);
+        while let wanted @ [_, ..] = &bisection.wanted()[..] {
+            rounds += usize::from(wanted.contains(&flaky));
+            if wanted.contains(&flaky) && rounds > good_rounds {
+                assert!(bisection.skip(flaky), "{flaky} after {good_rounds}");
+                continue;
+            }
+            bisection.on_round(&Vec::from_iter(wanted.iter().map(|&commit| costs[commit])), Duration::ZERO);
+        }
+        let found = places(bisection.outcome());
+        let beside = (10 - usize::from(flaky == 10), 11 + usize::from(flaky == 11));
+        assert!(found == [(10, 11)] || found == [beside], "{flaky} after {good_rounds}: {found:?}");
+    }
+}

@@ -156,3 +156,28 @@ fn a_comment_has_the_worst_first_and_fits_a_pull_request() {
     );
     assert!(!comment.contains("@team") && !comment.contains("<b>"));
 }
+
+#[test]
+fn a_gate_that_can_judge_nothing_is_refused() {
+    let scratch = Scratch::new();
+    let (old, new) = (suite(&scratch, "old", &[("a", 1.0); 20]), suite(&scratch, "new", &[("b", 1.0)]));
+    bench(&scratch, "--harness json -r 6 --fail-above 5%", &[&old, &new]).exits(2).says("share no benchmark");
+
+    bench(&scratch, "--harness json -r 1 --export-json base", &[&old]).exits(0);
+    let slower = suite(&scratch, "slower", &[("a", 2.0); 20]);
+    let found = results(bench(&scratch, "--json --harness json -r 1 --baseline base", &[&slower]));
+    assert_eq!(found[0]["ratio"]["verdict"], "unknown");
+    bench(&scratch, "--harness json -r 6 --baseline base --fail-above 5%", &[&slower])
+        .exits(2)
+        .says("too few runs");
+}
+
+#[test]
+fn results_on_stdout_are_read_wherever_that_goes() {
+    let scratch = Scratch::new();
+    let command = suite(&scratch, "it", &[("a", 2.0)]);
+    let shown = bench(&scratch, "--harness json -r 1 --show-output", &[&command]).exits(0);
+    assert!(shown.stdout.contains(&read(&scratch, "it")), "{}", shown.stdout);
+    let found = results(bench(&scratch, "--json --harness json -r 1 --output ./out", &[&command]));
+    assert_eq!((column(&found, "command"), read(&scratch, "out")), (json!(["a"]), read(&scratch, "it")));
+}

@@ -46,6 +46,7 @@ fn a_ratio_to_a_reference_cancels_the_hosts_drift_and_commits_are_in_gits_order(
     let changes = bench(&scratch, "history history --json", &[]).exits(0).json();
     assert_eq!(json!([column(&changes, "name"), column(&changes, "commit")]), json!([["it"], [hashes[5]]]));
     assert!((changes[0]["ratio"].as_f64().unwrap() - 1.1).abs() < 1e-6 && changes[0]["reference"] == "v1");
+    assert_eq!(changes[0]["range"], Value::Null);
     let shown = bench(&scratch, "history history", &[]).exits(0).stdout;
     assert!(
         shown.contains("▁▁▁▁▁███") && shown.contains("+10.0%") && shown.contains(&hashes[5][..12]),
@@ -84,7 +85,7 @@ fn a_file_that_is_no_history_is_refused_and_left_as_it_is() {
     for (text, said) in [
         ("{\"version\":2,\"new\":true}\n", "upgrade kaon"),
         ("notes\n", "line 1 is not a record"),
-        ("{\n\"results\": []}\n", "line 1 is not a record"),
+        ("{\n\"results\": []}\n", "line 2 is not a record"),
         ("{\"version\":1,\"results\":[]}\n", "missing field `name`"),
     ] {
         scratch.write("history", text);
@@ -94,4 +95,20 @@ fn a_file_that_is_no_history_is_refused_and_left_as_it_is() {
     }
     bench(&scratch, "history absent", &[]).exits(2).says("can't use absent");
     bench(&scratch, "history history --html ./history", &[]).exits(2).says("named twice");
+}
+
+#[test]
+fn a_change_after_commits_that_were_not_measured_is_a_range() {
+    let scratch = Scratch::new();
+    let line = |at: u32| {
+        let (commit, value) = (format!("c{at}"), if at < 5 { 100 } else { 110 });
+        let record = json!({"version": 1, "name": "it", "commit": commit, "depth": 3 * at, "metric": "instructions", "value": value});
+        format!("{record}\n")
+    };
+    scratch.write("history", String::from_iter((0..10).map(line)));
+    assert_eq!(
+        column(&bench(&scratch, "history history --json", &[]).exits(0).json(), "range"),
+        json!(["c4..c5"])
+    );
+    assert!(bench(&scratch, "history history", &[]).exits(0).stdout.contains("c4..c5"));
 }

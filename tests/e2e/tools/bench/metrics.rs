@@ -60,6 +60,9 @@ fn instructions_show_half_a_percent_in_a_child_and_nothing_in_the_same_command()
     assert!((same - 1.0).abs() < 0.001 && (1.004..1.006).contains(&more), "{same} and {more}");
     assert_eq!([&found[1]["ratio"]["verdict"], &found[2]["ratio"]["verdict"]], ["no_difference", "slower"]);
     assert!(number(&found[0], "value") > 3e6);
+    bench(&scratch, "-w 0 -r 1 -i --metric instructions", &["mkdir once"])
+        .exits(1)
+        .says("with 0 when it was timed");
     if found[0]["environment"]["instruction_source"] == "cachegrind" {
         bench(&scratch, "--metric instructions --env PATH=/absent", &["./count 1"])
             .exits(1)

@@ -115,3 +115,36 @@ fn bisect_times_a_command() {
         Some(&*hashes[1])
     );
 }
+
+#[test]
+fn a_range_from_a_merged_branch_has_only_commits_that_contain_its_start() {
+    let scratch = Scratch::new();
+    repository(&scratch, &["1", "1"]);
+    let merge = "git tag main-tip; git checkout -q HEAD~1; git commit -q --allow-empty -m side; git tag side
+        git checkout -q main-tip; git merge -q --no-ff -m merge side >/dev/null; git rev-parse side HEAD";
+    let hashes = in_scratch(&scratch, &format!("cd repo; {merge}"));
+    let found = results(lab(&scratch, kaon(&[]), "--json -r 1 --revisions side..HEAD"));
+    assert_eq!(column(&found, "commit"), json!(Vec::from_iter(hashes.lines())));
+}
+
+#[test]
+fn no_revision_shares_a_directory_or_a_sent_file_with_another() {
+    let scratch = Scratch::new();
+    repository(&scratch, &["1", "2"]);
+    for words in ["--revisions HEAD~1,HEAD --cwd /", "bisect HEAD~1 HEAD --cwd /"] {
+        lab(&scratch, kaon(&[]), words).exits(2).says("an absolute --cwd");
+    }
+    scratch.write("repo/sub/built", "stale");
+    let found = results(lab(&scratch, kaon(&[]), "--json -r 1 --revisions HEAD~1,HEAD --send built"));
+    assert_eq!(column(&found, "value"), json!([1.0, 2.0]));
+}
+
+#[test]
+fn a_build_gets_the_variables_and_the_shell_of_a_suite_file() {
+    let scratch = Scratch::new();
+    repository(&scratch, &["1"]);
+    let suite = "env = { WHO = 'all' }\nshell = 'bash'\n[[benchmark]]\nname = 'it'\ncommand = 'true'\n";
+    scratch.write("repo/sub/suite.toml", suite);
+    let mut bench = kaon(&["bench", "-r", "1", "--file", "suite.toml", "--revisions", "HEAD"]);
+    bench.args(["--build", "[[ $WHO = all ]]"]).current_dir(scratch.path("repo/sub")).finish().exits(0);
+}

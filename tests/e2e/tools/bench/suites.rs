@@ -64,3 +64,12 @@ fn a_mistake_in_a_suite_is_named_before_anything_runs() {
     }
     assert!(!scratch.path("log-0").exists());
 }
+
+#[test]
+fn benchmarks_that_a_history_could_not_tell_apart_are_refused() {
+    let scratch = Scratch::new();
+    scratch.write("suite.toml", SUITE);
+    bench(&scratch, "--file suite.toml -n same --param level=1 --record history", &[])
+        .exits(2)
+        .says("one name");
+}

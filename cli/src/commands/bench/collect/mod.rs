@@ -41,7 +41,7 @@ pub struct CollectSettings {
     /// Whether what the tasks print is passed on as it comes.
     pub is_live: bool,
     pub has_bar: bool,
-    /// A folder that every task is sent. It is deleted once the jobs have started, since Ctrl-C would leave it behind.
+    /// A folder that every task is sent. It is deleted once the jobs have started.
     pub sent: Option<TempDir>,
 }
 

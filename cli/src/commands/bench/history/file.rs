@@ -161,11 +161,7 @@ fn parse(line: &[u8]) -> Result<Line, (String, &'static str)> {
             Err(("has a negative value".into(), REPAIR))
         }
         (Ok(record), _) => Ok(Line::Record(record)),
-        (Err(error), _)
-            if error.is_eof()
-                && line.iter().zip(START).all(|(one, other)| one == other)
-                && line.len() > 1 =>
-        {
+        (Err(error), _) if error.is_eof() && line.iter().zip(START).all(|(one, other)| one == other) => {
             Ok(Line::Torn)
         }
         (Err(error), _) => {
@@ -192,7 +188,7 @@ mod tests {
             ..HistoryRecord::default()
         };
         let (whole, folder) = (serde_json::to_vec(&record()).unwrap(), tempfile::tempdir().unwrap());
-        for length in 2..whole.len() {
+        for length in 1..whole.len() {
             assert!(matches!(parse(&whole[..length]), Ok(Line::Torn)), "{length}");
         }
         let path = folder.path().join("history");

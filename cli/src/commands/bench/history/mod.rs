@@ -47,11 +47,12 @@ pub fn run(args: &HistoryArgs, sink: &mut Sink) -> Result<u8, Failure> {
 fn json(history: &History) -> String {
     let line = |(trend, change): (&Trend, &ChangePoint)| {
         let (key, commit) = (&trend.key, |at: usize| history.commit(trend, at));
+        let range = history.bounds(trend, change).map(|(good, bad)| format!("{good}..{bad}"));
         let line = json!({
             "name": key.name, "commit": commit(change.at), "ratio": change.ratio.value, "interval": change.ratio.interval,
             "previous": commit(change.at - 1), "earliest": commit(change.places.0), "latest": commit(change.places.1),
             "before": change.before, "after": change.after, "parameters": key.parameters, "host": key.host,
-            "metric": key.metric, "unit": trend.unit(), "reference": key.reference,
+            "metric": key.metric, "unit": trend.unit(), "reference": key.reference, "range": range,
         });
         format!("{line}\n")
     };

@@ -48,7 +48,7 @@ impl Recorder {
     pub fn append(&self, report: &BenchReport) -> Result<(), Failure> {
         let mut records = Vec::new();
         for group in report.groups() {
-            // One revision alone is measured by nothing.
+            // A lone result has no reference, so its plain value is recorded.
             let reference = group[0].as_reference.as_ref().filter(|_| group.len() > 1);
             // A reference command is not what is being tracked, but a reference revision is a commit like the others.
             let tracked = group.iter().filter(|entry| entry.as_reference.is_none() || entry.commit.is_some());

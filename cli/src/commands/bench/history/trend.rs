@@ -142,13 +142,21 @@ impl History {
         all
     }
 
-    /// The range of commits that a change could be in, as git writes one. It is empty if the change's place is certain.
-    pub fn doubt(&self, trend: &Trend, change: &ChangePoint) -> String {
+    /// The last commit that is known to be without a change, and the first with it. `None` if they are neighbours, so that
+    /// the change's place is certain.
+    pub fn bounds(&self, trend: &Trend, change: &ChangePoint) -> Option<(&str, &str)> {
         let (earliest, latest) = change.places;
-        match self.commit(trend, earliest - 1).zip(self.commit(trend, latest)) {
-            Some((good, bad)) if earliest < latest => format!("{}..{}", short(good), short(bad)),
-            _ => String::new(),
-        }
+        let [good, bad] = [earliest - 1, latest].map(|point| &self.commits[trend.points[point].commit]);
+        let distance = bad.depth.zip(good.depth).and_then(|(bad, good)| bad.checked_sub(good));
+        let is_certain = earliest == latest && distance == Some(1);
+        good.hash.as_deref().zip(bad.hash.as_deref()).filter(|_| !is_certain)
+    }
+
+    /// Those bounds as git writes a range, or else nothing.
+    pub fn doubt(&self, trend: &Trend, change: &ChangePoint) -> String {
+        self.bounds(trend, change)
+            .map(|(good, bad)| format!("{}..{}", short(good), short(bad)))
+            .unwrap_or_default()
     }
 }
 

@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io::BufReader;
 use std::path::Path;
 
-use kaon_stats::{MIN_RUNS, unpaired_ratio};
+use kaon_stats::{MIN_RUNS, SeriesSummary, unpaired_ratio};
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 use super::format::place;
 use super::warnings::Warning;
@@ -24,7 +25,7 @@ pub struct Baseline {
     file: String,
 }
 
-/// hyperfine's results have only `command`, `parameters`, `times` and `memory_usage_byte`.
+/// hyperfine's results have only `command`, `parameters`, `times`, `exit_codes` and `memory_usage_byte`.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct BaselineResult {
@@ -40,6 +41,8 @@ struct BaselineResult {
     user_times: Vec<f64>,
     system_times: Vec<f64>,
     memory_usage_byte: Vec<f64>,
+    /// One for each run.
+    exit_codes: Vec<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
@@ -61,6 +64,17 @@ impl BaselineResult {
             Metric::Memory if self.environment.is_some() => self.memory_usage_byte.clone(),
             Metric::Memory | Metric::Instructions => Vec::new(),
         }
+    }
+
+    /// A suite's samples from one process share its luck, so each run's share of them counts once.
+    fn per_run(&self, values: Vec<f64>) -> Vec<f64> {
+        let (count, runs) = (values.len(), self.exit_codes.len());
+        if self.suite.is_none() || !(1..count).contains(&runs) {
+            return values;
+        }
+        (0..runs)
+            .map(|at| SeriesSummary::of(&values[at * count / runs..(at + 1) * count / runs]).median())
+            .collect()
     }
 }
 
@@ -102,7 +116,13 @@ impl Baseline {
                     .push(Warning::about_command("new", "the baseline has no result for it".into()));
                 continue;
             };
-            let estimate = unpaired_ratio(&entry.samples, &self.usable_values(earlier, entry.metric)?);
+            let estimate =
+                unpaired_ratio(&entry.rounds, &earlier.per_run(self.usable_values(earlier, entry.metric)?));
+            if fail_above.is_some() && estimate.interval.is_none() {
+                let cause =
+                    format!("`{}` has too few runs for the interval that --fail-above needs", entry.command);
+                return Err(unusable(&self.file, &format!("{cause}; give it {MIN_RUNS}")));
+            }
             entry.ratio = Some(Ratio::new(None, estimate, entry.metric, fail_above));
             matched += 1;
         }

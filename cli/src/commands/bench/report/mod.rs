@@ -41,7 +41,7 @@ pub struct BenchReport {
     version: u32,
     pub results: Vec<CommandResult>,
     pub failures: Vec<FailedComparison>,
-    /// Why some result could not be compared with the baseline.
+    /// Why some result could not be compared with the baseline, or gated.
     #[serde(skip)]
     pub refusal: Option<Failure>,
     #[serde(skip)]
@@ -97,6 +97,16 @@ impl BenchReport {
             let fail_above = comparison.fail_above.filter(|_| baseline.is_none());
             groups.iter_mut().for_each(|group| compare_within(group, comparison, fail_above));
             let mut entries = groups.concat();
+            // A revision that was left out is a failure already.
+            if fail_above.is_some()
+                && outcome.skipped.is_empty()
+                && entries.iter().all(|it| it.ratio.is_none())
+            {
+                report.refusal.get_or_insert(
+                    Failure::usage("--fail-above has nothing to compare: the suites share no benchmark")
+                        .hint("give their benchmarks the same names and units"),
+                );
+            }
             if let Some(Err(refusal)) = baseline.map(|it| it.compare(&mut entries, comparison.fail_above)) {
                 report.refusal.get_or_insert(refusal);
             }
@@ -113,7 +123,9 @@ impl BenchReport {
     /// The results that are compared with each other: those of a comparison, or of one benchmark in its suites.
     pub fn groups(&self) -> impl Iterator<Item = &[CommandResult]> {
         self.comparisons().flat_map(|entries| {
-            entries.chunk_by(|one, next| one.suite.is_none() || one.command == next.command)
+            entries.chunk_by(|one, next| {
+                one.suite.is_none() || (one.command == next.command && one.unit == next.unit)
+            })
         })
     }
 }

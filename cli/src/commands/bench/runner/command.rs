@@ -79,7 +79,7 @@ impl ReadyCommand<'_> {
             series.instructions.push(self.run(
                 RunKind::Extra("count its instructions"),
                 spawner,
-                count_instructions,
+                |run, spawner| count_instructions(run, usage.exit_code, spawner),
             )?);
         }
         series.wall_ns.push(usage.wall_ns);
@@ -126,11 +126,14 @@ impl ReadyCommand<'_> {
     ) -> Result<RunUsage, RunnerError> {
         let folder = temporary_folder()?;
         self.run(kind, spawner, |run, spawner| {
-            harness
-                .direct(run, folder.path(), spawner)
-                .map_err(|error| RunnerError::Io("keep a suite's output", error))?;
-            let usage =
-                spawner.run(run).map_err(|error| with_output(error, &harness::stdout_tail(folder.path())))?;
+            let unkept = |error| RunnerError::Io("keep a suite's output", error);
+            let destination = harness.divert_stdout(run, folder.path()).map_err(unkept)?;
+            harness.direct(run, folder.path(), spawner).map_err(unkept)?;
+            let ran = spawner.run(run);
+            if let Some(destination) = destination {
+                harness::pass_stdout_on(folder.path(), destination).map_err(unkept)?;
+            }
+            let usage = ran.map_err(|error| with_output(error, &harness::stdout_tail(folder.path())))?;
             let read =
                 harness.read(folder.path(), self.plan.metric).and_then(|it| harness::add_round(series, it));
             let unread = |why| format!("gave no usable results{}: {why}", run.when);
@@ -223,10 +226,23 @@ pub fn instruction_source() -> &'static str {
     if Counters::instructions().is_some() { "counters" } else { "cachegrind" }
 }
 
-fn count_instructions(run: &mut Invocation, spawner: &mut TimedSpawner) -> Result<u64, RunnerError> {
+/// `timed` is the exit code of the round's timed run. A run that ends otherwise has done other work, whatever `-i` allows.
+fn count_instructions(
+    run: &mut Invocation,
+    timed: u8,
+    spawner: &mut TimedSpawner,
+) -> Result<u64, RunnerError> {
     let uncounted = |error| RunnerError::Io("count instructions", error);
+    let run_alike = |run: &Invocation, spawner: &mut TimedSpawner| {
+        let code = spawner.run(run)?.exit_code;
+        if code == timed {
+            return Ok(());
+        }
+        Err(run
+            .failure(format!("exited with code {code}{}, and with {timed} when it was timed", run.when), &[]))
+    };
     if let Some(counter) = Counters::instructions() {
-        spawner.run(run)?;
+        run_alike(run, spawner)?;
         let count = counter.read().into_values().next().filter(|&count| count > 0);
         return count.ok_or_else(|| uncounted(io::Error::other("the host's counter didn't run")));
     }
@@ -236,7 +252,7 @@ fn count_instructions(run: &mut Invocation, spawner: &mut TimedSpawner) -> Resul
     }
     let folder = temporary_folder()?;
     run.argv.splice(..0, cachegrind::prefix(folder.path()));
-    spawner.run(run).map_err(|error| with_output(error, &cachegrind::log(folder.path())))?;
+    run_alike(run, spawner).map_err(|error| with_output(error, &cachegrind::log(folder.path())))?;
     cachegrind::total(folder.path()).map_err(uncounted)
 }
 

@@ -41,6 +41,8 @@ pub enum Stdout {
     Null,
     Inherit,
     File(File),
+    /// The file takes stdout, and stderr is inherited.
+    Diverted(File),
 }
 
 /// How often the memory of a run's processes is added up. The kernel itself keeps only the largest one's peak.
@@ -232,6 +234,7 @@ impl TimedSpawner {
             Stdout::Null => (self.null.as_raw_fd(), tail),
             Stdout::Inherit => (1, 2),
             Stdout::File(file) => (file.as_raw_fd(), tail),
+            Stdout::Diverted(file) => (file.as_raw_fd(), 2),
         };
         let c_path = |path: &PathBuf| CString::new(path.as_os_str().as_bytes());
         Ok(ChildContext {

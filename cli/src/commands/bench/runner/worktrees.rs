@@ -97,9 +97,9 @@ impl<'a> Worktrees<'a> {
         add.argv.extend([worktree.as_os_str(), commit.as_ref()].map(OsStr::to_owned));
         spawner.run(&add)?;
         let directory = PathBuf::from_iter(worktree.join(&self.source.subdirectory).components());
-        let linked =
-            fs::create_dir_all(&directory).and_then(|()| self.link_sent_files(&self.scratch, &directory));
-        linked.map_err(|error| RunnerError::Io("link the sent files into a worktree", error))?;
+        let copied =
+            fs::create_dir_all(&directory).and_then(|()| self.copy_sent_files(&self.scratch, &directory));
+        copied.map_err(|error| RunnerError::Io("copy the sent files into a worktree", error))?;
         if let Some(argv) = &self.source.build {
             let mut build =
                 Invocation { directory: Some(directory.clone()), ..Invocation::new("--build", argv) };
@@ -114,8 +114,8 @@ impl<'a> Worktrees<'a> {
         Ok(directory)
     }
 
-    /// A file of the revision's own goes before one that was sent.
-    fn link_sent_files(&self, from: &Path, to: &Path) -> io::Result<()> {
+    /// A file of the revision's own goes before one that was sent. With links, every build would write to the same file.
+    fn copy_sent_files(&self, from: &Path, to: &Path) -> io::Result<()> {
         for entry in fs::read_dir(from)? {
             let entry = entry?;
             let (source, target) = (entry.path(), to.join(entry.file_name()));
@@ -124,13 +124,17 @@ impl<'a> Worktrees<'a> {
             }
             match target.symlink_metadata() {
                 Ok(found) if found.is_dir() && entry.file_type()?.is_dir() => {
-                    self.link_sent_files(&source, &target)?
+                    self.copy_sent_files(&source, &target)?
                 }
                 Ok(_) => {}
-                // A directory is made anew, or every build would write into the same one.
                 Err(_) if entry.file_type()?.is_dir() => {
                     fs::create_dir(&target)?;
-                    self.link_sent_files(&source, &target)?;
+                    self.copy_sent_files(&source, &target)?;
+                }
+                Err(_) if source.is_file() => {
+                    fs::copy(&source, &target)?;
+                    // `make` would take a fresh copy for a finished build.
+                    File::open(target)?.set_modified(source.metadata()?.modified()?)?;
                 }
                 Err(_) => std::os::unix::fs::symlink(source, target)?,
             }

@@ -21,17 +21,28 @@ impl Reported {
     /// A time becomes seconds, and a rate the seconds for one. So less is always better.
     fn new(name: String, unit: &str, samples: Vec<f64>) -> Self {
         let plain = unit.trim().to_lowercase();
-        let per_second = match plain.strip_suffix("/iter").or(plain.strip_suffix("/op")).unwrap_or(&plain) {
-            "s" | "sec" | "second" | "seconds" => 1.0,
-            "ms" | "milliseconds" => 1e3,
-            "us" | "µs" | "μs" | "microseconds" => 1e6,
-            "ns" | "nanoseconds" => 1e9,
-            rate if rate.ends_with("/s") || rate.ends_with("/sec") => {
-                return Self::new(name, SECONDS, samples.iter().map(|rate| rate.recip()).collect());
-            }
-            _ => return Self { name, unit: unit.into(), samples },
+        let plain = plain.strip_suffix("/iter").or(plain.strip_suffix("/op")).unwrap_or(&plain);
+        let period = plain.rsplit_once('/').and_then(|(_, period)| per_second(period.trim()));
+        let samples = match (per_second(plain), period) {
+            (Some(scale), _) => samples.iter().map(|time| time / scale).collect(),
+            (None, Some(scale)) => samples.iter().map(|rate| (rate * scale).recip()).collect(),
+            (None, None) => return Self { name, unit: unit.into(), samples },
         };
-        Self { name, unit: SECONDS.into(), samples: samples.iter().map(|time| time / per_second).collect() }
+        Self { name, unit: SECONDS.into(), samples }
+    }
+}
+
+/// How many of a unit of time make a second.
+fn per_second(unit: &str) -> Option<f64> {
+    match unit {
+        "d" | "day" | "days" => Some(1.0 / 86_400.0),
+        "h" | "hr" | "hour" | "hours" => Some(1.0 / 3600.0),
+        "min" | "minute" | "minutes" => Some(1.0 / 60.0),
+        "s" | "sec" | "second" | "seconds" => Some(1.0),
+        "ms" | "msec" | "millisecond" | "milliseconds" => Some(1e3),
+        "us" | "µs" | "μs" | "usec" | "microsecond" | "microseconds" => Some(1e6),
+        "ns" | "nsec" | "nanosecond" | "nanoseconds" => Some(1e9),
+        _ => None,
     }
 }
 
@@ -179,6 +190,8 @@ mod tests {
             r#"[{"name": "a", "value": 500, "unit": " MS"}]"#,
             r#"{"benchmarks": [{"name": "a", "samples": [5e8], "unit": "ns/op"}]}"#,
             r#"{"results": [{"command": "a", "values": [2], "unit": "tasks/s"}]}"#,
+            r#"{"name": "a", "value": 0.002, "unit": "ops/ms"}"#,
+            r#"{"name": "a", "value": 120, "unit": "req/min"}"#,
         ] {
             assert_eq!(plain(text), Ok(one("s", &[0.5])), "{text}");
         }

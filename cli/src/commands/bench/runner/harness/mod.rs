@@ -5,6 +5,7 @@ mod formats;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::path::Path;
 
 use kaon_stats::SeriesSummary;
@@ -71,6 +72,21 @@ impl Harness {
         Ok(())
     }
 
+    /// A plain suite's results may be on its stdout, so that goes into the folder even if the user wants it. Returns where
+    /// the user wants it.
+    pub(super) fn divert_stdout(self, run: &mut Invocation, folder: &Path) -> io::Result<Option<File>> {
+        let kept = || File::create(folder.join(STDOUT));
+        let (diverted, destination) = match (self, &run.stdout) {
+            (Self::Json, Stdout::File(file)) => (Stdout::File(kept()?), file.try_clone()?),
+            (Self::Json, Stdout::Inherit) => {
+                (Stdout::Diverted(kept()?), File::from(io::stdout().as_fd().try_clone_to_owned()?))
+            }
+            _ => return Ok(None),
+        };
+        run.stdout = diverted;
+        Ok(Some(destination))
+    }
+
     /// The error says what is wrong, and how to fix it.
     pub(super) fn read(self, folder: &Path, metric: Metric) -> Result<Vec<Reported>, String> {
         let results = folder.join(RESULTS);
@@ -128,6 +144,10 @@ pub(super) fn add_round(series: &mut Series, reported: Vec<Reported>) -> Result<
         Some(missing) => Err(format!("`{}` was in its first run, and is missing now", missing.name)),
         None => Ok(()),
     }
+}
+
+pub(super) fn pass_stdout_on(folder: &Path, mut destination: File) -> io::Result<()> {
+    io::copy(&mut File::open(folder.join(STDOUT))?, &mut destination).map(drop)
 }
 
 /// The end of what a run printed.
