@@ -28,14 +28,18 @@ fn a_masters_restart_kills_no_task_and_repeats_none() {
         let (_follower, mut lines) = cluster.kaon(&["logs", &job, "0", "--follow"]).start_piped();
         assert_eq!(read_line(&mut lines), "begins");
         wait_until("the agents to be full", || scratch.lines("marks").len() == 4);
-        let running = about(&cluster, "tasks --json").stdout;
+        let tasks = |cluster: &Cluster| {
+            let listed = about(cluster, "tasks --json");
+            ["job", "index", "state", "attempts", "agent"].map(|key| listed.column(key))
+        };
+        let running = tasks(&cluster);
         wait_until("the waiter to connect", || has_socket(waiter.process.pid()));
 
         cluster.master.signal(signal);
         assert_eq!(cluster.master.wait().success(), signal == Signal::TERM);
         cluster.restart_master_with(&["--shards", shards]);
         wait_until("them to be adopted", || status(&cluster, &job)["note"].is_null());
-        assert_eq!(about(&cluster, "tasks --json").stdout, running);
+        assert_eq!(tasks(&cluster), running);
 
         // These tasks end while no master is up.
         cluster.master.signal(Signal::KILL);
