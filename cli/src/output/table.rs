@@ -2,18 +2,32 @@
 
 use std::fmt::Display;
 
-use comfy_table::{Table, presets};
+use unicode_width::UnicodeWidthStr;
 
 use crate::output::sink::escape_control;
 
-/// A table whose columns are as wide as their widest cells.
+/// A table whose columns are as wide as their widest cells. `kaon ps` may have 100,000 rows, for which a general
+/// library takes seconds.
 pub fn text(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    for column in table.column_iter_mut() {
-        column.set_padding((0, 2));
+    let header = Vec::from_iter(header.iter().map(|name| name.to_string()));
+    let rows = Vec::from_iter([header].into_iter().chain(rows));
+    let mut widths = vec![0; rows.iter().map(Vec::len).max().unwrap_or(0)];
+    for row in &rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.width().max(*width);
+        }
     }
-    table.trim_fmt() + "\n"
+    let mut text = String::new();
+    for row in &rows {
+        let start = text.len();
+        for (width, cell) in widths.iter().zip(row) {
+            text += cell;
+            text.extend(std::iter::repeat_n(' ', width + 2 - cell.width()));
+        }
+        text.truncate(start + text[start..].trim_end().len());
+        text.push('\n');
+    }
+    text
 }
 
 /// A line of name and value for each field that has a value.
@@ -56,4 +70,13 @@ pub fn escape_formula(text: &str) -> String {
     let is_formula = text.starts_with(['\t', '\r']) || text.trim_start().starts_with(['=', '+', '-', '@']);
     let is_number = text.trim_end().parse::<f64>().is_ok_and(f64::is_finite);
     if is_formula && !is_number { format!("'{text}") } else { text.into() }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn columns_line_up_on_a_terminal() {
+        let rows = [["日本語", "1"], ["é", ""]].map(|row| row.map(String::from).to_vec());
+        assert_eq!(super::text(&["NAME", "N"], rows.into_iter()), "NAME    N\n日本語  1\né\n");
+    }
 }
