@@ -9,7 +9,7 @@ use crate::harness::*;
 #[track_caller]
 fn waits_for(user: &TestUser, job: &str, obstacle: &str, message: &str, hint: &str) {
     let reason = wait_for(&format!("{obstacle}: {message}"), || {
-        let reason = user.about(&format!("explain {job} --json")).exits(0).json()[0]["reasons"][0].take();
+        let reason = user.about(&format!("explain {job} --json")).exits(0).json()[0]["reasons"][0].clone();
         (reason["waits_for"] == obstacle && reason["message"].as_str()?.contains(message)).then_some(reason)
     });
     assert!(reason["cure"].as_str().unwrap().contains(hint), "{reason}");

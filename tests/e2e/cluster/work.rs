@@ -59,10 +59,8 @@ fn ps_lists_every_kind_on_any_shard_and_cancel_ends_all_but_a_service() {
         listed(&cluster, "pool", json!({"kind": "pool", "running": 1, "calls": 0})),
         listed(&cluster, "test", json!({"kind": "framework", "running": 1})),
     ];
-    assert_eq!(
-        ["", "--agent a", "--agent b", "--kind run", "--user ada"].map(|it| ps(&cluster, it).len()),
-        [6, 6, 0, 2, 0]
-    );
+    about(&cluster, "ps --agent b").exits(2).says("no agent is named b");
+    assert_eq!(["", "--agent a", "--kind run", "--user ada"].map(|it| ps(&cluster, it).len()), [6, 6, 2, 0]);
     let mut work = Work::from(RetryingConnection::from(cluster.client().jobs().unwrap()));
     let (all, mut after) = (work.list(&WorkFilter::default()).unwrap(), None);
     for info in &all {

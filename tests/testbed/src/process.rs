@@ -7,7 +7,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use rustix::process::{Pid, Signal};
 use tempfile::NamedTempFile;
 
-use crate::wait_for;
+use crate::{wait_for, wait_until};
 
 /// A process whose stderr is kept, and shown if the thread panics. Dropping it kills it.
 pub struct Process {
@@ -56,6 +56,16 @@ impl Process {
     pub fn signal(&self, signal: Signal) {
         rustix::process::kill_process(Pid::from_child(&self.child), signal)
             .expect("it is this process's child");
+        // A thread runs on until one of the others has been scheduled, and has taken the signal.
+        if signal == Signal::STOP {
+            wait_until("its threads to stop", || !self.has_running_thread());
+        }
+    }
+
+    fn has_running_thread(&self) -> bool {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).into_iter().flatten().flatten();
+        let mut statuses = threads.filter_map(|thread| fs::read_to_string(thread.path().join("status")).ok());
+        statuses.any(|status| status.contains("State:\tR") || status.contains("State:\tS"))
     }
 
     /// Has an agent reload, and waits for the outcome. The error is the line that says why it couldn't.

@@ -47,7 +47,7 @@ fn an_update_waits_for_readiness_which_never_ends_a_task() {
     let (cluster, scratch) = (mesos_cluster(&ONE_AGENT), Scratch::new());
     let marathon = Marathon::admin(&cluster);
     marathon.send("POST /v2/apps", app("web", "exec sleep 600", json!({})), 201);
-    let old = marathon.settled("web", 1)["tasks"][0].take();
+    let old = marathon.settled("web", 1)["tasks"][0].clone();
     scratch.write("status", "200");
     let check = json!({"portName": "api", "path": "/ready", "httpStatusCodesForReady": [503], "intervalSeconds": 0.02, "timeoutSeconds": 60});
     let change = json!({
@@ -100,7 +100,7 @@ fn the_queue_shows_a_delay_that_can_be_reset_and_the_leader_is_this_master() {
     let cmd = format!("test -e {} && exec sleep 600", scratch.file("mended"));
     marathon.send("POST /v2/apps", app("shop/web", &cmd, json!({"backoffSeconds": 3600})), 201);
     let delayed =
-        || Some(marathon.get("/v2/queue")["queue"][0].take()).filter(|it| it["delay"]["overdue"] == false);
+        || Some(marathon.get("/v2/queue")["queue"][0].clone()).filter(|it| it["delay"]["overdue"] == false);
     let entry = wait_for("a delay", delayed);
     assert_eq!((&entry["count"], &entry["app"]["id"]), (&json!(1), &json!("/shop/web")));
     assert!((1..=3600).contains(&entry["delay"]["timeLeftSeconds"].as_u64().unwrap()), "{entry}");
@@ -123,7 +123,7 @@ fn events_follow_an_app_and_show_only_what_their_token_may_see() {
     let made =
         marathon.send("POST /v2/apps", app("web", "exec sleep 600", json!({"env": {"KEY": "hush"}})), 201);
     let started = events.until("deployment_success");
-    let task = marathon.settled("web", 1)["tasks"][0].take();
+    let task = marathon.settled("web", 1)["tasks"][0].clone();
     let [.., running, healthy, success] = &started[..] else { panic!("{started:?}") };
     assert_eq!(
         (&started[0]["appDefinition"]["env"], &started[1]["eventType"]),
