@@ -15,11 +15,9 @@ fn a_running_task_shows_what_it_has_used_from_its_first_moment() {
         let task = about(&cluster, &format!("tasks {words} --json")).exits(0).json().pop()?;
         Some([task["run_us"].as_u64()?, task["cpu_us"].as_u64()?, task["rss_bytes"].as_u64()?])
     };
-    let [run_us, cpu_us, rss_bytes] = wait_for("its work", || figures(&busy).filter(|it| it[1] >= 280_000));
-    assert!(
-        run_us >= cpu_us - 20_000 && ((80 << 20)..(120 << 20)).contains(&rss_bytes),
-        "{run_us} {rss_bytes}"
-    );
+    let [run_us, cpu_us, rss_bytes] =
+        wait_for("its work", || figures(&busy).filter(|it| it[1] >= 280_000 && it[2] >= 80 << 20));
+    assert!(run_us >= cpu_us - 20_000 && rss_bytes < 120 << 20, "{run_us} {rss_bytes}");
     // Its init has the launcher's memory, which is not the task's.
     let [_, cpu_us, rss_bytes] = wait_for("the sleeper", || figures(&format!("{idle} 0")));
     assert!(cpu_us < 100_000 && (1..4 << 20).contains(&rss_bytes), "{cpu_us} {rss_bytes}");
