@@ -134,6 +134,8 @@ pub fn samples() -> Vec<Message> {
             streamed,
             horizon: Some(9),
             detach,
+            name: "nightly".into(),
+            command: "echo a".into(),
             run_key: u64::from(!is_detached),
             resumption: (streamed && !is_detached).then(|| Resumption {
                 job,
